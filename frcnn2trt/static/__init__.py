@@ -1,0 +1,1 @@
+"""torchvision's inference path, rewritten so that no shape depends on the data."""

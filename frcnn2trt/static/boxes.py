@@ -1,0 +1,43 @@
+"""Box arithmetic, always in FP32: FP16 cannot tell 1024 from 1024.5. Boxes are x1, y1, x2, y2 on the last axis."""
+
+import torch
+from torch import Tensor, nn
+
+from .settings import BoxCoding
+
+
+class Decoder(nn.Module):
+    """Moves and scales reference boxes by deltas, rounding as torchvision's BoxCoder does."""
+
+    weights: Tensor
+
+    def __init__(self, coding: BoxCoding) -> None:
+        super().__init__()
+        self.max_log_scale = coding.max_log_scale
+        self.register_buffer("weights", torch.tensor(coding.weights))
+
+    def forward(self, deltas: Tensor, references: Tensor) -> Tensor:
+        deltas = deltas.float() / self.weights
+        size = sides(references)
+        centre = deltas[..., :2] * size + (references[..., :2] + 0.5 * size)
+        half = 0.5 * (torch.exp(deltas[..., 2:].clamp(max=self.max_log_scale)) * size)
+        return torch.cat([centre - half, centre + half], dim=-1)
+
+
+def clip(boxes: Tensor, bounds: Tensor) -> Tensor:
+    """`bounds` holds the image's width, height, width, height."""
+    return torch.minimum(boxes.relu(), bounds)
+
+
+def sides(boxes: Tensor) -> Tensor:
+    return boxes[..., 2:] - boxes[..., :2]
+
+
+def areas(boxes: Tensor) -> Tensor:
+    """[..., 4] -> [..., 1]"""
+    size = sides(boxes)
+    return size[..., :1] * size[..., 1:]
+
+
+def large_enough(boxes: Tensor, min_size: float) -> Tensor:
+    return sides(boxes).amin(dim=-1) >= min_size

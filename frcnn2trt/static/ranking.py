@@ -1,0 +1,29 @@
+"""Top-k within TensorRT's limit, and lookups by rank. B images, N rows, K chosen."""
+
+import torch
+from torch import Tensor
+
+MAX_TOP_K = 3840
+# The score of a masked row. It is finite, because not every runtime sorts infinities.
+DEAD = -1e30
+_TAKEN = -1e38
+
+
+def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """The best values and their indices, descending: [B,N] -> [B,K] twice, with K <= N."""
+    if k <= MAX_TOP_K:
+        values, indices = scores.topk(k)
+        return values, indices
+    values, indices = scores.topk(MAX_TOP_K)
+    more_values, more_indices = top_k(scores.scatter(1, indices, torch.full_like(values, _TAKEN)), k - MAX_TOP_K)
+    return torch.cat([values, more_values], dim=1), torch.cat([indices, more_indices], dim=1)
+
+
+def is_live(scores: Tensor) -> Tensor:
+    return scores > DEAD
+
+
+def take_boxes(boxes: Tensor, indices: Tensor) -> Tensor:
+    """[B,N,4], [B,K] -> [B,K,4]"""
+    # Adding zeros broadcasts without reading the batch size, which `expand` would.
+    return boxes.gather(1, indices[..., None] + indices.new_zeros(4))

@@ -1,0 +1,76 @@
+"""Every number that the static stages need, read from the built model and from nowhere else."""
+
+from dataclasses import dataclass
+
+from torchvision.models.detection import FasterRCNN
+
+
+@dataclass(frozen=True)
+class BoxCoding:
+    weights: tuple[float, ...]
+    max_log_scale: float
+
+
+@dataclass(frozen=True)
+class ProposalSettings:
+    cell_anchors: list[list[list[float]]]  # level, anchor, x1 y1 x2 y2
+    pre_nms_top_n: int
+    post_nms_top_n: int
+    score_thresh: float
+    nms_thresh: float
+    min_size: float
+    coding: BoxCoding
+
+
+@dataclass(frozen=True)
+class PoolerSettings:
+    featmap_names: list[str]
+    output_size: tuple[int, int]
+    sampling_ratio: int
+    canonical_scale: float
+    canonical_level: int
+
+
+@dataclass(frozen=True)
+class DetectionSettings:
+    score_thresh: float
+    nms_thresh: float
+    detections_per_img: int
+    coding: BoxCoding
+
+
+@dataclass(frozen=True)
+class Settings:
+    image_mean: list[float]
+    image_std: list[float]
+    proposals: ProposalSettings
+    pooler: PoolerSettings
+    detections: DetectionSettings
+
+
+def read_settings(model: FasterRCNN) -> Settings:
+    rpn, heads, pooler = model.rpn, model.roi_heads, model.roi_heads.box_roi_pool
+    rpn_coding, box_coding = (
+        BoxCoding(tuple(map(float, coder.weights)), coder.bbox_xform_clip) for coder in (rpn.box_coder, heads.box_coder)
+    )
+    return Settings(
+        image_mean=[float(value) for value in model.transform.image_mean],
+        image_std=[float(value) for value in model.transform.image_std],
+        proposals=ProposalSettings(
+            cell_anchors=[anchors.tolist() for anchors in rpn.anchor_generator.cell_anchors],
+            pre_nms_top_n=rpn._pre_nms_top_n["testing"],
+            post_nms_top_n=rpn._post_nms_top_n["testing"],
+            score_thresh=rpn.score_thresh,
+            nms_thresh=rpn.nms_thresh,
+            min_size=rpn.min_size,
+            coding=rpn_coding,
+        ),
+        pooler=PoolerSettings(
+            featmap_names=list(pooler.featmap_names),
+            output_size=pooler.output_size,
+            sampling_ratio=pooler.sampling_ratio,
+            canonical_scale=pooler.canonical_scale,
+            canonical_level=pooler.canonical_level,
+        ),
+        detections=DetectionSettings(heads.score_thresh, heads.nms_thresh, heads.detections_per_img, box_coding),
+    )
