@@ -1,0 +1,89 @@
+"""The config's `model` section, as a torchvision model with its weights loaded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torchvision.models.detection import FasterRCNN
+
+from frcnn2trt.config import ModelConfig
+from frcnn2trt.errors import InputError
+from frcnn2trt.model.architectures import build_architecture, named_weights
+from frcnn2trt.model.checkpoint import Checkpoint, read_checkpoint
+from frcnn2trt.model.factory import call_factory
+from frcnn2trt.model.support import supported_model
+from frcnn2trt.model.weights import load_weights
+
+BACKGROUND = "__background__"
+
+
+@dataclass(frozen=True)
+class BuiltModel:
+    model: FasterRCNN
+    classes: list[str] | None
+    factory: Any
+    notes: list[str]
+
+
+def build_model(config: ModelConfig) -> BuiltModel:
+    checkpoint = read_checkpoint(path, config.weights_key, config.trust_pickle) if (path := config.checkpoint) else None
+    factory = None
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # `weights: random` must be the same model in every command
+        if config.factory:
+            model, factory = call_factory(config.factory, config.options)
+        elif config.architecture:
+            model = build_architecture(config, len(config.classes) if config.classes else class_count(checkpoint))
+        elif checkpoint and checkpoint.whole_model is not None:
+            model = supported_model(checkpoint.whole_model)
+        else:
+            raise InputError(f"{config.weights} holds weights only. Give model.architecture, or run `frcnn2trt init`.")
+    model = model.cpu().float().eval()
+    classes = config.classes
+    if checkpoint:
+        load_weights(model, checkpoint)
+        classes = classes or stored_class_names(checkpoint)
+    elif config.weights_name:
+        classes = classes or list(named_weights(config).meta["categories"])
+    notes = []
+    if config.weights == "random":
+        notes.append("The weights are random, as the config asks. The detections will mean nothing.")
+    if checkpoint and config.batch_norm_eps is None and may_need_zero_eps(config, checkpoint):
+        notes.append("Batch norm's eps is 1e-5 here. If you fine-tuned from COCO_V1, set model.batch_norm_eps: 0.")
+    return BuiltModel(model, classes, factory, notes)
+
+
+def may_need_zero_eps(config: ModelConfig, checkpoint: Checkpoint) -> bool:
+    """torchvision zeroes eps in a ResNet-50 with COCO_V1 weights. Its batch norm is frozen, so it has no counters."""
+    state = checkpoint.state
+    return (
+        config.architecture == "fasterrcnn_resnet50_fpn"
+        and not config.fpn_layers
+        and not any(key.endswith("num_batches_tracked") for key in state)
+        and all(value.min() > 0 for key, value in state.items() if key.endswith("running_var"))
+    )
+
+
+def class_count(checkpoint: Checkpoint | None) -> int | None:
+    scores = checkpoint.state.get("roi_heads.box_predictor.cls_score.weight") if checkpoint else None
+    return None if scores is None else len(scores)
+
+
+def stored_class_names(checkpoint: Checkpoint) -> list[str] | None:
+    count = class_count(checkpoint)
+    for names in checkpoint.name_lists:
+        if len(names) == count:
+            return names
+        if len(names) + 1 == count and "background" not in names[0].lower():
+            return [BACKGROUND, *names]
+    return None
+
+
+def class_names(given: Sequence[str] | None, count: int) -> list[str]:
+    if given is None:
+        return [BACKGROUND, *(f"class_{label}" for label in range(1, count))]
+    if len(given) != count:
+        hint = f"Put {BACKGROUND} first." if len(given) + 1 == count else "List one name for each."
+        raise InputError(f"model.classes has {len(given)} names, but the model has {count} with background. {hint}")
+    return list(given)

@@ -1,0 +1,101 @@
+"""Finding the Faster R-CNN in a checkpoint, however a training script nested and named it."""
+
+import argparse
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
+
+from frcnn2trt.errors import InputError, first_few
+from frcnn2trt.model.support import refuse_other_tasks
+from frcnn2trt.model.unpickle import open_checkpoint
+
+STAGES = ("backbone.", "rpn.", "roi_heads.")
+TOP_LEVEL = "."
+_MAX_DEPTH = 6
+_CLASS_NAME_KEYS = {"classes", "class_names", "classnames", "categories", "labels", "names", "id2label", "class_to_idx"}
+# torchvision 0.13 wrapped these convolutions in a Sequential.
+_OLD_NAMES = (
+    (re.compile(r"^(rpn\.head\.conv)\.(weight|bias)$"), r"\1.0.0.\2"),
+    (re.compile(r"^(backbone\.fpn\.(?:inner|layer)_blocks\.\d+)\.(weight|bias)$"), r"\1.0.\2"),
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: dict[str, Tensor]  # keys as in a bare FasterRCNN
+    whole_model: nn.Module | None
+    name_lists: list[list[str]]  # anything in the file that could be class names
+
+
+def read_checkpoint(path: Path, key: str | None = None, trust_pickle: bool = False) -> Checkpoint:
+    """`key` chooses among several models in one file."""
+    entries = list(_walk(open_checkpoint(path, trust_pickle)))
+    tensors = {name.replace("_orig_mod.", ""): value for name, value in entries if isinstance(value, Tensor)}
+    prefixes = {match[1] for name in tensors if (match := re.fullmatch(r"(.*\.|)rpn\.head\..*weight", name))}
+    prefix = _choose(path, sorted(prefixes), key, list(tensors))
+    state = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
+    state = {name: value for name, value in state.items() if name.startswith(STAGES)}
+    refuse_other_tasks(state, str(path))
+    models = {name.replace("_orig_mod.", ""): value for name, value in entries if isinstance(value, GeneralizedRCNN)}
+    names = [_as_names(value) for name, value in entries if name.rpartition(".")[2].lower() in _CLASS_NAME_KEYS]
+    return Checkpoint(path, state, models.get(prefix), [each for each in names if each])
+
+
+def modern_name(key: str) -> str:
+    for pattern, replacement in _OLD_NAMES:
+        key = pattern.sub(replacement, key)
+    return key
+
+
+def _walk(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    """Everything in the file under its dotted name. A module's name ends with the dot."""
+    prefix = f"{name}." if name else ""
+    if isinstance(value, nn.Module):
+        yield from ((f"{prefix}{inner}." if inner else prefix, module) for inner, module in value.named_modules())
+        value = value.state_dict()
+    elif isinstance(value, argparse.Namespace):
+        value = vars(value)
+    yield name, value
+    if depth < _MAX_DEPTH and isinstance(value, Mapping | list | tuple):
+        for key, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _walk(inner, f"{prefix}{key}", depth + 1)
+
+
+def _choose(path: Path, prefixes: list[str], key: str | None, tensor_names: list[str]) -> str:
+    if not prefixes:
+        found = f"Its tensors are {first_few(tensor_names, 3)}" if tensor_names else "It has no tensors"
+        raise InputError(
+            f"{path} holds no torchvision Faster R-CNN: no key contains rpn.head. {found}. "
+            "Save the whole detector's weights: torch.save(model.state_dict(), path)."
+        )
+    labels = {prefix.removesuffix(".") or TOP_LEVEL: prefix for prefix in prefixes}
+    if key is None:
+        matches = list(labels)
+    else:
+        matches = [key] if key in labels else [label for label in labels if f".{key}." in f".{label}."]
+    if len(matches) == 1:
+        return labels[matches[0]]
+    problem = f"holds {len(labels)} models" if key is None else f"has no single model under {key!r}"
+    raise InputError(
+        f"{path} {problem}. Set model.weights_key (for init, pass --weights-key) to one of: {', '.join(labels)}."
+    )
+
+
+def _as_names(value: Any) -> list[str] | None:
+    """A list of names, or a mapping between names and consecutive labels, in label order."""
+    if isinstance(value, Mapping):
+        by_label = (
+            value
+            if all(isinstance(key, int) for key in value)
+            else {label: name for name, label in value.items() if isinstance(label, int)}
+        )
+        first = min(by_label, default=0)
+        value = [by_label.get(first + offset) for offset in range(len(value))]
+    is_names = isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
+    return list(value) if is_names else None
