@@ -1,0 +1,1 @@
+"""The ONNX file: export, simplification, INT8, and the rules it must obey."""
