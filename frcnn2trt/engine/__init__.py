@@ -1,0 +1,1 @@
+"""TensorRT: the choice of backend, and the build."""

@@ -1,0 +1,34 @@
+"""The range of input shapes that an engine accepts."""
+
+import onnx
+
+from frcnn2trt.config import Batch, SizeRange
+from frcnn2trt.contract import Profile, TensorSpec
+from frcnn2trt.errors import InputError
+from frcnn2trt.graph.onnx_file import graph_inputs, read_contract
+
+
+def profile_for(model: onnx.ModelProto, sizes: SizeRange | None, batch: Batch | None = None) -> Profile:
+    """Our graphs carry their own batch range and resize limits. Any other needs them given."""
+    if contract := read_contract(model):
+        if batch and batch != contract.input.batch:
+            raise InputError(
+                f"This file was exported for batch {contract.input.batch}. Export it again to change that."
+            )
+        if sizes and contract.input.size:
+            raise InputError("engine.size narrows a graph of any size, but this file's size is fixed. Remove it.")
+        return contract.profile(sizes)
+    batch = batch or Batch(min=1, opt=1, max=1)
+
+    def shape(tensor: TensorSpec, end: str) -> tuple[int, ...]:
+        rank = len(tensor.shape)
+        known = {rank - 2: getattr(sizes, end)[0], rank - 1: getattr(sizes, end)[1]} if sizes else {}
+        known[0] = getattr(batch, end)
+        if unknown := [axis for index, axis in enumerate(tensor.shape) if isinstance(axis, str) and index not in known]:
+            raise InputError(
+                f"The input {tensor} has the dynamic axis {unknown[0]}. If it is a height or width, give its range: "
+                "--set 'engine.size={min: [320, 320], opt: [640, 640], max: [1280, 1280]}'. If not, fix it in the file."
+            )
+        return tuple(known[index] if isinstance(axis, str) else axis for index, axis in enumerate(tensor.shape))
+
+    return {each.name: (shape(each, "min"), shape(each, "opt"), shape(each, "max")) for each in graph_inputs(model)}

@@ -1,0 +1,1 @@
+"""Images in, detections out, on ONNX Runtime or an engine."""
