@@ -1,0 +1,3 @@
+from frcnn2trt.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Timings, side by side and by stage."""

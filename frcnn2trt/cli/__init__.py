@@ -1,0 +1,1 @@
+"""Typer commands and rich output. Nothing else in the package prints."""

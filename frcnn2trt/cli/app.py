@@ -1,0 +1,42 @@
+"""The command line."""
+
+from typing import Annotated
+
+import typer
+
+from frcnn2trt import __version__
+from frcnn2trt.cli import conversion, deployment, diagnosis, speed
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+for function in (
+    conversion.init,
+    conversion.convert,
+    conversion.export,
+    conversion.build_engine,
+    conversion.verify,
+    deployment.predict,
+    deployment.package,
+    speed.benchmark,
+    speed.gpu_check,
+    diagnosis.inspect,
+    diagnosis.doctor,
+):
+    app.command()(function)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"frcnn2trt {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Turn a torchvision Faster R-CNN into a TensorRT engine: no plugins, and the same detections."""
+
+
+def main() -> None:
+    app(prog_name="frcnn2trt")

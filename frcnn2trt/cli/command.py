@@ -1,0 +1,51 @@
+"""What every command runs inside: libraries' chatter is hidden, and errors become a message and an exit status."""
+
+import io
+import logging
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+
+import typer
+
+from frcnn2trt.cli.terminal import Terminal
+from frcnn2trt.errors import Frcnn2TrtError, describe
+
+INTERRUPTED = 130
+
+
+@contextmanager
+def command(verbose: bool) -> Iterator[Terminal]:
+    terminal = Terminal()
+    try:
+        with ExitStack() as stack:
+            if verbose:
+                logging.basicConfig(format="%(message)s")
+                logging.getLogger("frcnn2trt").setLevel(logging.INFO)
+            else:
+                _hide_chatter(stack)
+            yield terminal
+    except typer.Exit:
+        raise
+    except KeyboardInterrupt:
+        terminal.error("Interrupted. Earlier results are whole.")
+        raise typer.Exit(INTERRUPTED) from None
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        if isinstance(error, Frcnn2TrtError):
+            terminal.error(error)
+            raise typer.Exit(error.exit_status) from None
+        terminal.error(f"Unexpected {describe(error)}. Run again with --verbose to see where.")
+        raise typer.Exit(1) from None
+
+
+def _hide_chatter(stack: ExitStack) -> None:
+    sink = io.StringIO()  # never closed: log handlers that are made meanwhile keep it
+    stack.enter_context(redirect_stdout(sink))
+    stack.enter_context(redirect_stderr(sink))
+    stack.enter_context(warnings.catch_warnings())
+    warnings.simplefilter("ignore")
+    logging.disable()
+    stack.callback(logging.disable, logging.NOTSET)

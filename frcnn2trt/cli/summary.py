@@ -1,0 +1,65 @@
+"""How results are laid out in the terminal."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from frcnn2trt.cli.terminal import Terminal
+from frcnn2trt.progress import megabytes
+
+if TYPE_CHECKING:
+    from frcnn2trt.api import Converted
+    from frcnn2trt.verify.report import Report
+
+_MOST_LISTED = 10
+
+
+def show_files(terminal: Terminal, paths: Iterable[Path]) -> None:
+    for path in paths:
+        terminal.say(f"Wrote {path} ({megabytes(path.stat().st_size)})")
+
+
+def show_folder(terminal: Terminal, converted: "Converted") -> None:
+    terminal.say()
+    for name in ("model.onnx", "model.engine", "model.json"):
+        if (path := converted.folder / name).exists():
+            terminal.say(f"{path} ({megabytes(path.stat().st_size)})", "bold")
+    if engine := converted.manifest.engine:
+        from frcnn2trt.engine.backend import TITLES
+
+        terminal.say(
+            f"The engine was built by {TITLES[engine.backend]} {engine.version}. It loads in {engine.loads_on}."
+        )
+
+
+def show_next(
+    terminal: Terminal, *words: object, out: Path | None = None, overrides: Sequence[str] | None = None
+) -> None:
+    options = [*(["--out", out] if out else []), *(word for each in overrides or () for word in ("--set", each))]
+    terminal.say(f"Next: frcnn2trt {shlex.join(map(str, [*words, *options]))}", "cyan")
+
+
+def show_report(terminal: Terminal, report: "Report") -> None:
+    for note in report.notes:
+        terminal.notice(note)
+    terminal.table(report.agreement_table())
+    for name, tally in report.artefacts.items():
+        # In FP32 every one deserves a look. In lower precisions a few are expected, and matter only past the limit.
+        listed = tally.listed if report.precision == "fp32" or not report.passed else []
+        for each in listed[:_MOST_LISTED]:
+            box = ", ".join(f"{value:.1f}" for value in each.box)
+            terminal.say(
+                f"{name}, {each.kind}: {each.image}, {report.class_name(each.label)} {each.score:.4f} at [{box}]"
+            )
+        if len(tally.listed) > len(listed[:_MOST_LISTED]):
+            terminal.say(f"`verify --json` and `--report` list the unmatched {name} detections.")
+    if report.accuracy:
+        terminal.table(report.accuracy_table())
+    for fact in report.facts():
+        terminal.say(fact)
+    for failure in report.failures:
+        terminal.say(failure, "red")
+    if report.diagnosis:
+        terminal.say(report.diagnosis.message, "red")
+    terminal.say(*(("Verification passed.", "bold green") if report.passed else ("Verification FAILED.", "bold red")))
