@@ -10,12 +10,13 @@ from torch import Tensor
 
 from frcnn2trt import pipeline
 from frcnn2trt.benchmark import contenders
+from frcnn2trt.benchmark.plan import Plan, plan_of
 from frcnn2trt.benchmark.stages import StageCost, profile_stages
 from frcnn2trt.benchmark.timing import Timing, time_in_turn
 from frcnn2trt.config import Config
 from frcnn2trt.contract import Contract
 from frcnn2trt.engine.backend import gpu_name
-from frcnn2trt.errors import InputError
+from frcnn2trt.errors import InputError, StageError, describe
 from frcnn2trt.folder import Folder
 from frcnn2trt.machine import hardware, library_versions
 from frcnn2trt.progress import Progress
@@ -36,6 +37,7 @@ class Benchmark:
     timings: list[Timing] = field(default_factory=list)
     not_run: dict[str, str] = field(default_factory=dict)
     profile: list[StageCost] = field(default_factory=list)  # at the smallest batch
+    plan: Plan | None = None
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2) + "\n"
@@ -78,6 +80,10 @@ def benchmark(
             feeds = [make_feed(batch, static.contract) for batch in full_batches(frames, sizes[0])]
             result.profile = profile_stages(source.model, feeds, repeats)
             stage.result = f"{repeats} runs at batch {sizes[0]}"
+        try:
+            result.plan = plan_of(source.model, progress)
+        except StageError as error:
+            result.not_run["the count of fused kernels"] = describe(error)
     return result
 
 

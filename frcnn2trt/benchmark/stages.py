@@ -1,4 +1,4 @@
-"""Where a graph's time goes on ONNX Runtime, with the counts that also matter on a GPU."""
+"""Where a graph's time goes on ONNX Runtime, and how much each stage writes."""
 
 import json
 import tempfile
@@ -28,7 +28,7 @@ class StageCost:
     stage: str
     ms: float
     network_ms: float  # of which convolutions and the head's matrix products
-    kernels: int  # before any fusion that TensorRT would do
+    nodes: int  # that compute something; TensorRT fuses many of them
     megabytes_written: float
 
 

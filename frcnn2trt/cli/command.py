@@ -1,11 +1,14 @@
 """What every command runs inside: libraries' chatter is hidden, and errors become a message and an exit status."""
 
-import io
+import functools
 import logging
+import os
 import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import TextIO
 
 import typer
 
@@ -42,10 +45,16 @@ def command(verbose: bool) -> Iterator[Terminal]:
 
 
 def _hide_chatter(stack: ExitStack) -> None:
-    sink = io.StringIO()  # never closed: log handlers that are made meanwhile keep it
+    sink = _sink()
     stack.enter_context(redirect_stdout(sink))
     stack.enter_context(redirect_stderr(sink))
     stack.enter_context(warnings.catch_warnings())
     warnings.simplefilter("ignore")
     logging.disable()
     stack.callback(logging.disable, logging.NOTSET)
+
+
+@functools.cache
+def _sink() -> TextIO:
+    """Never closed, because log handlers that are made meanwhile keep it."""
+    return Path(os.devnull).open("w", encoding="utf-8", errors="replace")

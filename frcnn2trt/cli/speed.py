@@ -103,10 +103,13 @@ def _show_timings(terminal: Terminal, result: "Benchmark") -> None:
 
 def _show_profile(terminal: Terminal, result: "Benchmark") -> None:
     total = sum(cost.ms for cost in result.profile)
-    rows: list[list[object]] = [["stage", "ms", "share", "network ms", "kernels", "MB written"]]
+    rows: list[list[object]] = [["stage", "ms", "share", "network ms", "nodes", "MB written"]]
     for cost in result.profile:
         figures = [f"{cost.ms:.1f}", f"{cost.ms / total:.1%}", f"{cost.network_ms:.1f}"]
-        rows.append([cost.stage.replace("_", " "), *figures, cost.kernels, f"{cost.megabytes_written:.0f}"])
+        rows.append([cost.stage.replace("_", " "), *figures, cost.nodes, f"{cost.megabytes_written:.0f}"])
     terminal.table(rows)
     outside = 1 - sum(cost.network_ms for cost in result.profile) / total
     terminal.say(f"Outside convolutions and the head's matrix products: {outside:.1%} of the time, on the CPU.")
+    if plan := result.plan:
+        memory = f"{plan.activation_megabytes:.0f} MB of activations at the largest batch"
+        terminal.say(f"{plan.builder} fuses the graph into {plan.kernels} kernels, with {memory}.")

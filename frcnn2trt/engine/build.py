@@ -30,10 +30,17 @@ class GraphRefusedError(StageError):
 
 
 def build_engine(
-    model: onnx.ModelProto, profile: Profile, settings: EngineConfig, backend: Backend, progress: Progress
+    model: onnx.ModelProto,
+    profile: Profile,
+    settings: EngineConfig,
+    backend: Backend,
+    progress: Progress,
+    detailed: bool = False,
 ) -> bytes:
+    """`detailed` makes the builder log each kernel."""
     logger = logger_of(backend)
     logger.take()
+    logger.plan.clear()
     with progress.stage("Build engine") as stage:
         builder = backend.trt.Builder(logger)
         network = builder.create_network(_network_flags(backend.trt))
@@ -43,6 +50,8 @@ def build_engine(
             errors = [_parser_message(parser.get_error(index)) for index in range(parser.num_errors)]
             raise GraphRefusedError(model, "parser", backend, list(dict.fromkeys(errors + logger.take()[0])))
         config = _builder_config(builder, profile, settings, backend)
+        if detailed:
+            config.profiling_verbosity = backend.trt.ProfilingVerbosity.DETAILED
         cache = _attach_timing_cache(config, settings.timing_cache, backend, progress)
         plan = _build_interruptibly(builder, network, config, backend, stage)
         errors, warnings = logger.take()

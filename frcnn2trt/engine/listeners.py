@@ -19,9 +19,12 @@ def logger_of(backend: Backend) -> Any:
     class Logger(trt.ILogger):  # type: ignore[name-defined]
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
+            self.plan: list[str] = []  # the builder's account of its kernels and memory
             self._kept: list[tuple[bool, str]] = []
 
         def log(self, severity: Any, message: str) -> None:
+            if message.startswith(("Layers:", "Total Activation Memory")):
+                self.plan.append(message)
             if int(severity) <= int(trt.ILogger.Severity.INFO):
                 _log.info("%s: %s", backend, message)
             if int(severity) <= int(trt.ILogger.Severity.WARNING):

@@ -11,7 +11,7 @@ from frcnn2trt.contract import Contract
 from frcnn2trt.errors import StageError, describe
 from frcnn2trt.graph.assemble import StaticModel
 from frcnn2trt.graph.plugin import PLUGIN_INPUTS
-from frcnn2trt.graph.stages import STAGES
+from frcnn2trt.graph.stages import STAGES, stage_of
 
 EXPORTER_OPSET = 18  # the lowest that torch's exporter writes natively
 
@@ -43,6 +43,7 @@ def trace(static: StaticModel) -> onnx.ModelProto:
     _name_by_stage(graph)
     _name_outputs(graph, static)
     _replace_cast_like(graph)
+    _pool_in_one_kernel(graph)
     # The exporter's notes hold stack traces, with the paths of this machine.
     ir.passes.common.ClearMetadataAndDocStringPass()(program.model)
     for value in [*graph.inputs, *graph.initializers.values(), *(out for node in graph for out in node.outputs)]:
@@ -95,3 +96,13 @@ def _replace_cast_like(graph: ir.Graph) -> None:
             node.op_type = "Cast"
             node.attributes["to"] = ir.AttrInt64("to", like.dtype)
             node.resize_inputs(1)
+
+
+def _pool_in_one_kernel(graph: ir.Graph) -> None:
+    """The exporter widens an FP16 sum, and TensorRT then stores the pooled features twice. Ours cannot overflow."""
+    for node in graph:
+        if node.op_type == "ReduceSum" and stage_of(node.name or "") == "pooling":
+            (cast, *_), (total,) = node.predecessors(), node.outputs
+            if cast.op_type == "Cast" and (terms := cast.inputs[0]) is not None and terms.dtype == ir.DataType.FLOAT16:
+                node.replace_input_with(0, terms)
+                total.dtype = terms.dtype

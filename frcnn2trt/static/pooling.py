@@ -15,7 +15,8 @@ from .boxes import areas
 from .geometry import map_sizes
 from .settings import PoolerSettings
 
-# The gathered corners are the graph's largest tensor. Chunks bound its memory, and keep it within TensorRT's 2^31.
+# The gathered corners are the graph's largest tensor. Chunks keep it within TensorRT's 2^31, and bound the memory of
+# runtimes that store it.
 MAX_CHUNK_ELEMENTS = 2**28
 _LEVEL_MAPPER_EPS = 1e-6
 
@@ -66,14 +67,15 @@ class GatherPooler(_Pooler):
 
         gathered = self.max_batch * count * rows.shape[2] * rows.shape[3] * channels
         chunks = min(count, math.ceil(gathered / MAX_CHUNK_ELEMENTS))
+        # TensorRT fuses this into one kernel that stores no corners. A MatMul, faster on a CPU, stores them all.
         pooled = [
-            weights[:, start:end] @ functional.embedding(rows[:, start:end], table)
+            (functional.embedding(rows[:, start:end], table) * weights[:, start:end]).sum(dim=3)
             for start, end in pairwise(count * chunk // chunks for chunk in range(chunks + 1))
         ]
         return torch.cat(pooled, dim=1).reshape(-1, *self.settings.output_size, channels)
 
     def _corners(self, features: list[Tensor], proposals: Tensor, cells_per_image: int) -> tuple[Tensor, Tensor]:
-        """Each bin's table rows [B,R,P*Q,4*S*S] and their weights [B,R,P*Q,1,4*S*S]."""
+        """Each bin's table rows [B,R,P*Q,4*S*S] and their weights [B,R,P*Q,4*S*S,1]."""
         level = self.level_of(proposals)
         has_map = level < len(self.scales)
         level = level.clamp(max=len(self.scales) - 1) if self.levels_lack_maps else level
@@ -94,7 +96,7 @@ class GatherPooler(_Pooler):
         corners = 4 * self.settings.sampling_ratio**2
         rows = row_start[:, :, :, None, :, None] + x[:, :, None, :, None, :]
         weights = weight_y[:, :, :, None, :, None] * weight_x[:, :, None, :, None, :]
-        return rows.reshape(*shape, corners), weights.to(self.dtype).reshape(*shape, 1, corners)
+        return rows.reshape(*shape, corners), weights.to(self.dtype).reshape(*shape, corners, 1)
 
     def _along_axis(self, start: Tensor, end: Tensor, cells: Tensor, bins: int) -> tuple[Tensor, Tensor]:
         """The cells that each bin reads along one axis, and their weights: [B,R,1] -> [B,R,bins,2*S] twice."""

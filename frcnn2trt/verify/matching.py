@@ -1,5 +1,6 @@
 """Pairing one image's detections with torchvision's, one to one."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -19,17 +20,19 @@ class Tolerance:
     box_share: float
     score: float
     unmatched_share: float
-    excuses_borderline: bool
+    rounded: bool  # lower precision, in which some decisions are expected to tip
 
     def unmatched_allowed(self, reference_count: int) -> int:
-        return max(1, int(self.unmatched_share * reference_count))
+        share = self.unmatched_share * reference_count
+        # Tipped decisions come by chance, so a small sample gets two standard deviations of room.
+        return max(1, int(share + 2 * math.sqrt(share) if self.rounded else share))
 
 
 # docs/verification.md has the measurements behind these.
 TOLERANCES = {
-    "fp32": Tolerance(box_px=0.01, box_share=1e-5, score=1e-4, unmatched_share=0.002, excuses_borderline=False),
-    "fp16": Tolerance(box_px=1.0, box_share=0.01, score=0.02, unmatched_share=0.05, excuses_borderline=True),
-    "int8": Tolerance(box_px=4.0, box_share=0.1, score=0.15, unmatched_share=0.2, excuses_borderline=True),
+    "fp32": Tolerance(box_px=0.01, box_share=1e-5, score=1e-4, unmatched_share=0.002, rounded=False),
+    "fp16": Tolerance(box_px=1.0, box_share=0.01, score=0.02, unmatched_share=0.05, rounded=True),
+    "int8": Tolerance(box_px=4.0, box_share=0.1, score=0.15, unmatched_share=0.2, rounded=True),
 }
 
 

@@ -59,8 +59,11 @@ class Report:
             ],
             ["worst matched score", *(f"{each.worst_score_error:.2g}" for each in tallies), f"{limit.score:g}"],
         ]
-        if limit.excuses_borderline:
+        if limit.rounded:
             rows.insert(5, ["tipped at the score threshold", *(f"{each.borderline:,}" for each in tallies), ""])
+        if any(each.outside_tolerance for each in tallies):
+            rows.append(["worst box of any pair", *(f"{each.worst_paired_box_error:.2g} px" for each in tallies), ""])
+            rows.append(["worst score of any pair", *(f"{each.worst_paired_score_error:.2g}" for each in tallies), ""])
         return rows
 
     def accuracy_table(self) -> list[list[str]]:

@@ -51,6 +51,8 @@ class Tally:
     unmatched: int = 0
     worst_box_error: float = 0.0  # of the matched pairs
     worst_score_error: float = 0.0
+    worst_paired_box_error: float = 0.0  # of all pairs, those outside the tolerance included
+    worst_paired_score_error: float = 0.0
     box_errors_by_decade: list[int] = field(default_factory=lambda: [0] * (len(DECADES) + 1))
     score_errors_by_decade: list[int] = field(default_factory=lambda: [0] * (len(DECADES) + 1))
     listed: list[Unmatched] = field(default_factory=list)
@@ -59,7 +61,7 @@ class Tally:
     def add(self, picture: Picture, reference: Detections, ours: Detections, tolerance: Tolerance, cut: float) -> int:
         """Returns this image's unmatched count. `cut` is the score below which torchvision reports nothing."""
         pairing = pair_up(reference, ours, tolerance)
-        floor = cut + tolerance.score if tolerance.excuses_borderline else -1.0
+        floor = cut + tolerance.score if tolerance.rounded else -1.0
         missing = [index for index in pairing.missing if reference["scores"][index] > floor]
         extra = [index for index in pairing.extra if ours["scores"][index] > floor]
         outside = pairing.pairs[~pairing.within, 0].tolist()
@@ -83,6 +85,8 @@ class Tally:
     def _count_errors(self, pairing: Pairing) -> None:
         self.worst_box_error = max([self.worst_box_error, *pairing.box_errors[pairing.within].tolist()])
         self.worst_score_error = max([self.worst_score_error, *pairing.score_errors[pairing.within].tolist()])
+        self.worst_paired_box_error = max([self.worst_paired_box_error, *pairing.box_errors.tolist()])
+        self.worst_paired_score_error = max([self.worst_paired_score_error, *pairing.score_errors.tolist()])
         for counts, errors in (
             (self.box_errors_by_decade, pairing.box_errors),
             (self.score_errors_by_decade, pairing.score_errors),
