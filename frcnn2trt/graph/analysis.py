@@ -13,6 +13,17 @@ from frcnn2trt.graph.onnx_file import graph_inputs, tensor_spec
 
 _DATA_DEPENDENT_OPS = {"NonZero", "NonMaxSuppression", "Unique", "Compress"}
 _FILLING_OPS = {"Range", "Expand", "ConstantOfShape", "Tile"}  # these turn a size into ordinary data
+# The position from which on each operator's inputs decide its output's shape.
+_SHAPE_INPUTS = {
+    "Range": 0,
+    "ConstantOfShape": 0,
+    "Reshape": 1,
+    "Expand": 1,
+    "Tile": 1,
+    "Pad": 1,
+    "Slice": 1,
+    "Resize": 2,
+}
 _LARGEST_READ = 64  # elements: the rules read only shapes, axes and counts
 
 
@@ -49,6 +60,16 @@ class Analysis:
 
     def is_static(self, name: str) -> bool:
         return name in self.shapes and all(isinstance(axis, int) for axis in self.shapes[name])
+
+    def used_as_shapes(self) -> set[str]:
+        """Every tensor whose values, not just its size, go into another's shape."""
+        used: set[str] = set()
+        for node in reversed(self.nodes):
+            if node.op_type in _SHAPE_INPUTS:
+                used.update(node.input[_SHAPE_INPUTS[node.op_type] :])
+            if used.intersection(node.output) and node.op_type not in ("Shape", "Size"):
+                used.update(node.input)
+        return used
 
     def _read(self, graph: onnx.GraphProto) -> None:
         for value in [*graph.input, *graph.value_info, *graph.output]:

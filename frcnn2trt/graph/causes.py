@@ -47,8 +47,8 @@ SHAPE_TENSOR_RANK = Cause(
 )
 IF_BRANCHES = Cause(
     "The branches of an If give different shapes",
-    'every TensorRT, as "IIfConditionalOutputLayer inputs must have the same shape"',
-    f"This is usually squeeze() on an axis of unknown length. Index or reshape in its place. {_CONVERT}",
+    'TensorRT, as "IIfConditionalOutputLayer inputs must have the same shape"',
+    f"This is usually squeeze() on an axis of unknown length, or an early return for no boxes. Avoid both. {_CONVERT}",
 )
 CONTROL_FLOW = Cause(
     "Control flow (If, Loop or Scan)",

@@ -59,6 +59,7 @@ def _settings(graph: Analysis) -> Violations:
 
 
 def _reshapes(graph: Analysis) -> Violations:
+    used_as_shapes = graph.used_as_shapes()
     for node in graph.of_type("Reshape"):
         if len(node.input) < 2:
             continue
@@ -68,7 +69,7 @@ def _reshapes(graph: Analysis) -> Violations:
         rank = (
             len(graph.values[target].ravel()) if target in graph.values else len(graph.shapes.get(node.output[0], ()))
         )
-        if rank > 1 and data in graph.shape_tensors:
+        if rank > 1 and data not in graph.constants and (data in graph.shape_tensors or data in used_as_shapes):
             yield causes.SHAPE_TENSOR_RANK, label(node)
 
 
@@ -103,7 +104,11 @@ def _disagree(graph: Analysis, first: str, second: str) -> bool:
     if first in graph.shapes and second in graph.shapes:
         ours, theirs = graph.shapes[first], graph.shapes[second]
         known = [(a, b) for a, b in zip(ours, theirs, strict=False) if isinstance(a, int) and isinstance(b, int)]
-        return len(ours) != len(theirs) or any(a != b for a, b in known)
+        one_follows_data = any(
+            graph.is_static(a) and b in graph.data_dependent and not graph.is_static(b)
+            for a, b in ((first, second), (second, first))
+        )
+        return len(ours) != len(theirs) or any(a != b for a, b in known) or one_follows_data
     # Even with unknown ranks, an exported squeeze() shows: one branch squeezes and the other does not.
     return {graph.producers[name].op_type for name in (first, second) if name in graph.producers} == {
         "Squeeze",

@@ -36,8 +36,9 @@ def call_factory(factory: str, options: dict[str, Any]) -> tuple[FasterRCNN, Cal
         raise
     except (Exception, SystemExit) as error:  # a training script may parse arguments on import
         raise InputError(f"model.factory {factory} failed: {describe(error)}. --verbose shows where.") from error
+    model = supported_model(model)
     _refuse_mistyped_options(function, options)
-    return supported_model(model), function
+    return model, function
 
 
 def _refuse_mistyped_options(function: Callable[..., Any], options: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from frcnn2trt.verify.accuracy import Accuracy
 from frcnn2trt.verify.budgets import Budget
+from frcnn2trt.verify.clipping import MAX_CLIPPED
 from frcnn2trt.verify.diagnose import Diagnosis
 from frcnn2trt.verify.matching import Tolerance
 from frcnn2trt.verify.page import render_page
@@ -26,6 +27,7 @@ class Report:
     images: int = 0
     reference_detections: int = 0
     fp16_peak: tuple[str, float] | None = None  # the layer and its largest magnitude
+    int8_clipping: tuple[str, float] | None = None  # the activation that loses most to its range, and that share
     accuracy: dict[str, Accuracy] = field(default_factory=dict)  # of torchvision and of each artefact
     failures: list[str] = field(default_factory=list)
     diagnosis: Diagnosis | None = None
@@ -88,6 +90,9 @@ class Report:
         facts.append("Budgets used: " + ", ".join(f"{b.name} {b.used} of {b.available}" for b in self.budgets) + ".")
         if self.fp16_peak:
             facts.append(f"Largest FP16 activation: {self.fp16_peak[1]:.4g} of 65504, in {self.fp16_peak[0]}.")
+        if self.int8_clipping:
+            name, share = self.int8_clipping
+            facts.append(f"Worst INT8 clipping: {share:.1%} of the signal, of {MAX_CLIPPED:.0%} allowed, at {name}.")
         return facts
 
     def to_html(self) -> str:

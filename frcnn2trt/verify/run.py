@@ -15,6 +15,7 @@ from frcnn2trt.runtime.loading import Source
 from frcnn2trt.runtime.onnx_runner import OnnxRunner
 from frcnn2trt.verify.accuracy import Evaluator
 from frcnn2trt.verify.budgets import Budgets
+from frcnn2trt.verify.clipping import ClippingMeter
 from frcnn2trt.verify.diagnose import diagnose
 from frcnn2trt.verify.evidence import Evidence
 from frcnn2trt.verify.matching import TOLERANCES
@@ -54,7 +55,8 @@ class _Comparison:
         contract = static.contract
         self.evaluator = evidence.annotations and Evaluator(evidence.annotations, contract.classes)
         self.reference, self.budgets = Reference(model, contract), Budgets(static)
-        onnx_runner, engine = OnnxRunner(source.model), source.open_engine()
+        self.clipping = ClippingMeter(source.model)
+        onnx_runner, engine = OnnxRunner(self.clipping.model, also=self.clipping.probes), source.open_engine()
         self.runners: list[Runner] = [onnx_runner] if isinstance(engine, str) else [onnx_runner, engine]
         if onnx_runner.plugin:
             notes.append(
@@ -88,6 +90,7 @@ class _Comparison:
         feed = make_feed(frames, contract)
         for runner in self.runners:
             outputs = runner(feed)
+            self.clipping.add(outputs)
             if problem := malformed(outputs, len(feed["images"])):
                 self.malformed.setdefault(runner.kind, f"The {runner.kind} outputs for {pictures[0].name} {problem}.")
             found = [_NOTHING] * len(frames) if problem else read_outputs(outputs, frames, contract)
@@ -110,6 +113,7 @@ class _Comparison:
                 "size, for torchvision too. `input.size: any` keeps each image's shape."
             )
         report.fp16_peak = max(self.reference.peaks.items(), key=lambda item: item[1], default=None)
+        report.int8_clipping = self.clipping.worst()
         report.accuracy = self.evaluator.evaluate() if self.evaluator else {}
         report.failures = [*self.malformed.values(), *self.budgets.failures()]
         report.failures += judge(report, self.reference.peaks, self.evidence)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from frcnn2trt.verify.clipping import MAX_CLIPPED
 from frcnn2trt.verify.evidence import Evidence
 from frcnn2trt.verify.reference import FP16_MAX
 from frcnn2trt.verify.report import REFERENCE, Report
@@ -46,6 +47,8 @@ def judge(report: Report, peaks: dict[str, float], evidence: Evidence) -> list[s
             f"FP16 range overflow: {overflow[0]} reaches {overflow[1]:.3g}, and FP16 ends at {FP16_MAX:.0f}. "
             "A GPU would give wrong results even where ONNX Runtime does not. Use precision: fp32."
         )
+    if report.int8_clipping and report.int8_clipping[1] > MAX_CLIPPED:
+        failures.append("These images exceed the ranges that INT8 was calibrated to. Calibrate on images like these.")
     for side, accuracy in report.accuracy.items():
         if (drop := report.accuracy[REFERENCE].map - accuracy.map) > evidence.max_map_drop:
             failures.append(
