@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+EXAMPLE := examples/shapes/shapes.yaml
+CONFIG ?= $(EXAMPLE)
+# The example has images of its own. Any other config gets the built-in pictures unless IMAGES is given.
+IMAGES ?= $(if $(subst $(EXAMPLE),,$(CONFIG)),,examples/shapes/images)
+
+CLI := $(VENV)/bin/frcnn2trt
+WITH_IMAGES = $(if $(IMAGES),--images "$(IMAGES)")
+
+.PHONY: run export engine verify bench gpu-check test test-slow lint clean
+
+run: $(VENV)/.installed
+	$(CLI) convert "$(CONFIG)" $(WITH_IMAGES) $(ARGS)
+
+export: $(VENV)/.installed
+	$(CLI) export "$(CONFIG)" $(ARGS)
+
+engine: export
+	$(CLI) build-engine "$(CONFIG)" $(ARGS)
+
+verify: export
+	$(CLI) verify "$(CONFIG)" $(WITH_IMAGES) $(ARGS)
+
+bench: $(VENV)/.installed
+	$(CLI) benchmark "$(CONFIG)" $(WITH_IMAGES) --profile $(ARGS)
+
+gpu-check: $(VENV)/.installed
+	$(CLI) gpu-check "$(CONFIG)" $(WITH_IMAGES) $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(VENV)/bin/pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(VENV)/bin/pytest -n 2 -m slow $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+clean:
+	rm -rf build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	find frcnn2trt tests examples -name __pycache__ -prune -exec rm -rf {} +
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --editable .
+	touch $@
+
+$(VENV)/.installed-dev: $(VENV)/.installed
+	$(VENV)/bin/pip install --editable ".[dev]"
+	touch $@

@@ -1,0 +1,152 @@
+"""Helpers that tests share. The reference is always the untouched torchvision model."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import nn
+from torchvision.transforms.functional import to_tensor
+from typer.testing import CliRunner
+
+from frcnn2trt.cli.app import app
+from frcnn2trt.config import Target
+from frcnn2trt.graph.assemble import assemble
+from frcnn2trt.runtime.detector import Detector
+from frcnn2trt.samples import draw_shapes
+
+ROOT = Path(__file__).parent.parent
+EXAMPLE = ROOT / "examples" / "shapes"
+CONFIG, IMAGES, ANNOTATIONS = EXAMPLE / "shapes.yaml", EXAMPLE / "images", EXAMPLE / "annotations.json"
+SIZE = (192, 256)
+
+# Each kind of graph that tests export, as overrides of the example's config.
+VARIANTS = {
+    "ranged": [],
+    "single": ["input.batch=1"],
+    "fp16": ["precision=fp16", "input.batch=3", "graph.exact_output=true"],
+    "any": ["input.size=any"],
+    "camera": ["input.batch=1", "input.dtype=uint8", "input.layout=nhwc", "input.color=bgr"],
+    "int8": ["input.batch=1", "precision=int8", "calibration.images=images"],
+    "long-lists": [
+        "input.batch=1",
+        "model.options={min_size: 256, max_size: 400, rpn_pre_nms_top_n_test: 3900, rpn_post_nms_top_n_test: 3850}",
+        "model.options.box_score_thresh=0.001",
+        "graph.candidates=4000",
+    ],
+    "native": ["graph.roi_align=native"],
+    "plugin-1": ["graph.nms=efficientnms", "input.batch=1"],
+    "plugin-4": ["graph.nms=efficientnms", "input.batch=4"],
+    "plugin-ranged": ["graph.nms=efficientnms"],
+}
+
+build_example = runpy.run_path(str(EXAMPLE / "model.py"))["build"]
+
+
+def example_state():
+    return torch.load(EXAMPLE / "weights.pth")["model"]
+
+
+def example_model(**options):
+    model = build_example(**options).eval()
+    model.load_state_dict(example_state())
+    return model
+
+
+def pictures(count, size=SIZE, first_seed=0):
+    return [to_tensor(draw_shapes(first_seed + seed, *size)[0]) for seed in range(count)]
+
+
+def enliven(model, channels=3):
+    """Untrained weights give tied scores. Real batch statistics and stronger heads spread them out."""
+    torch.manual_seed(0)
+    batch = torch.stack(pictures(4))[:, [0, 1, 2, 0][:channels]]
+    heads = [model.rpn.head, model.roi_heads.box_head, model.roi_heads.box_predictor]
+    for layer in (layer for head in heads for layer in head.modules() if isinstance(layer, nn.Conv2d | nn.Linear)):
+        nn.init.kaiming_normal_(layer.weight)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            nn.init.ones_(layer.bias)  # at zero, a deep untrained network amplifies rounding past any tolerance
+            layer.momentum = None
+            layer.reset_running_stats()
+    with torch.no_grad():
+        features = model.backbone.train()((batch - 0.45) / 0.225)
+        scale = max(level.std() for level in (features.values() if isinstance(features, dict) else [features]))
+        model.rpn.head.bbox_pred.weight *= 0.1 / scale
+        model.rpn.head.cls_logits.weight /= scale
+        for layer in model.roi_heads.box_predictor.children():
+            layer.weight /= scale
+    return model.eval()
+
+
+def torchvision_detections(model, images):
+    with torch.no_grad():
+        return model(images)
+
+
+class WrapperRunner:
+    """The static wrapper in PyTorch, which saves an export."""
+
+    kind = title = "torch"
+
+    def __init__(self, static):
+        self.static = static
+
+    def __call__(self, feed):
+        with torch.no_grad():
+            outputs, _ = self.static.wrapper(**feed)
+        return dict(zip([tensor.name for tensor in self.static.contract.outputs], outputs, strict=False))
+
+
+def static_model(model, size=SIZE, batch=4, **settings):
+    frames = {"size": size, "batch": {"min": 1, "opt": 1, "max": batch}} | settings.pop("input", {})
+    return assemble(model, Target(input=frames, **settings))
+
+
+def wrapper_detector(model, size=SIZE, **settings):
+    static = static_model(model, size, **settings)
+    return Detector(WrapperRunner(static), static.contract)
+
+
+def assert_same_detections(ours, theirs, box=0.01, score=1e-4):
+    """Every detection of each side has a twin on the other. Written apart from the product's own matching."""
+    assert sum(len(each["scores"]) for each in theirs) > 0
+    for mine, reference in zip(ours, theirs, strict=True):
+        assert len(mine["scores"]) == len(reference["scores"])
+        twins = (
+            (mine["labels"][:, None] == reference["labels"])
+            & ((mine["boxes"][:, None] - reference["boxes"]).abs().amax(dim=2) <= box)
+            & ((mine["scores"][:, None] - reference["scores"]).abs() <= score)
+        )
+        assert twins.any(dim=0).all()
+        assert twins.any(dim=1).all()
+
+
+def cli(*arguments, overrides=(), status=0):
+    """Run a command in this process, check its exit status, and return all that it printed."""
+    words = [*map(str, arguments), *(word for each in overrides for word in ("--set", each))]
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    assert "Traceback" not in result.output
+    assert "Unexpected" not in result.output
+    return result.output
+
+
+def declared_shapes(path):
+    graph = onnx.load(path).graph
+    return {
+        value.name: [dim.dim_param or dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        for value in [*graph.input, *graph.output]
+    }
+
+
+def tampered(folder, tmp_path, tensor, factor):
+    """The graph, with one tensor multiplied wherever it is used."""
+    model = onnx.load(folder / "model.onnx")
+    index, maker = next((i, node) for i, node in enumerate(model.graph.node) if tensor in node.output)
+    maker.output[list(maker.output).index(tensor)] = "original"
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(factor, np.float32), "factor"))
+    model.graph.node.insert(index + 1, onnx.helper.make_node("Mul", ["original", "factor"], [tensor]))
+    onnx.save(model, tmp_path / "wrong.onnx")
+    return tmp_path / "wrong.onnx"

@@ -1,0 +1,107 @@
+import json
+
+import pytest
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+from support import ANNOTATIONS, CONFIG, EXAMPLE, IMAGES, cli, example_model, tampered, torchvision_detections
+
+import frcnn2trt
+from frcnn2trt.runtime.images import read_image
+
+
+def coco_stats(annotations, results):
+    truth = COCO(annotations)
+    evaluation = COCOeval(truth, truth.loadRes(results), "bbox")
+    evaluation.evaluate()
+    evaluation.accumulate()
+    evaluation.summarize()
+    return evaluation.stats
+
+
+@pytest.fixture(scope="module")
+def expected():
+    """torchvision's detections through pycocotools, with none of our code between."""
+    results = []
+    for image in json.loads(ANNOTATIONS.read_text())["images"]:
+        (found,) = torchvision_detections(example_model(), [read_image(IMAGES / image["file_name"])])
+        for (x1, y1, x2, y2), label, score in zip(
+            *(found[key].tolist() for key in ("boxes", "labels", "scores")), strict=True
+        ):
+            results.append(
+                {"image_id": image["id"], "category_id": label, "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
+            )
+    return coco_stats(ANNOTATIONS, results)
+
+
+def edited(tmp_path, edit, encoding="utf-8"):
+    data = json.loads(ANNOTATIONS.read_text())
+    edit(data)
+    (tmp_path / "coco.json").write_text(json.dumps(data), encoding=encoding)
+    return tmp_path / "coco.json"
+
+
+def renumber(data):
+    """Ids from 0 in another order, as labelling tools write them, and Windows paths."""
+    for category in data["categories"]:
+        category.update(id=3 - category["id"], name=category["name"].title())
+    for box in data["annotations"]:
+        box.update(id=box["id"] - 1, category_id=3 - box["category_id"], image_id=box["image_id"] + 100)
+    for image in data["images"]:
+        image.update(id=image["id"] + 100, file_name=f"val\\{image['file_name']}")
+
+
+def test_the_example_is_small_and_really_trained(expected):
+    assert (EXAMPLE / "weights.pth").stat().st_size <= 3e6
+    assert expected[1] >= 0.8
+
+
+def test_both_sides_get_pycocotools_figures(exported, expected, tmp_path):
+    options = ("--images", IMAGES, "--annotations", ANNOTATIONS, "--json", tmp_path / "r.json")
+    assert "AP triangle" in cli("verify", CONFIG, "--out", exported("ranged"), *options)
+    accuracy = json.loads((tmp_path / "r.json").read_text())["accuracy"]
+    assert list(accuracy) == ["torchvision", "onnx"]
+    for side in accuracy.values():
+        assert [side["map"], side["map50"]] == pytest.approx(expected[:2], abs=1e-6)
+        assert sum(side["per_class"].values()) / 3 == pytest.approx(side["map"])
+
+
+def test_other_ids_are_mapped_by_name(exported, expected, tmp_path):
+    report = frcnn2trt.verify_config(
+        CONFIG, exported("ranged"), images=IMAGES, annotations=edited(tmp_path, renumber, "utf-8-sig")
+    )
+    assert report.accuracy["onnx"].map == pytest.approx(expected[0], abs=1e-6)
+    assert any("mapped to labels by name" in note for note in report.notes)
+
+
+@pytest.mark.parametrize(("limit", "fails"), [([], True), (["--max-map-drop", "0.9"], False)])
+def test_a_drop_past_the_limit_fails(exported, tmp_path, limit, fails):
+    wrong = tampered(exported("ranged"), tmp_path, "det_boxes", 0.97)
+    output = cli("verify", CONFIG, "--onnx", wrong, "--images", IMAGES, "--annotations", ANNOTATIONS, *limit, status=1)
+    assert ("below torchvision's" in output) == fails
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda data: data["categories"][0].update(name="disc"), "the model does not name: disc (1)"),
+        (lambda data: data["images"][0].update(height=256, width=192), "same rotation"),
+        (lambda data: data["annotations"][0].update(bbox=[1, 2]), "annotations.0.bbox"),
+        (lambda data: data["annotations"][0].update(image_id=99), "image_id it does not list: 99"),
+        (lambda data: data.update(annotations=[]), "no boxes on these images"),
+        (
+            lambda data: [image.update(file_name=f"other {image['id']}") for image in data["images"]],
+            "lists none of these",
+        ),
+    ],
+)
+def test_annotations_that_do_not_fit_are_explained(exported, tmp_path, edit, message):
+    options = ("--images", IMAGES, "--annotations", edited(tmp_path, edit))
+    assert message in cli("verify", CONFIG, "--out", exported("ranged"), *options, status=2)
+
+
+def test_predict_writes_results_that_pycocotools_scores_the_same(exported, expected, tmp_path):
+    annotations = edited(
+        tmp_path, lambda data: (renumber(data), [box.update(id=box["id"] + 1) for box in data["annotations"]])
+    )
+    cli("predict", exported("ranged"), IMAGES, "--out", tmp_path / "out", "--annotations", annotations)
+    assert coco_stats(annotations, str(tmp_path / "out" / "results.json"))[0] == pytest.approx(expected[0], abs=1e-6)

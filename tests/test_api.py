@@ -1,0 +1,83 @@
+import copy
+
+import pytest
+import torch
+from support import assert_same_detections, declared_shapes, example_model, pictures, torchvision_detections
+
+import frcnn2trt
+
+MIXED = [
+    pictures(1, size, seed)[0]
+    for seed, size in enumerate([(300, 400), (500, 400), (97, 333), (539, 539), (400, 130), (64, 80)])
+]
+
+
+def test_export_build_verify_and_load_a_model_in_memory(tmp_path):
+    model = example_model().train()
+    before = copy.deepcopy(model.state_dict())
+    path = frcnn2trt.export(model, MIXED[:2], tmp_path / "faster_rcnn.onnx")
+    assert declared_shapes(path)["images"] == ["batch", 3, "height", "width"]
+    converted = frcnn2trt.build_engine(path, tmp_path / "out")
+    assert converted.manifest.engine is not None
+    assert frcnn2trt.verify_model(model, converted.folder, MIXED).passed
+
+    assert model.training
+    assert model.roi_heads.box_roi_pool.scales is None
+    torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
+    assert_same_detections(frcnn2trt.load(path)(MIXED[:2]), torchvision_detections(model.eval(), MIXED[:2]))
+
+
+@pytest.mark.parametrize("chosen", [[0], [1], [2], [0, 1], [4, 2, 3], [0, 1, 2, 3, 4, 5]])
+def test_any_size_equals_the_model_on_the_same_list(exported, chosen):
+    images, model = [MIXED[index] for index in chosen], example_model()
+    model(pictures(1))  # fixes the pooler's scales, as any ordinary first image does
+    assert_same_detections(frcnn2trt.load(exported("any"))(images), torchvision_detections(model, images))
+
+
+@pytest.mark.parametrize(("variant", "count"), [("ranged", 9), ("single", 2), ("plugin-4", 1), ("plugin-4", 6)])
+def test_lists_are_split_and_padded_to_fit_the_batch(exported, variant, count):
+    found = frcnn2trt.load(exported(variant))(pictures(count))
+    assert_same_detections(found, torchvision_detections(example_model(), pictures(count)))
+    assert {name: tensor.dtype for name, tensor in found[0].items()} == {
+        "boxes": torch.float32,
+        "labels": torch.int64,
+        "scores": torch.float32,
+    }
+
+
+def test_another_size_is_stretched_aloud_and_comes_back_in_its_own_pixels(exported):
+    (small,) = pictures(1)
+    large = small.repeat_interleave(2, dim=1).repeat_interleave(2, dim=2)
+    (expected,) = torchvision_detections(example_model(), [small])
+    with pytest.warns(UserWarning, match="stretched to 192×256"):
+        found = frcnn2trt.load(exported("ranged"))([large])
+    assert_same_detections(found, [expected | {"boxes": expected["boxes"] * 2}])
+
+
+def test_the_detector_tells_what_runs_it(exported):
+    detector = frcnn2trt.load(exported("ranged"))
+    assert (detector.runtime, detector.classes[1], detector([])) == ("onnx", "circle", [])
+    assert "has no engine" in repr(detector)
+    with pytest.raises(frcnn2trt.StageError, match="has no engine"):
+        frcnn2trt.load(exported("ranged"), runtime="engine")
+
+
+@pytest.mark.parametrize(
+    ("images", "message"),
+    [
+        (torch.rand(3, 8, 8), r"list of \[3,H,W\]"),
+        ([torch.rand(8, 8, 3)], r"got one of \[8, 8, 3\]"),
+        ([torch.zeros(3, 8, 8, dtype=torch.uint8)], "Divide the image by 255"),
+        ([torch.rand(3, 8, 8).numpy()], "got a ndarray"),
+    ],
+)
+def test_wrong_inputs_are_explained(exported, images, message):
+    with pytest.raises(frcnn2trt.InputError, match=message):
+        frcnn2trt.load(exported("ranged"))(images)
+
+
+def test_a_layer_that_branches_on_its_input_is_explained(tmp_path):
+    model = example_model()
+    model.backbone.body.register_forward_pre_hook(lambda _, inputs: inputs if inputs[0].sum() > 0 else (-inputs[0],))
+    with pytest.raises(frcnn2trt.UnsupportedModelError, match="branches on its input"):
+        frcnn2trt.export(model, pictures(1), tmp_path / "m.onnx")

@@ -1,0 +1,97 @@
+"""The real TensorRT-RTX builder, and the choice of backend."""
+
+import json
+import sys
+
+import onnx
+import pytest
+from support import CONFIG, VARIANTS, cli
+
+from frcnn2trt.benchmark.plan import plan_of
+from frcnn2trt.engine.backend import gpu_name
+from frcnn2trt.progress import QUIET
+
+RTX = "engine.backend=rtx"
+
+
+def engine_record(folder):
+    return json.loads((folder / "model.json").read_text())["engine"]
+
+
+def test_torchvisions_own_export_is_refused_with_its_causes(torchvisions_onnx, tmp_path):
+    output = cli("build-engine", torchvisions_onnx, "--out", tmp_path, overrides=[RTX], status=1)
+    assert "NonZero makes a shape depend on the data" in output
+    assert "parser refused the graph" in output
+    assert not (tmp_path / "model.engine").exists()
+
+
+def test_settings_reach_the_builder(copy_of):
+    folder = copy_of("fp16")
+    settings = [RTX, "engine.targets=[sm75, SM86]", "engine.workspace_mb=512", "engine.optimization_level=1"]
+    output = cli(
+        "build-engine", CONFIG, "--out", folder, overrides=[*VARIANTS["fp16"], *settings, "engine.timing_cache=x"]
+    )
+    assert "on sm75, sm86" in output
+    assert "timing_cache is not used" in output
+    assert engine_record(folder)["settings"]["workspace_mb"] == 512
+
+
+def test_the_profile_follows_the_resize_limits_and_can_be_narrowed(copy_of):
+    folder = copy_of("any")
+    cli("build-engine", folder / "model.onnx")
+    assert engine_record(folder)["settings"]["profile"] == {
+        "images": [[1, 3, 32, 32], [1, 3, 160, 224], [4, 3, 256, 256]],
+        "image_sizes": [[1, 2], [1, 2], [4, 2]],
+    }
+    cli(
+        "build-engine",
+        folder / "model.onnx",
+        overrides=["engine.size={min: [160, 160], opt: [160, 213], max: [160, 256]}"],
+    )
+    assert engine_record(folder)["settings"]["profile"]["images"] == [
+        [1, 3, 160, 160],
+        [1, 3, 160, 224],
+        [4, 3, 160, 256],
+    ]
+    cli("verify", CONFIG, "--out", folder, overrides=["input.size=any"], status=2 if gpu_name() else 0)
+
+
+def test_someone_elses_graph_needs_its_sizes_given(tmp_path):
+    text = """<ir_version: 8, opset_import: ["": 17]> g (float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Relu(x) }"""
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "relu.onnx")
+    command = ("build-engine", tmp_path / "relu.onnx", "--out", tmp_path / "out")
+    assert "engine.size" in cli(*command, status=2)
+    cli(*command, overrides=["input.batch=2", "engine.size={min: [8, 8], opt: [8, 9], max: [16, 16]}"])
+    assert engine_record(tmp_path / "out")["settings"]["profile"]["x"] == [[2, 3, 8, 8], [2, 3, 8, 9], [2, 3, 16, 16]]
+
+
+@pytest.mark.parametrize(
+    ("override", "reason"),
+    [
+        ("graph.roi_align=native", "plugin of classic TensorRT"),
+        ("graph.nms=efficientnms", "plugin of classic TensorRT"),
+        ("engine.targets=[sm75]", "no FP32 matrix products"),
+    ],
+)
+def test_what_rtx_cannot_build_is_refused_before_any_work(tmp_path, override, reason):
+    assert reason in cli("convert", CONFIG, "--out", tmp_path / "out", overrides=[RTX, override], status=2)
+    assert not (tmp_path / "out").exists()
+
+
+def test_with_no_tensorrt_the_message_says_what_to_install(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", None)
+    assert "pip install tensorrt-rtx" in cli("convert", CONFIG, "--out", tmp_path, status=1)
+    assert "No engine can be built here" in cli("doctor", status=1)
+
+
+def test_doctor_lists_versions_and_backends():
+    output = cli("doctor")
+    assert onnx.__version__ in output
+    assert "TensorRT-RTX  usable" in output
+
+
+def test_tensorrt_does_not_store_the_gathered_corners(exported):
+    model = onnx.load(exported("long-lists") / "model.onnx")
+    corners_megabytes = 3850 * 49 * 16 * 32 * 4 / 1e6
+    assert plan_of(model, QUIET).activation_megabytes < corners_megabytes

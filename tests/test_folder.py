@@ -1,0 +1,167 @@
+"""Output folders: stale, damaged, interrupted, full and contested."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from support import CONFIG, EXAMPLE, IMAGES, cli
+
+import frcnn2trt
+from frcnn2trt.folder import Folder, StaleError
+
+COMMAND = [sys.executable, "-m", "frcnn2trt"]
+ANOTHER_GRAPH = ["--set", "input.batch=1"]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("model.*")}
+
+
+def test_convert_reports_each_stage_plainly_and_then_skips_what_is_unchanged(tmp_path):
+    done = subprocess.run([*COMMAND, "convert", CONFIG, *ANOTHER_GRAPH], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    stages = [line[:13].strip() for line in done.stdout.splitlines()[:6]]
+    assert stages == ["Build model", "Export", "Simplify", "Check graph", "Build engine", "Verify"]
+    assert "\x1b" not in done.stdout
+    assert done.stdout.splitlines()[-1].startswith("Next: frcnn2trt predict build/shapes")
+
+    folder = tmp_path / "build" / "shapes"
+    before = contents(folder)
+    assert cli("convert", CONFIG, "--out", folder, *ANOTHER_GRAPH).count("skipped") == 2
+    assert contents(folder) == before
+    assert (
+        cli("convert", CONFIG, "--out", folder, *ANOTHER_GRAPH, "--set", "engine.workspace_mb=900").count("skipped")
+        == 1
+    )
+
+
+@pytest.fixture
+def project(tmp_path):
+    """The example, moved elsewhere."""
+    return shutil.copytree(EXAMPLE, tmp_path / "moved")
+
+
+def retrain(project):
+    checkpoint = torch.load(project / "weights.pth")
+    checkpoint["model"]["rpn.head.cls_logits.bias"] += 1e-3
+    torch.save(checkpoint, project / "weights.pth")
+
+
+def edit(path, old, new):
+    path.write_text(path.read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (retrain, "the weights"),
+        (lambda project: edit(project / "model.py", "canonical_scale=48", "canonical_scale=64"), "the model's code"),
+        (lambda project: edit(project / "shapes.yaml", "fp32", "fp16"), "precision"),
+        (lambda project: edit(project / "shapes.yaml", "max: 4", "max: 8"), "input.batch"),
+    ],
+)
+def test_artefacts_of_another_config_or_other_weights_are_refused(copy_of, project, change, named):
+    folder = copy_of("ranged")
+    cli("verify", project / "shapes.yaml", "--out", folder)
+    change(project)
+    for command in ("verify", "build-engine"):
+        assert f"Changed since the export: {named}" in cli(command, project / "shapes.yaml", "--out", folder, status=2)
+
+
+@pytest.mark.parametrize("name", ["model.onnx", "model.engine", "model.json"])
+def test_a_half_written_file_is_refused_by_every_reader(converted, tmp_path, name):
+    (converted / name).write_bytes((converted / name).read_bytes()[:2000])
+    for command in (
+        ("verify", CONFIG, "--out", converted),
+        ("predict", converted, IMAGES),
+        ("package", converted, "--triton", tmp_path / "r"),
+    ):
+        assert name in cli(*command, status=2)
+
+
+def test_a_damaged_engine_is_built_again(converted):
+    (converted / "model.engine").write_bytes(b"half")
+    assert "skipped" not in cli("build-engine", CONFIG, "--out", converted)
+    assert Folder(converted).read().engine
+
+
+def test_a_newer_format_is_neither_read_nor_overwritten(converted):
+    manifest = json.loads((converted / "model.json").read_text()) | {"format_version": 99}
+    (converted / "model.json").write_text(json.dumps(manifest))
+    assert "newer frcnn2trt" in cli("export", CONFIG, "--out", converted, status=2)
+
+
+def test_a_new_export_removes_the_old_graphs_engine_and_says_so(converted):
+    assert "model.engine is removed" in cli("export", CONFIG, "--out", converted, *ANOTHER_GRAPH)
+    assert not (converted / "model.engine").exists()
+
+
+def failing_at(call, function, error):
+    calls = iter(range(1, 100))
+
+    def maybe_fail(*arguments):
+        if next(calls) == call:
+            raise error
+        return function(*arguments)
+
+    return maybe_fail
+
+
+@pytest.mark.parametrize("call", [1, 2, 3])
+def test_a_full_disk_leaves_earlier_results_whole(converted, exported, monkeypatch, call):
+    before = contents(converted)
+    monkeypatch.setattr(os, "fsync", failing_at(call, os.fsync, OSError(errno.ENOSPC, "No space left on device")))
+    assert "Free some space" in cli("build-engine", exported("single") / "model.onnx", "--out", converted, status=1)
+    assert contents(converted) == before
+    assert not list(converted.glob(".*.partial"))
+
+
+@pytest.mark.parametrize("call", [2, 3])
+def test_a_stop_between_two_renames_is_never_accepted(converted, exported, monkeypatch, call):
+    monkeypatch.setattr(Path, "replace", failing_at(call, Path.replace, KeyboardInterrupt()))
+    cli("build-engine", exported("single") / "model.onnx", "--out", converted, status=130)
+    with pytest.raises(StaleError):
+        frcnn2trt.load(converted)
+
+
+def test_an_unwritable_folder_is_refused_before_any_work(tmp_path):
+    (tmp_path / "file").touch()
+    assert cli("convert", CONFIG, "--out", tmp_path / "file" / "out", status=2).startswith("Error: Cannot write")
+
+
+def start_converting(folder, until):
+    process = subprocess.Popen(
+        [*COMMAND, "convert", CONFIG, "--out", folder, *ANOTHER_GRAPH], stdout=subprocess.PIPE, text=True
+    )
+    assert any(line.startswith(until) for line in process.stdout)
+    return process
+
+
+def test_a_second_conversion_into_one_folder_is_turned_away(converted):
+    with start_converting(converted, until="Build model") as first:
+        assert "Another run is writing" in cli("convert", CONFIG, "--out", converted, status=1)
+        first.communicate()
+    assert first.returncode == 0
+    cli("verify", CONFIG, "--out", converted, *ANOTHER_GRAPH)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
+@pytest.mark.parametrize("after", ["Build model", "Export", "Check graph"], ids=["export", "simplify", "build"])
+def test_a_run_stopped_in_any_stage_leaves_earlier_results_whole(converted, after, stop):
+    before = contents(converted)
+    with start_converting(converted, until=after) as process:
+        time.sleep(0.3)  # into the next stage
+        process.send_signal(stop)
+        process.communicate()
+    assert process.returncode == (130 if stop == signal.SIGINT else -stop)
+    assert contents(converted) == before
+    assert cli("convert", CONFIG, "--out", converted).count("skipped") == 2

@@ -1,0 +1,166 @@
+"""Each kind of exported graph: its form, its detections on ONNX Runtime, and the real parser and builder."""
+
+import json
+
+import onnx
+import pytest
+import torch
+from support import (
+    CONFIG,
+    IMAGES,
+    ROOT,
+    VARIANTS,
+    assert_same_detections,
+    cli,
+    declared_shapes,
+    example_model,
+    pictures,
+    torchvision_detections,
+)
+
+import frcnn2trt
+from frcnn2trt.errors import StageError
+from frcnn2trt.graph import simplify
+from frcnn2trt.graph.export import check_graph
+from frcnn2trt.graph.onnx_file import read_contract
+from frcnn2trt.runtime.onnx_runner import OnnxRunner
+
+PLUGIN_FREE = ["ranged", "single", "fp16", "any", "camera", "int8", "long-lists"]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_it_verifies(exported, variant):
+    report = frcnn2trt.verify_config(frcnn2trt.load_config(CONFIG, VARIANTS[variant]), exported(variant), images=IMAGES)
+    assert report.passed, report.failures
+    assert report.artefacts["onnx"].matched > 30
+    assert any("emulated" in note for note in report.notes) == variant.startswith("plugin")
+
+
+@pytest.mark.parametrize("variant", PLUGIN_FREE)
+def test_it_is_standard_onnx_and_tensorrt_builds_it(copy_of, variant):
+    folder = copy_of(variant)
+    model = onnx.load(folder / "model.onnx")
+    assert [(each.domain, each.version) for each in model.opset_import] == [("", 17)]
+    assert not {node.op_type for node in model.graph.node} & {"If", "Loop", "NonZero", "NonMaxSuppression", "RoiAlign"}
+    assert bytes(ROOT) not in (folder / "model.onnx").read_bytes()
+    output = cli("build-engine", CONFIG, "--out", folder, overrides=[*VARIANTS[variant], "engine.backend=rtx"])
+    assert "built by TensorRT-RTX" in output
+    assert (folder / "model.engine").stat().st_size > 1e6
+
+
+@pytest.mark.parametrize("variant", ["single", "fp16", "camera", "int8"])
+def test_with_a_fixed_size_and_batch_every_shape_is_a_constant(exported, variant):
+    graph = onnx.shape_inference.infer_shapes(onnx.load(exported(variant) / "model.onnx"), strict_mode=True).graph
+    known = {value.name: value.type.tensor_type.shape for value in [*graph.value_info, *graph.output]}
+    assert "Shape" not in {node.op_type for node in graph.node}
+    assert all(dim.dim_value > 0 for node in graph.node for name in node.output for dim in known[name].dim)
+
+
+@pytest.mark.parametrize(
+    ("variant", "batch"),
+    [("single", 1), ("ranged", "batch"), ("plugin-1", 1), ("plugin-4", 4), ("plugin-ranged", "batch")],
+)
+def test_outputs_carry_the_inputs_batch(exported, variant, batch):
+    assert declared_shapes(exported(variant) / "model.onnx") == {
+        "images": [batch, 3, 192, 256],
+        "num_dets": [batch, 1],
+        "det_boxes": [batch, 30, 4],
+        "det_scores": [batch, 30],
+        "det_classes": [batch, 30],
+    }
+
+
+@pytest.mark.parametrize("variant", ["ranged", "native", "plugin-4", "plugin-ranged"])
+def test_an_image_does_not_depend_on_its_neighbours(exported, variant):
+    images, detector, model = pictures(3), frcnn2trt.load(exported(variant)), example_model()
+    alone = [torchvision_detections(model, [image])[0] for image in images]
+    assert_same_detections(detector([images[0], torch.zeros_like(images[0]), *images[1:]])[::2], alone[:2])
+    assert_same_detections(detector(images[::-1]), alone[::-1])
+
+
+def test_a_camera_graph_takes_opencv_style_frames(exported):
+    (image,) = pictures(1)
+    frame = (image * 255).round().byte().permute(1, 2, 0).flip(2).contiguous()
+    outputs = OnnxRunner(onnx.load(exported("camera") / "model.onnx"))({"images": frame[None]})
+    rows = {
+        name: outputs[f"det_{key}"][0, : outputs["num_dets"].item()]
+        for name, key in (("boxes", "boxes"), ("scores", "scores"), ("labels", "classes"))
+    }
+    assert_same_detections([rows], torchvision_detections(example_model(), [image]))
+
+
+def test_fp16_holds_the_network_and_never_the_box_arithmetic(exported):
+    graph = onnx.shape_inference.infer_shapes(onnx.load(exported("fp16") / "model.onnx")).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in [*graph.value_info, *graph.output]}
+
+    def types_of(*op_types):
+        return {types[node.output[0]] for node in graph.node if node.op_type in op_types}
+
+    assert types_of("Conv", "Gemm", "MatMul") == {onnx.TensorProto.FLOAT16}
+    assert types_of("TopK", "Softmax", "Exp", "Floor") == {onnx.TensorProto.FLOAT}
+    assert onnx.TensorProto.FLOAT16 not in types_of("Min", "Max", "Div")
+    assert not types_of("BatchNormalization")
+
+
+def test_int8_is_in_the_form_that_tensorrt_wants(exported):
+    graph = onnx.load(exported("int8") / "model.onnx").graph
+    constants = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    makers = {name: node for node in graph.node for name in node.output}
+    pairs = [node for node in graph.node if node.op_type == "DequantizeLinear"]
+    assert all(constants[node.input[2]].dtype == "int8" and not constants[node.input[2]].any() for node in pairs)
+    backbone = [node for node in graph.node if node.name.startswith("backbone/")]
+    for conv in (node for node in backbone if node.op_type == "Conv"):
+        data, weights = (makers[name] for name in conv.input[:2])
+        assert data.op_type == weights.op_type == "DequantizeLinear"
+        assert constants[weights.input[1]].shape == constants[conv.input[2]].shape  # a scale per output channel
+        assert constants[conv.input[2]].dtype == "float32"
+    sums = [sorted(makers[name].op_type for name in node.input) for node in backbone if node.op_type == "Add"]
+    assert sums == [["Conv", "DequantizeLinear"]] * 4
+    assert not any(
+        node.input[0].startswith(("detections/", "proposals/boxes"))
+        for node in graph.node
+        if node.op_type == "QuantizeLinear"
+    )
+
+
+def test_the_plugin_node_carries_the_models_settings(exported):
+    node = onnx.load(exported("plugin-4") / "model.onnx").graph.node[-1]
+    attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+    assert node.op_type == "EfficientNMS_TRT"
+    assert list(node.output) == ["num_dets", "det_boxes", "det_scores", "det_classes"]
+    wanted = {
+        "score_threshold": 0.05,
+        "iou_threshold": 0.5,
+        "max_output_boxes": 30,
+        "background_class": 0,
+        "box_coding": 0,
+    }
+    assert {name: attributes[name] for name in wanted} == pytest.approx(wanted)
+
+
+def test_model_json_describes_the_folder(converted):
+    manifest = json.loads((converted / "model.json").read_text())
+    assert manifest["format_version"] == 1
+    assert manifest["config"]["input"]["size"] == [192, 256]
+    assert manifest["classes"] == ["__background__", "circle", "square", "triangle"]
+    assert manifest["outputs"][1] == {"name": "det_boxes", "dtype": "float32", "shape": ["batch", 30, 4]}
+    assert manifest["versions"]["onnx"] == onnx.__version__
+    assert len({manifest["weights_sha256"], manifest["graph"]["sha256"], manifest["engine"]["sha256"]}) == 3
+
+
+def test_a_broken_rule_fails_the_export_and_names_its_node(exported):
+    model = onnx.load(exported("single") / "model.onnx")
+    model.graph.node.append(onnx.helper.make_node("NonZero", ["det_scores"], ["stray"], name="the_culprit"))
+    with pytest.raises(StageError, match=r"(?s)NonZero.*the_culprit"):
+        check_graph(model, read_contract(model))
+
+
+@pytest.mark.parametrize(
+    ("script", "message"), [("import os; os.abort()", "crashed with SIGABRT"), ("1 / 0", "ZeroDivisionError")]
+)
+def test_a_simplifier_that_dies_gives_a_clear_error(exported, monkeypatch, tmp_path, script, message):
+    (tmp_path / "dies.py").write_text(script)
+    monkeypatch.setattr(simplify, "_SCRIPT", tmp_path / "dies.py")
+    monkeypatch.chdir(tmp_path)  # for any core file
+    with pytest.raises(StageError, match=f"onnxsim.*{message}"):
+        simplify.simplify(onnx.load(exported("single") / "model.onnx"))

@@ -1,0 +1,93 @@
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import CONFIG, cli
+
+import frcnn2trt
+from frcnn2trt.errors import InputError
+from frcnn2trt.runtime import images
+from frcnn2trt.runtime.images import find_images, read_image
+from frcnn2trt.samples import draw_shapes
+
+PICTURE = draw_shapes(0, 48, 64)[0]
+GREY, PALETTE = PICTURE.convert("L"), PICTURE.quantize(64)
+
+
+def as_tensor(image):
+    return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1) / 255
+
+
+@pytest.mark.parametrize(
+    ("name", "stored", "shown"),
+    [
+        ("grey.png", GREY, GREY),
+        ("palette.gif", PALETTE, PALETTE),
+        ("alpha.png", PICTURE.convert("RGBA"), PICTURE),
+        ("grey alpha.png", GREY.convert("LA"), GREY),
+        ("cmyk.tif", PICTURE.convert("CMYK"), PICTURE),
+        ("16-bit.png", Image.fromarray(np.asarray(GREY, dtype=np.uint16) * 257), GREY),
+        ("16-bit.pgm", Image.fromarray(np.asarray(GREY, dtype=np.uint16) * 257), GREY),
+        ("float.tif", Image.fromarray(np.asarray(GREY, dtype=np.float32) / 255), GREY),
+        ("ÉTÉ 1.BMP", PICTURE, PICTURE),
+    ],
+)
+def test_each_kind_reads_as_a_viewer_shows_it(tmp_path, name, stored, shown):
+    stored.save(tmp_path / name)
+    (path,) = find_images(tmp_path).paths
+    torch.testing.assert_close(read_image(path), as_tensor(shown))
+
+
+def test_exif_rotation_is_applied(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    PICTURE.rotate(90, expand=True).save(tmp_path / "phone.png", exif=exif)
+    assert torch.equal(read_image(tmp_path / "phone.png"), as_tensor(PICTURE))
+
+
+def test_one_and_four_channels(tmp_path):
+    PICTURE.save(tmp_path / "rgb.png")
+    Image.merge("RGBA", [*PICTURE.split(), GREY]).save(tmp_path / "rgba.png")
+    assert torch.equal(read_image(tmp_path / "rgb.png", 1), as_tensor(GREY)[:1])
+    assert torch.equal(read_image(tmp_path / "rgba.png", 4), torch.cat([as_tensor(PICTURE), as_tensor(GREY)[:1]]))
+    with pytest.raises(InputError, match=r"takes 4 channels.*is RGB"):
+        read_image(tmp_path / "rgb.png", 4)
+
+
+def test_strays_are_skipped_and_other_sizes_are_stretched_aloud(exported, tmp_path):
+    draw_shapes(1, 300, 400)[0].save(tmp_path / "large.JPG")
+    (tmp_path / "labels.txt").touch()
+    (tmp_path / "._large.JPG").touch()
+    output = cli("verify", CONFIG, "--out", exported("ranged"), "--images", tmp_path)
+    assert "Skipped what is not an image file: labels.txt" in output
+    assert "1 of 1 images are not 192×256. They were stretched" in output
+
+
+@pytest.mark.parametrize("keep", [0, 700])
+def test_an_unreadable_image_is_named(exported, tmp_path, keep):
+    PICTURE.save(tmp_path / "cut.jpg")
+    (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:keep])
+    assert "cut.jpg" in cli("verify", CONFIG, "--out", exported("ranged"), "--images", tmp_path, status=2)
+
+
+def test_no_images_is_refused_before_any_work(tmp_path):
+    assert "has no images" in cli("convert", CONFIG, "--out", tmp_path / "out", "--images", tmp_path, status=2)
+    assert not (tmp_path / "out").exists()
+
+
+def test_folders_are_streamed(exported, monkeypatch, tmp_path):
+    for seed in range(40):
+        draw_shapes(seed, 192, 256)[0].save(tmp_path / f"{seed}.jpg")
+    handed_out, alive = [], []
+
+    def watched(path, channels):
+        alive.append(sum(reference() is not None for reference in handed_out))
+        pixels = read_image(path, channels)
+        handed_out.append(weakref.ref(pixels))
+        return pixels
+
+    monkeypatch.setattr(images, "read_image", watched)
+    assert frcnn2trt.verify_config(CONFIG, exported("ranged"), images=tmp_path).images == 40
+    assert max(alive) <= 12
