@@ -139,7 +139,11 @@ def test_an_unwritable_folder_is_refused_before_any_work(tmp_path):
 
 def start_converting(folder, until):
     process = subprocess.Popen(
-        [*COMMAND, "convert", CONFIG, "--out", folder, *ANOTHER_GRAPH], stdout=subprocess.PIPE, text=True
+        [*COMMAND, "convert", CONFIG, "--out", folder, *ANOTHER_GRAPH],
+        stdout=subprocess.PIPE,
+        text=True,
+        # Background jobs pass an ignored Ctrl-C on to their children.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     assert any(line.startswith(until) for line in process.stdout)
     return process

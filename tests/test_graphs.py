@@ -42,6 +42,7 @@ def test_it_is_standard_onnx_and_tensorrt_builds_it(copy_of, variant):
     model = onnx.load(folder / "model.onnx")
     assert [(each.domain, each.version) for each in model.opset_import] == [("", 17)]
     assert not {node.op_type for node in model.graph.node} & {"If", "Loop", "NonZero", "NonMaxSuppression", "RoiAlign"}
+    assert "Mod" not in {node.op_type for node in model.graph.node}  # the sign correction of a floor division
     assert bytes(ROOT) not in (folder / "model.onnx").read_bytes()
     output = cli("build-engine", CONFIG, "--out", folder, overrides=[*VARIANTS[variant], "engine.backend=rtx"])
     assert "built by TensorRT-RTX" in output

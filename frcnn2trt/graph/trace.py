@@ -1,10 +1,13 @@
 """From the static wrapper to a raw ONNX graph."""
 
 import ast
+from typing import Any
 
 import onnx
 import onnx_ir as ir
 import torch
+from onnxscript import opset18
+from onnxscript.function_libs.torch_lib.ops.core import aten_div_mode
 from torch import Tensor
 
 from frcnn2trt.contract import Contract
@@ -31,6 +34,7 @@ def trace(static: StaticModel) -> onnx.ModelProto:
             opset_version=EXPORTER_OPSET,
             input_names=[tensor.name for tensor in contract.inputs],
             dynamic_shapes=dynamic if any(dynamic) else None,
+            custom_translation_table={torch.ops.aten.div.Tensor_mode: _divide},
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:
@@ -67,6 +71,13 @@ def _example_inputs(contract: Contract) -> tuple[Tensor, ...]:
         )
         for tensor in contract.inputs
     )
+
+
+def _divide(self: Any, other: Any, rounding_mode: str | None = None) -> Any:
+    """The exporter takes integers through FP32, which is wrong past 2^24. ONNX's own Div truncates."""
+    if rounding_mode == "trunc" and self.dtype.is_integer():
+        return opset18.Div(self, other)
+    return aten_div_mode(self, other, rounding_mode)
 
 
 def _name_by_stage(graph: ir.Graph) -> None:

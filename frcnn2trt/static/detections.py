@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from . import boxes as box_math
-from .ranking import DEAD, is_live, take_boxes, top_k
+from .ranking import DEAD, is_live, quotient, take_boxes, top_k
 from .settings import DetectionSettings
 from .suppression import overlap_matrix, suppress
 
@@ -84,7 +84,7 @@ class Detections(_Scorer):
         foreground = self.classes - 1
         pairs = self.scores(logits, live)[..., 1:].reshape(-1, self.proposals * foreground)
         scores, pair = top_k(pairs, self.budget)
-        proposal = pair // foreground
+        proposal = quotient(pair, foreground)
         labels = pair - proposal * foreground + 1
         chosen_deltas = take_boxes(deltas.reshape(-1, self.proposals * self.classes, 4), pair + proposal + 1)
         boxes = box_math.clip(self.decode(chosen_deltas, take_boxes(proposals, proposal)), bounds)

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from . import boxes as box_math
 from .geometry import map_sizes, size_vector
-from .ranking import DEAD, is_live, take_boxes, top_k
+from .ranking import DEAD, is_live, quotient, take_boxes, top_k
 from .settings import ProposalSettings
 from .suppression import overlap_matrix, suppress
 
@@ -72,9 +72,9 @@ class Proposals(nn.Module):
         height, width, cells_before = (size[:, None] for size in map_sizes(deltas))
         cells = height * width
         indices = torch.minimum(indices, cells * self.anchors_per_cell - 1)  # dead rows must stay in range
-        anchor = indices // cells
+        anchor = quotient(indices, cells)
         cell = indices - anchor * cells
-        row = cell // width
+        row = quotient(cell, width)
         # torchvision's strides are padded size // grid size, which is not always the nominal stride.
         stride_y, stride_x = (
             size_vector([batch.shape[axis] // level.shape[axis] for level in deltas], batch.device)[:, None]

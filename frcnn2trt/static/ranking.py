@@ -23,6 +23,11 @@ def is_live(scores: Tensor) -> Tensor:
     return scores > DEAD
 
 
+def quotient(indices: Tensor, divisor: Tensor | int) -> Tensor:
+    """`//` for non-negative indices. It exports as one Div, with no correction for signs."""
+    return indices.div(divisor, rounding_mode="trunc")
+
+
 def take_boxes(boxes: Tensor, indices: Tensor) -> Tensor:
     """[B,N,4], [B,K] -> [B,K,4]"""
     # Adding zeros broadcasts without reading the batch size, which `expand` would.
