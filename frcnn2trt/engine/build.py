@@ -1,9 +1,11 @@
 """One code path from an ONNX graph to an engine, for TensorRT 8.6, 10 and 11, and TensorRT-RTX."""
 
+import functools
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import onnx
 
@@ -16,6 +18,8 @@ from frcnn2trt.files import prepare_file, read_bytes, write_files
 from frcnn2trt.graph.causes import NEED_PLUGINS, Finding, refusal
 from frcnn2trt.graph.rules import check_rules
 from frcnn2trt.progress import Progress, Stage, megabytes
+
+_Result = TypeVar("_Result")
 
 
 class GraphRefusedError(StageError):
@@ -41,7 +45,8 @@ def build_engine(
     logger = logger_of(backend)
     logger.take()
     logger.plan.clear()
-    with progress.stage("Build engine") as stage:
+
+    def parse_and_build(stage: Stage, cancelled: threading.Event) -> tuple[bytes, list[str]]:
         builder = backend.trt.Builder(logger)
         network = builder.create_network(_network_flags(backend.trt))
         parser = backend.trt.OnnxParser(network, logger)  # owns the weights until the build ends
@@ -52,17 +57,23 @@ def build_engine(
         config = _builder_config(builder, profile, settings, backend)
         if detailed:
             config.profiling_verbosity = backend.trt.ProfilingVerbosity.DETAILED
+        if hasattr(config, "progress_monitor"):
+            config.progress_monitor = monitor_for(backend, stage, cancelled)
         cache = _attach_timing_cache(config, settings.timing_cache, backend, progress)
-        plan = _build_interruptibly(builder, network, config, backend, stage)
+        plan = builder.build_serialized_network(network, config)
         errors, warnings = logger.take()
         if plan is None:
             raise GraphRefusedError(model, "builder", backend, errors + warnings)
         if settings.timing_cache and cache is not None:
             write_files({settings.timing_cache: bytes(config.get_timing_cache().serialize())})
-        stage.result = f"{megabytes(plan.nbytes)}, by {backend}"
-    for message in errors + warnings:
+        return bytes(plan), errors + warnings
+
+    with progress.stage("Build engine") as stage:
+        plan, messages = _interruptibly(functools.partial(parse_and_build, stage))
+        stage.result = f"{megabytes(len(plan))}, by {backend}"
+    for message in messages:
         progress.notice(f"{backend}: {message}")
-    return bytes(plan)
+    return plan
 
 
 def _network_flags(trt: Any) -> int:
@@ -110,13 +121,20 @@ def _attach_timing_cache(config: Any, path: Path | None, backend: Backend, progr
     return cache
 
 
-def _build_interruptibly(builder: Any, network: Any, config: Any, backend: Backend, stage: Stage) -> Any:
-    """In a thread, because Ctrl-C cannot reach Python while it waits in TensorRT."""
+def _interruptibly(work: Callable[[threading.Event], _Result]) -> _Result:
+    """In a thread, because TensorRT swallows a Ctrl-C that is raised in one of its callbacks."""
+    import torch
+
     cancelled = threading.Event()
-    if hasattr(config, "progress_monitor"):
-        config.progress_monitor = monitor_for(backend, stage, cancelled)
+    device = torch.cuda.current_device() if gpu_name() else None  # a new thread would start on GPU 0
+
+    def on_this_gpu() -> _Result:
+        if device is not None:
+            torch.cuda.set_device(device)
+        return work(cancelled)
+
     with ThreadPoolExecutor(1) as pool:
         try:
-            return pool.submit(builder.build_serialized_network, network, config).result()
+            return pool.submit(on_this_gpu).result()
         finally:
             cancelled.set()
