@@ -1,0 +1,84 @@
+"""The README and the docs cannot drift: their commands and code run, and their names exist."""
+
+import re
+import shlex
+import shutil
+import subprocess
+
+import pytest
+import torch
+import torchvision
+from pydantic import BaseModel
+from support import IMAGES, ROOT, cli, enliven, example_model
+
+from frcnn2trt import config
+from frcnn2trt.config_file import load_config
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def blocks(page, *languages):
+    return re.findall(rf"```({'|'.join(languages)})\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """What the docs take a reader to have."""
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (tmp_path / "my_images").mkdir()
+    for name in ("shapes_1.jpg", "shapes_2.jpg"):
+        shutil.copy(IMAGES / name, tmp_path / "my_images")
+    model = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None, num_classes=3)
+    torch.save(enliven(model).state_dict(), tmp_path / "checkpoint.pth")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("workspace")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "bash", "python")], ids=lambda page: page.name)
+def test_documented_commands_and_code_run(page):
+    names = {"model": example_model()}
+    for language, text in blocks(page, "bash", "python"):
+        if language == "python":
+            exec(text, names)
+            continue
+        for program, *arguments in (shlex.split(line, comments=True) for line in text.splitlines()):
+            assert program in ("frcnn2trt", "make", "pip", "source")
+            if program == "frcnn2trt":
+                cli(*arguments)
+            elif program == "make":  # a dry run: CI runs the README's targets itself
+                subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True)
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_documented_configs_load(tmp_path):
+    texts = [text for page in PAGES for _, text in blocks(page, "yaml")]
+    assert texts
+    for text in texts:
+        (tmp_path / "config.yaml").write_text(text)
+        load_config(tmp_path / "config.yaml")
+
+
+def test_every_config_key_is_documented():
+    sections = [each for each in vars(config).values() if isinstance(each, type) and issubclass(each, BaseModel)]
+    keys = {key for section in sections if section is not config.Options for key in section.model_fields}
+    text = (ROOT / "docs" / "config.md").read_text()
+    assert not [key for key in keys if not re.search(rf"[`.]{key}[`.]|## {key}", text)]
+
+
+def test_troubleshooting_quotes_real_messages():
+    source = "".join(path.read_text() for path in (ROOT / "frcnn2trt").rglob("*.py"))
+    table = (ROOT / "docs" / "troubleshooting.md").read_text().split("## frcnn2trt's messages")[1]
+    messages = re.findall(r"^\| (.*?) \|", table, re.MULTILINE)[1:]
+    assert messages
+    assert not [message for message in messages if message not in source]
