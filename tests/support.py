@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import torch
 from torch import nn
+from torchvision.models.resnet import Bottleneck
 from torchvision.transforms.functional import to_tensor
 from typer.testing import CliRunner
 
@@ -70,6 +71,9 @@ def enliven(model, channels=3):
             nn.init.ones_(layer.bias)  # at zero, a deep untrained network amplifies rounding past any tolerance
             layer.momentum = None
             layer.reset_running_stats()
+    for block in model.modules():
+        if isinstance(block, Bottleneck):
+            nn.init.constant_(block.bn3.weight, 0.2)  # small residuals, as training leaves them, for the same reason
     with torch.no_grad():
         features = model.backbone.train()((batch - 0.45) / 0.225)
         scale = max(level.std() for level in (features.values() if isinstance(features, dict) else [features]))

@@ -25,7 +25,7 @@ from frcnn2trt.verify.tally import Tally
 from frcnn2trt.verify.verdict import disagreement, judge, malformed
 
 # Batches alternate between this size, within the graph's range, and the smallest. Larger ones only cost memory.
-_USUAL_BATCH = 4
+_USUAL_BATCH = 2
 
 
 def verify_source(
