@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import torch
 from torch import nn
+from torchvision.models.mobilenetv3 import InvertedResidual
 from torchvision.models.resnet import Bottleneck
 from torchvision.transforms.functional import to_tensor
 from typer.testing import CliRunner
@@ -71,9 +72,11 @@ def enliven(model, channels=3):
             nn.init.ones_(layer.bias)  # at zero, a deep untrained network amplifies rounding past any tolerance
             layer.momentum = None
             layer.reset_running_stats()
-    for block in model.modules():
+    for block in model.modules():  # small residuals, as training leaves them, for the same reason
         if isinstance(block, Bottleneck):
-            nn.init.constant_(block.bn3.weight, 0.2)  # small residuals, as training leaves them, for the same reason
+            nn.init.constant_(block.bn3.weight, 0.2)
+        elif isinstance(block, InvertedResidual) and block.use_res_connect:
+            nn.init.constant_(block.block[-1][1].weight, 0.2)
     with torch.no_grad():
         features = model.backbone.train()((batch - 0.45) / 0.225)
         scale = max(level.std() for level in (features.values() if isinstance(features, dict) else [features]))

@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import onnx
 import pytest
 import torch
 import torchvision
-from support import ROOT, assert_same_detections, declared_shapes, enliven, torchvision_detections
+from support import IMAGES, ROOT, assert_same_detections, declared_shapes, enliven, torchvision_detections
 
 import frcnn2trt
 from frcnn2trt.config import STOCK_ARCHITECTURES
@@ -22,24 +23,29 @@ def untrained(name):
     return enliven(torchvision.models.get_model(name, weights_backbone=None))
 
 
-def peak_gigabytes(*arguments):
+def status_and_peak_gigabytes(*arguments):
     process = subprocess.Popen([sys.executable, "-m", "frcnn2trt", *map(str, arguments)])
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
-    assert process.returncode == 0
-    return usage.ru_maxrss * 1024 / 1e9
+    return process.returncode, usage.ru_maxrss * 1024 / 1e9
 
 
 @pytest.mark.parametrize("batch", ["2", "{min: 1, opt: 1, max: 8}"], ids=["fixed", "ranged"])
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", STOCK_ARCHITECTURES)
-def test_it_becomes_an_engine_within_6_gb(tmp_path, name, precision, batch):
+def test_it_becomes_an_engine_within_6_gb(tmp_path, capfd, name, precision, batch):
     torch.save(untrained(name).state_dict(), tmp_path / "weights.pth")
     overrides = [f"model.weights={tmp_path / 'weights.pth'}", f"precision={precision}", f"input.batch={batch}"]
     options = [ROOT / "configs" / f"{name}.yaml", "--out", tmp_path, *(f"--set={each}" for each in overrides)]
-    # Untrained scores are too close together for FP16 to keep their order, so FP32 alone is verified.
-    commands = ["convert"] if precision == "fp32" and batch != "2" else ["export", "build-engine"]
-    assert max(peak_gigabytes(command, *options) for command in commands) < 6
+    (tmp_path / "images").mkdir()
+    for image in sorted(IMAGES.iterdir())[:2]:
+        shutil.copy(image, tmp_path / "images")
+    status, peak = status_and_peak_gigabytes("convert", *options, "--images", tmp_path / "images")
+    output = "".join(capfd.readouterr())
+    assert "2 images, 200 torchvision detections" in output
+    # Untrained scores are too close together for FP16 to keep their order, so only FP32's verdict means anything.
+    assert status == 0 or precision == "fp16", output
+    assert peak < 6
     assert declared_shapes(tmp_path / "model.onnx")["images"][1:] == [3, 720, 1280]
     assert (tmp_path / "model.engine").stat().st_size > 1e7
 
