@@ -81,7 +81,10 @@ def _parse(text: bytes | str, source: str) -> Any:
         if isinstance(error, DuplicateKeyError):
             key = str(error.problem).split('"')[1]
             raise InputError(f"{place}: the key {key!r} is repeated. Keep one of the two.") from None
-        hint = "Indent with spaces, and put text that holds punctuation or backslashes in 'single quotes'."
+        hint = (
+            "Indent with spaces, retype any no-break spaces pasted from a page, and put text that holds punctuation "
+            "or backslashes in 'single quotes'."
+        )
         raise InputError(f"{place}: not valid YAML: {error.problem}. {hint}") from None
     except (YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{source}: not valid YAML: {error}") from None

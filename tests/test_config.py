@@ -85,12 +85,13 @@ def test_a_mistake_is_named_with_its_fix(tmp_path, override, message):
     [
         (CLEAN + "precision: fp32\n", "line 9: the key 'precision' is repeated"),
         (CLEAN.replace("  size", "\tsize"), "line 7.*Indent with spaces"),
+        (CLEAN.replace("weights: ", "weights:\xa0"), "no-break spaces"),
         (CLEAN.encode("cp1252"), "Save it as UTF-8"),
         (CLEAN.replace("  weights", "  #"), "model.weights: is required"),
         ("", "holds no"),
         ("# padding\n" * 200_000, "over 1 MB"),
     ],
-    ids=["repeated key", "tab", "cp1252", "no weights", "empty", "huge"],
+    ids=["repeated key", "tab", "no-break space", "cp1252", "no weights", "empty", "huge"],
 )
 def test_a_bad_file_is_named_with_its_fix(tmp_path, data, message):
     with pytest.raises(InputError, match=message):

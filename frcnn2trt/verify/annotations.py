@@ -54,7 +54,13 @@ class Annotations:
             raise InputError(f"{path} lists {first_few(repeated)} more than once. Images are found by name alone.")
         self._images = dict(zip(names, self.file.images, strict=True))
         for key, known in (("image_id", self.file.images), ("category_id", self.file.categories)):
-            if unknown := {getattr(box, key) for box in self.file.annotations} - {each.id for each in known}:
+            ids = Counter(each.id for each in known)
+            if repeated := [repr(each) for each, count in ids.items() if count > 1]:
+                raise InputError(
+                    f"{path} uses the same {key} more than once: {first_few(repeated)}. If it was merged from "
+                    "several files, renumber them."
+                )
+            if unknown := {getattr(box, key) for box in self.file.annotations} - set(ids):
                 raise InputError(
                     f"{path} has boxes whose {key} it does not list: {first_few(list(map(repr, unknown)))}."
                 )
