@@ -44,7 +44,8 @@ def test_it_becomes_an_engine_within_6_gb(tmp_path, capfd, name, precision, batc
     output = "".join(capfd.readouterr())
     assert "2 images, 200 torchvision detections" in output
     # Untrained scores are too close together for FP16 to keep their order, so only FP32's verdict means anything.
-    assert status == 0 or precision == "fp16", output
+    excused = precision == "fp16" and "FAILED: 2 images" in output
+    assert status == (1 if excused else 0), output
     assert peak < 6
     assert declared_shapes(tmp_path / "model.onnx")["images"][1:] == [3, 720, 1280]
     assert (tmp_path / "model.engine").stat().st_size > 1e7
