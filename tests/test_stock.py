@@ -1,15 +1,14 @@
 """torchvision's four models at full size. Their weights are untrained, because tests download nothing."""
 
 import math
-import os
 import shutil
-import subprocess
 import sys
 
 import onnx
 import pytest
 import torch
 import torchvision
+from peak_memory import run_measured
 from support import IMAGES, ROOT, assert_same_detections, declared_shapes, enliven, torchvision_detections
 
 import frcnn2trt
@@ -23,25 +22,18 @@ def untrained(name):
     return enliven(torchvision.models.get_model(name, weights_backbone=None))
 
 
-def status_and_peak_gigabytes(*arguments):
-    process = subprocess.Popen([sys.executable, "-m", "frcnn2trt", *map(str, arguments)])
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    return process.returncode, usage.ru_maxrss * 1024 / 1e9
-
-
 @pytest.mark.parametrize("batch", ["2", "{min: 1, opt: 1, max: 8}"], ids=["fixed", "ranged"])
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("name", STOCK_ARCHITECTURES)
-def test_it_becomes_an_engine_within_6_gb(tmp_path, capfd, name, precision, batch):
+def test_it_becomes_an_engine_within_6_gb(tmp_path, name, precision, batch):
     torch.save(untrained(name).state_dict(), tmp_path / "weights.pth")
     overrides = [f"model.weights={tmp_path / 'weights.pth'}", f"precision={precision}", f"input.batch={batch}"]
     options = [ROOT / "configs" / f"{name}.yaml", "--out", tmp_path, *(f"--set={each}" for each in overrides)]
     (tmp_path / "images").mkdir()
     for image in sorted(IMAGES.iterdir())[:2]:
         shutil.copy(image, tmp_path / "images")
-    status, peak = status_and_peak_gigabytes("convert", *options, "--images", tmp_path / "images")
-    output = "".join(capfd.readouterr())
+    command = [sys.executable, "-m", "frcnn2trt", "convert", *options, "--images", tmp_path / "images"]
+    status, output, peak = run_measured(*command)
     assert "2 images, 200 torchvision detections" in output
     # Untrained scores are too close together for FP16 to keep their order, so only FP32's verdict means anything.
     excused = precision == "fp16" and "FAILED: 2 images" in output
