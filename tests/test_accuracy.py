@@ -87,6 +87,7 @@ def test_a_drop_past_the_limit_fails(exported, tmp_path, limit, fails):
         (lambda data: data["images"][0].update(height=256, width=192), "same rotation"),
         (lambda data: data["annotations"][0].update(bbox=[1, 2]), "annotations.0.bbox"),
         (lambda data: data["annotations"][0].update(image_id=99), "image_id it does not list: 99"),
+        (lambda data: data["images"][1].update(file_name="val/shapes_1.jpg"), "lists shapes_1.jpg more than once"),
         (lambda data: data["images"][1].update(id=1), "same image_id more than once: 1"),
         (lambda data: data["categories"][1].update(id=1), "same category_id more than once: 1"),
         (lambda data: data.update(annotations=[]), "no boxes on these images"),

@@ -49,13 +49,13 @@ class Annotations:
         if not isinstance(data, dict):
             raise InputError(f"{path} is not a COCO annotations file, which has images, annotations and categories.")
         self.path, self.file = path, validate(CocoFile, data, f"{path} is not a COCO annotations file")
-        names = Counter(_plain_name(image.file_name) for image in self.file.images)
-        if repeated := [name for name, count in names.items() if count > 1]:
+        names = [_plain_name(image.file_name) for image in self.file.images]
+        if repeated := _repeated(names):
             raise InputError(f"{path} lists {first_few(repeated)} more than once. Images are found by name alone.")
         self._images = dict(zip(names, self.file.images, strict=True))
         for key, known in (("image_id", self.file.images), ("category_id", self.file.categories)):
-            ids = Counter(each.id for each in known)
-            if repeated := [repr(each) for each, count in ids.items() if count > 1]:
+            ids = [each.id for each in known]
+            if repeated := _repeated([repr(each) for each in ids]):
                 raise InputError(
                     f"{path} uses the same {key} more than once: {first_few(repeated)}. If it was merged from "
                     "several files, renumber them."
@@ -87,6 +87,10 @@ class Annotations:
             f"{self.path} has categories that the model does not name: {first_few(unknown)}. The model's classes are "
             f"{first_few(classes[1:], 10)}. Set model.classes to the file's names, in the order of the model's labels."
         )
+
+
+def _repeated(words: list[str]) -> list[str]:
+    return [word for word, count in Counter(words).items() if count > 1]
 
 
 def _plain_name(file_name: str) -> str:
