@@ -1,0 +1,60 @@
+"""What users stored with a release keeps working.
+
+released/format1.tar.xz was written by commit 1ff59b5: a config with its factory and weights, its output folder with
+predictions, and both kinds of report. Never make it again with later code.
+"""
+
+import json
+import tarfile
+
+import pytest
+from support import IMAGES, ROOT, assert_same_detections, cli, example_model, pictures, torchvision_detections
+
+import frcnn2trt
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    with tarfile.open(ROOT / "tests" / "released" / "format1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "folder"
+
+
+def test_the_commands_open_the_folder_and_leave_it_as_it_was(stored):
+    before = {path: path.read_bytes() for path in stored.glob("model.*")}
+    reports = ("--json", "report.json", "--report", "report.html")
+    assert "Verification passed" in cli("verify", "shapes.yaml", "--out", stored, "--images", IMAGES, *reports)
+    cli("predict", stored, IMAGES, "--min-score", 0.3)
+    cli("package", stored, "--triton", "repository", "--format", "onnx", "--name", "old")
+    cli("inspect", stored / "model.onnx", "--backend", "rtx")
+    assert len(json.loads((stored / "predictions" / "results.json").read_text())) == 38
+    assert {path: path.read_bytes() for path in before} == before
+
+
+def test_its_graph_is_not_called_stale_until_the_config_changes(stored):
+    graph = (stored / "model.onnx").read_bytes()
+    cli("build-engine", "shapes.yaml", "--out", stored, overrides=["engine.optimization_level=1"])
+    assert (stored / "model.onnx").read_bytes() == graph
+    assert "precision" in cli("verify", "shapes.yaml", "--out", stored, overrides=["precision=fp16"], status=2)
+
+
+def test_the_python_calls_keep_their_names_and_results(stored):
+    detector = frcnn2trt.load(stored, "onnx")
+    assert (detector.runtime, detector.classes[1]) == ("onnx", "circle")
+    assert detector.why_no_engine in detector.description
+    assert_same_detections(detector(pictures(5)), torchvision_detections(example_model(), pictures(5)))
+
+    config = frcnn2trt.load_config("shapes.yaml", ["engine.optimization_level=1"])
+    converted = frcnn2trt.build_engine(config, stored)
+    assert isinstance(converted, frcnn2trt.Converted)
+    assert (converted.folder, converted.manifest.engine.backend, converted.report) == (stored, "rtx", None)
+    for report in (
+        frcnn2trt.verify_config(config, stored, images=IMAGES, max_map_drop=0.01, require_engine=False),
+        frcnn2trt.verify_model(example_model(), stored, pictures(4)),
+        frcnn2trt.convert(config, stored, images=IMAGES).report,
+    ):
+        assert isinstance(report, frcnn2trt.Report)
+        assert (report.passed, report.failures) == (True, [])
+        assert json.loads(report.to_json())["artefacts"]["onnx"]["matched"] == report.reference_detections
+        assert "Verification passed" in report.to_html()
