@@ -32,12 +32,13 @@ test: $(VENV)/.installed-dev
 	$(VENV)/bin/pytest -n 2 -m "not slow" $(ARGS)
 
 test-slow: $(VENV)/.installed-dev
-	$(VENV)/bin/pytest -n 2 -m slow $(ARGS)
+	$(VENV)/bin/pytest -n 2 --dist loadgroup -m slow $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache
 
 clean:
 	rm -rf build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache

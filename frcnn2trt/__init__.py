@@ -3,24 +3,32 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from frcnn2trt.errors import Frcnn2TrtError, InputError, StageError, UnsupportedModelError
+from frcnn2trt.base.errors import Frcnn2TrtError, InputError, StageError, UnsupportedModelError
+from frcnn2trt.base.version import __version__
 
 if TYPE_CHECKING:
     from frcnn2trt.api import (
         Converted,
-        Detector,
-        Report,
+        benchmark,
+        benchmark_folder,
         build_engine,
         convert,
+        doctor,
         export,
         export_config,
+        gpu_check,
+        init,
+        inspect,
         load,
         load_config,
+        package,
+        predict,
         verify_config,
         verify_model,
     )
+    from frcnn2trt.runtime.detector import Detector
+    from frcnn2trt.verify.report import Report
 
-__version__ = "0.1.0"
 __all__ = [
     "Converted",
     "Detector",
@@ -29,19 +37,29 @@ __all__ = [
     "Report",
     "StageError",
     "UnsupportedModelError",
+    "__version__",
+    "benchmark",
+    "benchmark_folder",
     "build_engine",
     "convert",
+    "doctor",
     "export",
     "export_config",
+    "gpu_check",
+    "init",
+    "inspect",
     "load",
     "load_config",
+    "package",
+    "predict",
     "verify_config",
     "verify_model",
 ]
+_OUTSIDE_THE_API = {"Detector": "runtime.detector", "Report": "verify.report"}
 
 
 def __getattr__(name: str) -> Any:
-    """The API loads torch, so it waits until it is asked for."""
+    """Each name waits until it is asked for, so that importing the package costs nothing."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module("frcnn2trt.api"), name)
+    return getattr(importlib.import_module(f"frcnn2trt.{_OUTSIDE_THE_API.get(name, 'api')}"), name)

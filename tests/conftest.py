@@ -8,7 +8,8 @@ from hypothesis import settings
 from support import CONFIG, VARIANTS, example_model, pictures
 
 import frcnn2trt
-from frcnn2trt.benchmark.contenders import torchvision_export
+from frcnn2trt.engine.cuda import find_gpu
+from frcnn2trt.experiment.contenders import torchvision_export
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -19,8 +20,8 @@ if IN_WORKER:
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs an NVIDIA GPU, and PyTorch sees none")
+    if item.get_closest_marker("gpu") and find_gpu() is None:
+        pytest.skip("needs an NVIDIA GPU, and the driver finds none")
 
 
 @pytest.fixture(scope="session")

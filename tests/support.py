@@ -5,7 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 import torch
+from PIL import Image
 from torch import nn
 from torchvision.models.mobilenetv3 import InvertedResidual
 from torchvision.models.resnet import Bottleneck
@@ -13,15 +15,18 @@ from torchvision.transforms.functional import to_tensor
 from typer.testing import CliRunner
 
 from frcnn2trt.cli.app import app
-from frcnn2trt.config import Target
-from frcnn2trt.graph.assemble import assemble
+from frcnn2trt.data.samples import draw_shapes
+from frcnn2trt.exporter.assemble import assemble
+from frcnn2trt.exporter.eager import EagerRunner
 from frcnn2trt.runtime.detector import Detector
-from frcnn2trt.samples import draw_shapes
+from frcnn2trt.spec.config import Target
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = ROOT / "examples" / "shapes"
 CONFIG, IMAGES, ANNOTATIONS = EXAMPLE / "shapes.yaml", EXAMPLE / "images", EXAMPLE / "annotations.json"
 SIZE = (192, 256)
+BCCD = ROOT.parent / "shared" / "bccd"
+needs_bccd = pytest.mark.skipif(not BCCD.is_dir(), reason="needs ../shared/bccd")
 
 # Each kind of graph that tests export, as overrides of the example's config.
 VARIANTS = {
@@ -57,7 +62,7 @@ def example_model(**options):
 
 
 def pictures(count, size=SIZE, first_seed=0):
-    return [to_tensor(draw_shapes(first_seed + seed, *size)[0]) for seed in range(count)]
+    return [to_tensor(frame) for frame in frames(count, size, first_seed)]
 
 
 def enliven(model, channels=3):
@@ -92,18 +97,13 @@ def torchvision_detections(model, images):
         return model(images)
 
 
-class WrapperRunner:
-    """The static wrapper in PyTorch, which saves an export."""
+def read_tensor(path):
+    """An 8-bit picture, with none of our code between."""
+    return to_tensor(Image.open(path).convert("RGB"))
 
-    kind = title = "torch"
 
-    def __init__(self, static):
-        self.static = static
-
-    def __call__(self, feed):
-        with torch.no_grad():
-            outputs, _ = self.static.wrapper(**feed)
-        return dict(zip([tensor.name for tensor in self.static.contract.outputs], outputs, strict=False))
+def frames(count, size=SIZE, first_seed=0):
+    return [np.array(draw_shapes(first_seed + seed, *size).picture) for seed in range(count)]
 
 
 def static_model(model, size=SIZE, batch=4, **settings):
@@ -113,13 +113,14 @@ def static_model(model, size=SIZE, batch=4, **settings):
 
 def wrapper_detector(model, size=SIZE, **settings):
     static = static_model(model, size, **settings)
-    return Detector(WrapperRunner(static), static.contract)
+    return Detector(EagerRunner(static), static.contract)
 
 
 def assert_same_detections(ours, theirs, box=0.01, score=1e-4):
     """Every detection of each side has a twin on the other. Written apart from the product's own matching."""
     assert sum(len(each["scores"]) for each in theirs) > 0
-    for mine, reference in zip(ours, theirs, strict=True):
+    for pair in zip(ours, theirs, strict=True):
+        mine, reference = ({key: torch.as_tensor(values) for key, values in each.items()} for each in pair)
         assert len(mine["scores"]) == len(reference["scores"])
         twins = (
             (mine["labels"][:, None] == reference["labels"])

@@ -3,10 +3,19 @@ import json
 import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from support import ANNOTATIONS, CONFIG, EXAMPLE, IMAGES, cli, example_model, tampered, torchvision_detections
+from support import (
+    ANNOTATIONS,
+    CONFIG,
+    EXAMPLE,
+    IMAGES,
+    cli,
+    example_model,
+    read_tensor,
+    tampered,
+    torchvision_detections,
+)
 
 import frcnn2trt
-from frcnn2trt.runtime.images import read_image
 
 
 def coco_stats(annotations, results):
@@ -23,7 +32,7 @@ def expected():
     """torchvision's detections through pycocotools, with none of our code between."""
     results = []
     for image in json.loads(ANNOTATIONS.read_text())["images"]:
-        (found,) = torchvision_detections(example_model(), [read_image(IMAGES / image["file_name"])])
+        (found,) = torchvision_detections(example_model(), [read_tensor(IMAGES / image["file_name"])])
         for (x1, y1, x2, y2), label, score in zip(
             *(found[key].tolist() for key in ("boxes", "labels", "scores")), strict=True
         ):

@@ -4,16 +4,15 @@ import json
 
 import pytest
 from PIL import Image
-from support import ROOT, assert_same_detections, cli, torchvision_detections
+from support import BCCD, assert_same_detections, cli, needs_bccd, read_tensor, torchvision_detections
 
 import frcnn2trt
+from frcnn2trt.data.images import find_images
 from frcnn2trt.model.build import build_model
-from frcnn2trt.runtime.images import find_images
 
-BCCD = ROOT.parent / "shared" / "bccd"
 CONFIG, IMAGES = BCCD / "config.yaml", BCCD / "images"
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not BCCD.is_dir(), reason="needs ../shared/bccd")]
+pytestmark = [pytest.mark.slow, needs_bccd]
 
 
 def convert(tmp_path, *overrides):
@@ -75,7 +74,7 @@ def test_any_size_on_crops_and_rotations_alone_and_mixed(tmp_path):
     assert converted.manifest.engine
     assert converted.report.passed, converted.report.failures
 
-    images = [picture.pixels for picture in find_images(folder).read(3)]
+    images = [read_tensor(path) for path in find_images(folder).paths]
     detector, model = frcnn2trt.load(tmp_path / "out"), build_model(config.model).model
     for batch in (images[:1], images[1:2], images[2:3], images[4:]):
         assert_same_detections(detector(batch), torchvision_detections(model, batch))

@@ -5,12 +5,12 @@ import json
 import pytest
 from support import CONFIG, IMAGES, cli
 
-from frcnn2trt.benchmark import gpu_check
-from frcnn2trt.benchmark.timing import WARM_UP, summarise, time_in_turn
-from frcnn2trt.engine.backend import gpu_name
-from frcnn2trt.progress import QUIET, Stage
+from frcnn2trt.base.progress import QUIET, Stage
+from frcnn2trt.engine.cuda import find_gpu
+from frcnn2trt.experiment import gpu_check
+from frcnn2trt.experiment.timing import WARM_UP, summarise, time_in_turn
 
-without_a_gpu = pytest.mark.skipif(gpu_name() is not None, reason="needs a machine with no GPU")
+without_a_gpu = pytest.mark.skipif(find_gpu() is not None, reason="needs a machine with no GPU")
 
 
 def test_the_statistics():
@@ -34,7 +34,7 @@ def test_the_table_the_json_and_the_profile(copy_of, tmp_path):
     assert [(each["name"], each["batch"]) for each in result["timings"]] == [
         (name, size) for size in (1, 4) for name in names
     ]
-    assert result["not_run"]["engine"] == "there is no GPU"
+    assert "has no engine" in result["not_run"]["engine"]
     assert result["hardware"]["cpu"] in output
     assert [cost["stage"] for cost in result["profile"]] == [
         "preprocess",
@@ -64,8 +64,8 @@ def test_a_check_whose_engine_did_not_run_is_reported_as_failed(tmp_path):
     checks = gpu_check.run_checks(
         CONFIG, ["input.batch=1"], IMAGES, tmp_path, QUIET, ["fp16-camera", "fp16-efficientnms"]
     )
-    assert [check.outcome for check in checks] == ["FAILED", "skipped"]
-    checks[1].timings = {each.name: each for each in summarise({"engine": [2.0], "torchvision CUDA": [9.0]}, 1)}
+    assert [check.outcome for check in checks] == ["skipped", "FAILED", "skipped"]
+    checks[2].timings = {each.name: each for each in summarise({"engine": [2.0], "torchvision CUDA": [9.0]}, 1)}
     report = gpu_check.render_checks(checks, CONFIG.name)
     assert "no engine ran" in report
-    assert "| TensorRT-RTX | fp16-efficientnms | skipped |  | 2.00 (2.00) |  |  | 9.00 (9.00) | 4.5× |" in report
+    assert "| TensorRT-RTX | fp16-efficientnms | skipped |  |  | 2.00 (2.00) |  |  | 9.00 (9.00) | 4.5× |" in report

@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 from support import CONFIG, example_model, example_state
 
-from frcnn2trt.config_file import load_config
-from frcnn2trt.errors import InputError
+from frcnn2trt.base.errors import InputError
 from frcnn2trt.model.build import build_model
+from frcnn2trt.spec.config_file import load_config
 
 STATE = example_state()
 
@@ -145,8 +145,6 @@ def test_without_the_opt_in_no_code_from_the_file_runs(tmp_path):
             "Missing from the file: roi_heads.box_head.fc7",
         ),
         (STATE | {"rpn.head.cls_logits.bias": torch.full((3,), torch.nan)}, "NaN.*rpn.head.cls_logits.bias"),
-        (STATE | {"roi_heads.mask_head.0.weight": torch.ones(1)}, "is a Mask R-CNN"),
-        (STATE | {"roi_heads.keypoint_head.0.weight": torch.ones(1)}, "is a Keypoint R-CNN"),
         ({"fc.weight": torch.ones(1)}, "no torchvision Faster R-CNN.*fc.weight"),
     ],
 )

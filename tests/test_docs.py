@@ -11,8 +11,8 @@ import torchvision
 from pydantic import BaseModel
 from support import IMAGES, ROOT, cli, enliven, example_model
 
-from frcnn2trt import config
-from frcnn2trt.config_file import load_config
+from frcnn2trt.spec import config
+from frcnn2trt.spec.config_file import load_config
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

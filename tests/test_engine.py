@@ -7,9 +7,13 @@ import onnx
 import pytest
 from support import CONFIG, VARIANTS, cli
 
-from frcnn2trt.benchmark.plan import plan_of
-from frcnn2trt.engine.backend import gpu_name
-from frcnn2trt.progress import QUIET
+from frcnn2trt.base.progress import QUIET
+from frcnn2trt.engine import build
+from frcnn2trt.engine.backend import import_backend
+from frcnn2trt.engine.builder import Job, builder_config
+from frcnn2trt.engine.cuda import find_gpu
+from frcnn2trt.engine.plan import plan_of
+from frcnn2trt.spec.config import EngineConfig
 
 RTX = "engine.backend=rtx"
 
@@ -25,15 +29,43 @@ def test_torchvisions_own_export_is_refused_with_its_causes(torchvisions_onnx, t
     assert not (tmp_path / "model.engine").exists()
 
 
-def test_settings_reach_the_builder(copy_of):
+def test_settings_reach_the_builder():
+    backend = import_backend("rtx")
+    trt, builder = backend.trt, backend.start("Builder")
+    settings = EngineConfig(targets=["sm75", "SM86"], workspace_mb=512, optimization_level=1)
+    job = Job("rtx", None, b"", {"images": ((1, 3, 8, 8), (2, 3, 8, 8), (4, 3, 8, 8))}, settings)
+    config = builder_config(builder, job, backend)
+    assert builder.create_builder_config().get_flag(trt.BuilderFlag.TF32)
+    assert not config.get_flag(trt.BuilderFlag.TF32)
+    assert (config.builder_optimization_level, config.num_optimization_profiles) == (1, 1)
+    assert config.get_memory_pool_limit(trt.MemoryPoolType.WORKSPACE) == 512 * 2**20
+    targets = [config.get_compute_capability(index) for index in range(config.num_compute_capabilities)]
+    assert targets == [trt.ComputeCapability.SM75, trt.ComputeCapability.SM86]
+
+
+def test_an_exported_folder_is_built_with_its_own_settings_and_those_given(copy_of):
     folder = copy_of("fp16")
-    settings = [RTX, "engine.targets=[sm75, SM86]", "engine.workspace_mb=512", "engine.optimization_level=1"]
-    output = cli(
-        "build-engine", CONFIG, "--out", folder, overrides=[*VARIANTS["fp16"], *settings, "engine.timing_cache=x"]
-    )
+    output = cli("build-engine", folder, overrides=[RTX, "engine.targets=[sm75, SM86]", "engine.timing_cache=x"])
     assert "on sm75, sm86" in output
     assert "timing_cache is not used" in output
-    assert engine_record(folder)["settings"]["workspace_mb"] == 512
+    assert "skipped" in cli(
+        "build-engine", CONFIG, "--out", folder, overrides=[*VARIANTS["fp16"], "engine.targets=[sm75, sm86]"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("script", "message"),
+    [("import time; time.sleep(600)", "stopped at engine.time_limit_s, 1 s"), ("import os; os.abort()", "SIGABRT")],
+)
+def test_a_builder_that_hangs_or_crashes_is_ended_and_explained(copy_of, monkeypatch, tmp_path, script, message):
+    """The script stands in for the builder."""
+    monkeypatch.setattr(build, "_START", script)
+    monkeypatch.chdir(tmp_path)  # for any core file
+    assert message in cli("build-engine", copy_of("single"), overrides=["engine.time_limit_s=1"], status=1)
+
+
+def test_a_plugin_graph_is_refused_without_its_config_too(copy_of):
+    assert "EfficientNMS_TRT needs a plugin" in cli("build-engine", copy_of("plugin-1"), overrides=[RTX], status=2)
 
 
 def test_the_profile_follows_the_resize_limits_and_can_be_narrowed(copy_of):
@@ -53,7 +85,7 @@ def test_the_profile_follows_the_resize_limits_and_can_be_narrowed(copy_of):
         [1, 3, 160, 224],
         [4, 3, 160, 256],
     ]
-    cli("verify", CONFIG, "--out", folder, overrides=["input.size=any"], status=2 if gpu_name() else 0)
+    cli("verify", CONFIG, "--out", folder, overrides=["input.size=any"], status=2 if find_gpu() else 0)
 
 
 def test_someone_elses_graph_needs_its_sizes_given(tmp_path):

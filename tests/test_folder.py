@@ -15,7 +15,7 @@ import torch
 from support import CONFIG, EXAMPLE, IMAGES, cli
 
 import frcnn2trt
-from frcnn2trt.folder import Folder, StaleError
+from frcnn2trt.artefact.folder import Folder, StaleError
 
 COMMAND = [sys.executable, "-m", "frcnn2trt"]
 ANOTHER_GRAPH = ["--set", "input.batch=1"]

@@ -8,14 +8,15 @@ from support import (
     assert_same_detections,
     cli,
     example_model,
+    frames,
     pictures,
     static_model,
     torchvision_detections,
 )
 
 import frcnn2trt
-from frcnn2trt.benchmark.contenders import GraphedWrapper
 from frcnn2trt.engine.backend import choose_backend
+from frcnn2trt.experiment.contenders import GraphedWrapper
 from frcnn2trt.runtime.detector import Detector
 
 pytestmark = pytest.mark.gpu
@@ -43,7 +44,7 @@ def test_replays_and_shape_changes_see_each_new_input(converted):
 def test_the_wrapper_can_be_captured_as_a_cuda_graph(monkeypatch):
     monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)
     static, images = static_model(example_model()), pictures(2, first_seed=5)
-    found = Detector(GraphedWrapper(static, pictures(2)), static.contract)(images)
+    found = Detector(GraphedWrapper(static, frames(1)), static.contract)(images)
     assert_same_detections(found, torchvision_detections(example_model(), images))
 
 

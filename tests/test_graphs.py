@@ -19,11 +19,11 @@ from support import (
 )
 
 import frcnn2trt
-from frcnn2trt.errors import StageError
-from frcnn2trt.graph import simplify
-from frcnn2trt.graph.export import check_graph
-from frcnn2trt.graph.onnx_file import read_contract
+from frcnn2trt.base.errors import StageError
+from frcnn2trt.exporter import simplify
+from frcnn2trt.exporter.graph import check_graph
 from frcnn2trt.runtime.onnx_runner import OnnxRunner
+from frcnn2trt.spec.config import GraphConfig
 
 PLUGIN_FREE = ["ranged", "single", "fp16", "any", "camera", "int8", "long-lists"]
 
@@ -82,7 +82,7 @@ def test_an_image_does_not_depend_on_its_neighbours(exported, variant):
 def test_a_camera_graph_takes_opencv_style_frames(exported):
     (image,) = pictures(1)
     frame = (image * 255).round().byte().permute(1, 2, 0).flip(2).contiguous()
-    outputs = OnnxRunner(onnx.load(exported("camera") / "model.onnx"))({"images": frame[None]})
+    outputs = OnnxRunner(onnx.load(exported("camera") / "model.onnx"))({"images": frame[None].numpy()})
     rows = {
         name: outputs[f"det_{key}"][0, : outputs["num_dets"].item()]
         for name, key in (("boxes", "boxes"), ("scores", "scores"), ("labels", "classes"))
@@ -141,7 +141,8 @@ def test_the_plugin_node_carries_the_models_settings(exported):
 
 def test_model_json_describes_the_folder(converted):
     manifest = json.loads((converted / "model.json").read_text())
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
+    assert str(ROOT) not in json.dumps(manifest)
     assert manifest["config"]["input"]["size"] == [192, 256]
     assert manifest["classes"] == ["__background__", "circle", "square", "triangle"]
     assert manifest["outputs"][1] == {"name": "det_boxes", "dtype": "float32", "shape": ["batch", 30, 4]}
@@ -153,7 +154,7 @@ def test_a_broken_rule_fails_the_export_and_names_its_node(exported):
     model = onnx.load(exported("single") / "model.onnx")
     model.graph.node.append(onnx.helper.make_node("NonZero", ["det_scores"], ["stray"], name="the_culprit"))
     with pytest.raises(StageError, match=r"(?s)NonZero.*the_culprit"):
-        check_graph(model, read_contract(model))
+        check_graph(model, GraphConfig())
 
 
 @pytest.mark.parametrize(

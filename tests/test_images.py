@@ -7,10 +7,11 @@ from PIL import Image
 from support import CONFIG, cli
 
 import frcnn2trt
-from frcnn2trt.errors import InputError
-from frcnn2trt.runtime import images
-from frcnn2trt.runtime.images import find_images, read_image
-from frcnn2trt.samples import draw_shapes
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.data import decoding, images
+from frcnn2trt.data.images import find_images
+from frcnn2trt.data.samples import draw_shapes
+from frcnn2trt.spec.contract import Pixels
 
 PICTURE = draw_shapes(0, 48, 64)[0]
 GREY, PALETTE = PICTURE.convert("L"), PICTURE.quantize(64)
@@ -18,6 +19,11 @@ GREY, PALETTE = PICTURE.convert("L"), PICTURE.quantize(64)
 
 def as_tensor(image):
     return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1) / 255
+
+
+def read_image(path, channels=3, **format):
+    frame = decoding.read_image(path, Pixels(channels, **format))
+    return torch.from_numpy(frame).permute(2, 0, 1) / (255 if frame.dtype == np.uint8 else 1)
 
 
 @pytest.mark.parametrize(
@@ -84,10 +90,10 @@ def test_folders_are_streamed(exported, monkeypatch, tmp_path):
 
     def watched(path, channels):
         alive.append(sum(reference() is not None for reference in handed_out))
-        pixels = read_image(path, channels)
+        pixels = decoding.read_image(path, channels)
         handed_out.append(weakref.ref(pixels))
         return pixels
 
     monkeypatch.setattr(images, "read_image", watched)
     assert frcnn2trt.verify_config(CONFIG, exported("ranged"), images=tmp_path).images == 40
-    assert max(alive) <= 12
+    assert 0 < max(alive) <= 12

@@ -8,11 +8,11 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.ops import MultiScaleRoIAlign
 
-from frcnn2trt.config import RESNETS, STOCK_ARCHITECTURES
-from frcnn2trt.config_file import load_config
 from frcnn2trt.model.build import build_model
 from frcnn2trt.model.checkpoint import Checkpoint
 from frcnn2trt.model.recognise import recognise
+from frcnn2trt.spec.config import RESNETS, STOCK_ARCHITECTURES
+from frcnn2trt.spec.config_file import load_config
 
 
 def resnet(name="resnet18", layers=None, **options):

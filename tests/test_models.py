@@ -8,10 +8,11 @@ import torchvision
 from support import CONFIG, EXAMPLE, cli, example_model
 from torchvision.models.detection.roi_heads import RoIHeads
 
-from frcnn2trt.config import STOCK_ARCHITECTURES, ModelConfig
-from frcnn2trt.errors import StageError, UnsupportedModelError
+from frcnn2trt.base.errors import StageError, UnsupportedModelError
+from frcnn2trt.exporter.overrides import prove_harmless
 from frcnn2trt.model.build import build_model
-from frcnn2trt.model.support import supported_model
+from frcnn2trt.model.support import examine
+from frcnn2trt.spec.config import STOCK_ARCHITECTURES, ModelConfig
 
 
 @pytest.fixture
@@ -80,7 +81,7 @@ def test_a_stage_of_the_users_own_is_never_dropped_silently():
 
     subclassed, patched, hooked = example_model(), example_model(), example_model()
     subclassed.roi_heads.__class__ = SoftNms
-    patched.transform.normalize = lambda image: image
+    patched.transform.normalize = lambda image: image * 2
     hooked.rpn.register_forward_hook(lambda *_: None)
     for model, message in (
         (subclassed, r"roi_heads \(SoftNms\) overrides postprocess_detections"),
@@ -88,19 +89,9 @@ def test_a_stage_of_the_users_own_is_never_dropped_silently():
         (hooked, "rpn.*forward hook"),
     ):
         with pytest.raises(UnsupportedModelError, match=message):
-            supported_model(model)
-
-
-@pytest.mark.parametrize(
-    ("builder", "name"), [("maskrcnn_resnet50_fpn", "Mask"), ("keypointrcnn_resnet50_fpn", "Keypoint")]
-)
-def test_mask_and_keypoint_models_are_recognised(builder, name):
-    with torch.device("meta"):
-        model = torchvision.models.get_model(builder, weights_backbone=None)
-    with pytest.raises(UnsupportedModelError, match=f"is a {name} R-CNN"):
-        supported_model(model)
+            prove_harmless(examine(model))
 
 
 def test_wrappers_are_looked_through():
     model = example_model()
-    assert supported_model(torch.nn.DataParallel(torch.compile(model))) is model
+    assert examine(torch.nn.DataParallel(torch.compile(model))).whole is model

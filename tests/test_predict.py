@@ -4,10 +4,9 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from support import IMAGES, cli, example_model, torchvision_detections
+from support import IMAGES, cli, example_model, read_tensor, torchvision_detections
 
-from frcnn2trt.runtime.images import read_image
-from frcnn2trt.samples import draw_shapes
+from frcnn2trt.data.samples import draw_shapes
 
 
 def test_pictures_and_results_are_in_each_images_own_pixels(exported, tmp_path):
@@ -17,7 +16,7 @@ def test_pictures_and_results_are_in_each_images_own_pixels(exported, tmp_path):
     assert "ONNX Runtime" in cli("predict", exported("any"), tmp_path / "in", "--out", tmp_path / "out")
     results = json.loads((tmp_path / "out" / "results.json").read_text())
     for name in ("a.bmp", "a.png"):
-        (expected,) = torchvision_detections(example_model(), [read_image(tmp_path / "in" / name)])
+        (expected,) = torchvision_detections(example_model(), [read_tensor(tmp_path / "in" / name)])
         best = next(record for record in results if record["file_name"] == name)
         x1, y1, x2, y2 = expected["boxes"][0].tolist()
         assert best["bbox"] == pytest.approx([x1, y1, x2 - x1, y2 - y1], abs=0.01)

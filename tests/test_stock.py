@@ -12,7 +12,7 @@ from peak_memory import run_measured
 from support import IMAGES, ROOT, assert_same_detections, declared_shapes, enliven, torchvision_detections
 
 import frcnn2trt
-from frcnn2trt.config import STOCK_ARCHITECTURES
+from frcnn2trt.spec.config import STOCK_ARCHITECTURES
 
 pytestmark = pytest.mark.slow
 

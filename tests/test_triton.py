@@ -4,7 +4,7 @@ from google.protobuf import text_format
 from support import CONFIG, cli
 from tritonclient.grpc import model_config_pb2 as schema
 
-from frcnn2trt.graph.onnx_file import read_contract
+from frcnn2trt.artefact.onnx_file import read_contract
 from frcnn2trt.serve.triton import render_config
 
 TYPES = {

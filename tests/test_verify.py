@@ -13,8 +13,9 @@ from PIL import Image
 from support import CONFIG, IMAGES, VARIANTS, cli, example_model, pictures, tampered
 
 import frcnn2trt
-from frcnn2trt.engine.backend import gpu_name
-from frcnn2trt.verify.matching import TOLERANCES, pair_up
+from frcnn2trt.engine.cuda import find_gpu
+from frcnn2trt.verify.matching import pair_up
+from frcnn2trt.verify.tolerances import TOLERANCES
 
 
 def pooled_sum(folder):
@@ -56,9 +57,9 @@ def test_nan_fails(exported, tmp_path, tensor):
     assert "NaN" in cli("verify", CONFIG, "--onnx", tampered(exported("ranged"), tmp_path, tensor, np.nan), status=1)
 
 
-def test_a_run_with_no_detections_does_not_pass(exported, tmp_path):
+def test_a_run_with_no_detections_does_not_pass(copy_of, tmp_path):
     Image.new("RGB", (256, 192)).save(tmp_path / "blank.png")
-    assert "nothing was compared" in cli("verify", CONFIG, "--out", exported("ranged"), "--images", tmp_path, status=1)
+    assert "nothing was compared" in cli("verify", CONFIG, "--out", copy_of("ranged"), "--images", tmp_path, status=1)
 
 
 def test_without_images_or_an_engine_it_says_so(exported):
@@ -68,7 +69,7 @@ def test_without_images_or_an_engine_it_says_so(exported):
     assert "--require-engine" in cli("verify", CONFIG, "--out", exported("ranged"), "--require-engine", status=1)
 
 
-@pytest.mark.skipif(gpu_name() is not None, reason="needs a machine with no GPU")
+@pytest.mark.skipif(find_gpu() is not None, reason="needs a machine with no GPU")
 def test_a_built_engine_is_not_claimed_to_have_run(converted):
     report = frcnn2trt.verify_config(CONFIG, converted, require_engine=True)
     assert (list(report.artefacts), report.passed) == (["onnx"], False)
@@ -115,8 +116,8 @@ def test_a_graph_that_is_not_ours_is_sent_to_inspect(torchvisions_onnx):
 
 def test_matching_is_one_to_one_and_by_label():
     def found(*rows):
-        table = torch.tensor(rows)
-        return {"boxes": table[:, :4], "scores": table[:, 4], "labels": table[:, 5].long()}
+        table = np.array(rows)
+        return {"boxes": table[:, :4], "scores": table[:, 4], "labels": table[:, 5].astype(int)}
 
     box = (0.0, 0.0, 10.0, 10.0)
     pairing = pair_up(
@@ -124,7 +125,7 @@ def test_matching_is_one_to_one_and_by_label():
         found((*box, 0.95, 1), (*box, 0.9, 1), (*box, 0.8, 3)),
         TOLERANCES["fp32"],
     )
-    assert (pairing.pairs.tolist(), pairing.missing, pairing.extra) == ([[0, 1]], [1], [0, 2])
+    assert ([*pairing.theirs, *pairing.ours], pairing.missing, pairing.extra) == ([0, 1], [1], [0, 2])
     assert [TOLERANCES["fp32"].unmatched_allowed(count) for count in (10, 2789)] == [1, 5]
 
 

@@ -8,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import (
     SIZE,
-    WrapperRunner,
     assert_same_detections,
     build_example,
     enliven,
@@ -22,10 +21,11 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import MultiScaleRoIAlign
 
-from frcnn2trt.config import ModelConfig
-from frcnn2trt.contract import Resize
-from frcnn2trt.errors import InputError
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.exporter.eager import EagerRunner
 from frcnn2trt.model.build import build_model
+from frcnn2trt.spec.config import ModelConfig
+from frcnn2trt.spec.sizes import Resize
 
 SETTINGS = {
     "defaults": {},
@@ -87,32 +87,35 @@ def test_each_stage_gives_torchvisions_result(size):
     model, images = example_model(), pictures(2, size)
     wrapper = static_model(model, size).wrapper
     with torch.no_grad():
-        _, (batch, *levels, boxes, live, pooled, logits, deltas) = wrapper(torch.stack(images))
+        ours = wrapper(torch.stack(images))
         image_list, _ = model.transform(images)
         features = model.backbone(image_list.tensors)
         proposals, _ = model.rpn(image_list, features)
         their_pooled = model.roi_heads.box_roi_pool(features, proposals, image_list.image_sizes)
         predictions = model.roi_heads.box_predictor(model.roi_heads.box_head(their_pooled))
+    live, rows = ours["proposals/live"], ours["proposals/live"].flatten()
     close = {"atol": 1e-3, "rtol": 0}
-    assert torch.equal(batch, image_list.tensors)
-    torch.testing.assert_close(levels, list(features.values()), **close)
-    torch.testing.assert_close(boxes[live], torch.cat(proposals), **close)
-    torch.testing.assert_close(pooled[live.flatten()].permute(0, 3, 1, 2), their_pooled, **close)
-    torch.testing.assert_close((logits[live.flatten()], deltas[live.flatten()]), predictions, **close)
+    assert torch.equal(ours["preprocess/batch"], image_list.tensors)
+    torch.testing.assert_close(
+        [ours[f"backbone/level_{level}"] for level in range(3)], list(features.values()), **close
+    )
+    torch.testing.assert_close(ours["proposals/boxes"][live], torch.cat(proposals), **close)
+    torch.testing.assert_close(ours["pooling/pooled"][rows].permute(0, 3, 1, 2), their_pooled, **close)
+    torch.testing.assert_close((ours["box_head/logits"][rows], ours["box_head/deltas"][rows]), predictions, **close)
 
 
 @pytest.mark.parametrize(("options", "level"), [({}, 0.0), ({}, 0.2), ({"rpn_score_thresh": 1.0}, 0.2)])
 def test_blank_images_and_no_proposals_give_all_zero_rows(options, level):
     model, blank = example_model(**options), torch.full((3, *SIZE), level)
     assert len(torchvision_detections(model, [blank])[0]["scores"]) == 0
-    outputs = WrapperRunner(static_model(model))({"images": blank[None]})
+    outputs = EagerRunner(static_model(model))({"images": blank[None].numpy()})
     assert not any(tensor.any() for tensor in outputs.values())
 
 
 @pytest.mark.parametrize(("graph", "exact"), [({}, 1), ({"nms_rounds": 1}, 0), ({"candidates": 3}, 0)])
 def test_the_fifth_output_says_whether_a_budget_ran_out(graph, exact):
-    runner = WrapperRunner(static_model(example_model(), graph=graph | {"exact_output": True}))
-    assert runner({"images": pictures(1)[0][None]})["det_exact"].tolist() == [[exact]]
+    runner = EagerRunner(static_model(example_model(), graph=graph | {"exact_output": True}))
+    assert runner({"images": pictures(1)[0][None].numpy()})["det_exact"].tolist() == [[exact]]
 
 
 @given(st.integers(20, 3000), st.integers(20, 3000), st.sampled_from([(800, 1333), (300, 500), (320, 640)]))
@@ -137,6 +140,7 @@ def test_sizes_are_torchvisions(height, width, limits):
         ({"rpn_post_nms_top_n_test": 20_000}, {}, "rpn_post_nms_top_n_test is 20000"),
         ({"image_mean": [0.5, 0.5]}, {}, "3 channel.*2 value"),
         ({"min_size": 4000, "max_size": 8000}, {"batch": 64}, "2\\^31.*input.batch to 3[0-9] or less"),
+        ({"box_score_thresh": 0.005}, {"graph": {"nms": "efficientnms"}}, "under 0.007"),
         ({}, {"size": (1, 8000)}, "too thin"),
     ],
 )

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from frcnn2trt import __version__
+from frcnn2trt.base.version import __version__
 from frcnn2trt.cli import conversion, deployment, diagnosis, speed
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -36,7 +36,3 @@ def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Turn a torchvision Faster R-CNN into a TensorRT engine: no plugins, and the same detections."""
-
-
-def main() -> None:
-    app(prog_name="frcnn2trt")

@@ -12,8 +12,8 @@ from typing import TextIO
 
 import typer
 
+from frcnn2trt.base.errors import Frcnn2TrtError, describe
 from frcnn2trt.cli.terminal import Terminal
-from frcnn2trt.errors import Frcnn2TrtError, describe
 
 INTERRUPTED = 130
 

@@ -7,9 +7,11 @@ from typing import Annotated
 
 import typer
 
-import frcnn2trt
-from frcnn2trt.cli.command import command
-from frcnn2trt.cli.options import Converted, Force, Verbose
+from frcnn2trt import api
+from frcnn2trt.api.deployment import DRAWN_FROM
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.cli.command import INTERRUPTED, command
+from frcnn2trt.cli.options import FolderArgument, Force, Verbose
 from frcnn2trt.cli.summary import show_files
 
 
@@ -19,33 +21,53 @@ class Format(str, Enum):
 
 
 def predict(
-    folder: Converted,
-    images: Annotated[Path, typer.Argument(metavar="IMAGES", help="An image, or a folder of them.")],
+    folder: FolderArgument,
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="An image, a folder, a video, or a camera's number.")],
     out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Default: DIR/predictions.")] = None,
-    min_score: Annotated[float, typer.Option(min=0, max=1, help="Draw boxes from this score up.")] = 0.5,
+    min_score: Annotated[
+        list[str] | None,
+        typer.Option(metavar="[CLASS=]SCORE", help="Draw from this score up. Repeatable. Default: 0.5."),
+    ] = None,
     annotations: Annotated[Path | None, typer.Option(metavar="COCO.json", help="Use this file's ids.")] = None,
+    recursive: Annotated[bool, typer.Option("--recursive", "-r", help="Search the folders inside too.")] = False,
+    bit_depth: Annotated[int | None, typer.Option(min=8, max=16, help="Of the data in 16-bit files.")] = None,
     verbose: Verbose = False,
 ) -> None:
-    """Run a converted model; write pictures with boxes, and COCO-format results."""
+    """Run a converted model; write its detections, and draw them."""
     with command(verbose) as terminal:
-        from frcnn2trt import prediction
-        from frcnn2trt.runtime.images import find_images
-        from frcnn2trt.verify.annotations import Annotations
+        scores = _scores(min_score or [])
+        done = api.predict(
+            folder,
+            source,
+            out,
+            min_score=scores.pop(None, DRAWN_FROM),
+            min_score_by_class={str(name): score for name, score in scores.items()},
+            annotations=annotations,
+            recursive=recursive,
+            bit_depth=bit_depth,
+            progress=terminal,
+        )
+        terminal.say(f"Drew {done.images:,} pictures in {done.drawn}")
+        show_files(terminal, [done.results])
+        for failure in done.failures:
+            terminal.error(failure)
+        if done.interrupted:
+            raise typer.Exit(INTERRUPTED)
+        if done.failures:
+            terminal.error(f"{len(done.failures):,} could not be read. The results cover the rest.")
+            raise typer.Exit(InputError.exit_status)
 
-        files, ids = find_images(images), Annotations(annotations) if annotations else None
-        with terminal.stage("Load") as stage:
-            detector = frcnn2trt.load(folder, progress=terminal)
-            stage.result = detector.description
-        for note in files.notes:
-            terminal.notice(note)
-        out = out or (folder if folder.is_dir() else folder.parent) / "predictions"
-        prediction.predict(detector, files, out, min_score, ids, terminal)
-        terminal.say(f"Wrote {len(files.paths):,} pictures to {out}, showing scores from {min_score:g} up")
-        show_files(terminal, [out / prediction.RESULTS_NAME])
+
+def _scores(words: list[str]) -> dict[str | None, float]:
+    """By class name, and under None for all others."""
+    try:
+        return {name or None: float(score) for name, _, score in (word.rpartition("=") for word in words)}
+    except ValueError:
+        raise InputError(f"--min-score takes 0.3 or cat=0.3, one at a time, but got {', '.join(words)}.") from None
 
 
 def package(
-    folder: Converted,
+    folder: FolderArgument,
     triton: Annotated[Path, typer.Option(metavar="REPO", help="The Triton model repository to write into.")],
     name: Annotated[str | None, typer.Option(help="The model's name. Default: DIR's.")] = None,
     form: Annotated[Format, typer.Option("--format", help="Serve the engine, or the ONNX file.")] = Format.engine,
@@ -54,9 +76,6 @@ def package(
 ) -> None:
     """Write a model repository for NVIDIA Triton."""
     with command(verbose) as terminal:
-        from frcnn2trt.folder import Folder
-        from frcnn2trt.serve.triton import package as write_repository
-
-        files = write_repository(Folder(folder), triton, name or folder.resolve().name, form.value, force, terminal)
+        files = api.package(folder, triton=triton, name=name, format=form.value, force=force, progress=terminal)
         show_files(terminal, files)
         terminal.say(f"Next: tritonserver --model-repository {shlex.quote(str(triton))}", "cyan")

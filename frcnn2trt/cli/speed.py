@@ -1,24 +1,25 @@
 """The commands that measure speed."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from frcnn2trt import api
+from frcnn2trt.api.conversion import is_exported
+from frcnn2trt.base.errors import InputError
 from frcnn2trt.cli.command import command
 from frcnn2trt.cli.options import ConfigFile, Images, JsonFile, Out, Overrides, Verbose
 from frcnn2trt.cli.summary import show_files
 from frcnn2trt.cli.terminal import Terminal
-from frcnn2trt.config_file import default_folder, load_config
-from frcnn2trt.errors import StageError
-from frcnn2trt.files import prepare_file, write_text
+from frcnn2trt.spec.config_file import default_folder, load_config
 
 if TYPE_CHECKING:
-    from frcnn2trt.benchmark.run import Benchmark
+    from frcnn2trt.experiment.benchmark import Benchmark
 
 
 def benchmark(
-    config: ConfigFile,
+    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="A config, or a converted folder to time alone.")],
     out: Out = None,
     images: Images = None,
     batch: Annotated[list[int] | None, typer.Option(help="Repeatable. Default: the config's min, opt, max.")] = None,
@@ -30,23 +31,18 @@ def benchmark(
 ) -> None:
     """Time torchvision and the converted model side by side."""
     with command(verbose) as terminal:
-        settings, folder = load_config(config, overrides or ()), out or default_folder(config)
-        if json_file:
-            prepare_file(json_file, inputs=[config, folder / "model.json"])
-        from frcnn2trt.benchmark.run import benchmark as run_benchmark
-        from frcnn2trt.folder import Folder
-        from frcnn2trt.verify.evidence import Evidence
-
-        evidence = Evidence.gather(images)
-        for note in evidence.notes:
-            terminal.notice(note)
-        result = run_benchmark(settings, Folder(folder), evidence, batch or (), runs, profile, terminal)
+        files, request = api.ReportFiles(json_file), {"images": images, "batches": batch or (), "runs": runs}
+        options: dict[str, Any] = {**request, "profile": profile, "progress": terminal}
+        if not is_exported(source):
+            result = api.benchmark(load_config(source, overrides or ()), out or default_folder(source), **options)
+        elif out or overrides:
+            raise InputError("--out and --set are for a config. A converted folder is timed as it is.")
+        else:
+            result = api.benchmark_folder(source, **options)
         _show_timings(terminal, result)
         if result.profile:
             _show_profile(terminal, result)
-        if json_file:
-            write_text(json_file, result.to_json())
-            show_files(terminal, [json_file])
+        show_files(terminal, files.write(result))
 
 
 def gpu_check(
@@ -58,16 +54,7 @@ def gpu_check(
 ) -> None:
     """Build, run, verify and time every kind of engine on this GPU, and write one report."""
     with command(verbose) as terminal:
-        load_config(config, overrides or ())
-        from frcnn2trt.benchmark.gpu_check import render_checks, run_checks
-        from frcnn2trt.engine.backend import choose_backend, gpu_name
-
-        if gpu_name() is None:
-            raise StageError("gpu-check needs an NVIDIA GPU, and PyTorch sees none here. `frcnn2trt doctor` says more.")
-        choose_backend("auto")
-        prepare_file(out / "report.md")
-        checks = run_checks(config, overrides or (), images, out, terminal)
-        write_text(out / "report.md", render_checks(checks, config.name))
+        checks = api.gpu_check(config, images, out, overrides or (), progress=terminal)
         terminal.table(
             [["backend", "variant", "result"], *([each.backend, each.variant, each.outcome] for each in checks)]
         )
@@ -78,9 +65,7 @@ def gpu_check(
 
 
 def _show_timings(terminal: Terminal, result: "Benchmark") -> None:
-    from frcnn2trt.benchmark.contenders import EAGER, EAGER_CUDA, THEIR_ONNX
-
-    baselines = [name for name in (EAGER, THEIR_ONNX, EAGER_CUDA) if name not in result.not_run]
+    baselines = list(dict.fromkeys(each.name for each in result.timings if each.name.startswith("torchvision")))
     rows: list[list[object]] = [["", "batch", "median ms", "p95 ms", "images/s", *(f"÷ {name}" for name in baselines)]]
     for each in result.timings:
         ratios = [f"{each.ratios[name]:.2f}" if name in each.ratios else "" for name in baselines]
@@ -97,6 +82,11 @@ def _show_timings(terminal: Terminal, result: "Benchmark") -> None:
     terminal.table(rows)
     terminal.say(f"Frames of {result.frame[0]}×{result.frame[1]}; ours in {result.precision}. ONNX ran on the CPU.")
     terminal.say(f"CPU: {result.hardware['cpu']}. GPU: {result.hardware['gpu']}.")
+    host, resize = result.host, f", and resizing it {result.host.resize_ms:.2f} ms" if result.host.resize_ms else ""
+    terminal.say(
+        f"For an OpenCV frame the detector adds {host.added_ms:.2f} ms to the graph's time. "
+        f"Copying the frame takes {host.copy_ms:.2f} ms{resize}."
+    )
     for reason in dict.fromkeys(result.not_run.values()):
         terminal.say(f"Not run: {', '.join(name for name, why in result.not_run.items() if why == reason)} ({reason}).")
 

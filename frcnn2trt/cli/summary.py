@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from frcnn2trt.base.progress import megabytes
 from frcnn2trt.cli.terminal import Terminal
-from frcnn2trt.progress import megabytes
+from frcnn2trt.spec.config import BACKEND_TITLES
 
 if TYPE_CHECKING:
     from frcnn2trt.api import Converted
@@ -26,10 +27,8 @@ def show_folder(terminal: Terminal, converted: "Converted") -> None:
         if (path := converted.folder / name).exists():
             terminal.say(f"{path} ({megabytes(path.stat().st_size)})", "bold")
     if engine := converted.manifest.engine:
-        from frcnn2trt.engine.backend import TITLES
-
         terminal.say(
-            f"The engine was built by {TITLES[engine.backend]} {engine.version}. It loads in {engine.loads_on}."
+            f"The engine was built by {BACKEND_TITLES[engine.backend]} {engine.version}. It loads in {engine.loads_on}."
         )
 
 
@@ -62,4 +61,11 @@ def show_report(terminal: Terminal, report: "Report") -> None:
         terminal.say(failure, "red")
     if report.diagnosis:
         terminal.say(report.diagnosis.message, "red")
-    terminal.say(*(("Verification passed.", "bold green") if report.passed else ("Verification FAILED.", "bold red")))
+    for caveat in report.caveats:
+        terminal.say(caveat, "yellow")
+    if not report.passed:
+        terminal.say("Verification FAILED.", "bold red")
+    elif report.caveats:
+        terminal.say("Verification passed, within the limits named above.", "bold yellow")
+    else:
+        terminal.say("Verification passed.", "bold green")

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from frcnn2trt.progress import Progress, Stage
+from frcnn2trt.base.progress import Progress, Stage
 
 
 def plain(text: object, style: str = "") -> Text:

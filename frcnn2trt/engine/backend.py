@@ -1,15 +1,22 @@
-"""Classic TensorRT or TensorRT-RTX: which are usable here, and what each can build."""
+"""Classic TensorRT or TensorRT-RTX: which are usable here, and how each is started."""
 
 import importlib
+import importlib.machinery
+import importlib.util
+import sys
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from frcnn2trt.config import EngineConfig, GraphConfig, GraphForm
-from frcnn2trt.errors import InputError, StageError, describe
+from frcnn2trt.base.errors import StageError, describe
+from frcnn2trt.engine import cuda
+from frcnn2trt.engine.installs import install_command, mismatch
+from frcnn2trt.engine.listeners import logger_of
+from frcnn2trt.spec.config import BACKEND_TITLES
 
 MODULES = {"tensorrt": "tensorrt", "rtx": "tensorrt_rtx"}
-TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
-_INSTALL = {"tensorrt": "pip install tensorrt", "rtx": "pip install tensorrt-rtx"}
+# JetPack and NVIDIA's Debian packages put TensorRT here, where a virtual environment does not look.
+SYSTEM_PACKAGES = Path(f"/usr/lib/python3.{sys.version_info.minor}/dist-packages")
 
 
 @dataclass(frozen=True)
@@ -25,33 +32,53 @@ class Backend:
     def version(self) -> str:
         return str(self.trt.__version__)
 
+    @property
+    def is_strongly_typed(self) -> bool:
+        """All but TensorRT 8.6."""
+        return hasattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
+
+    @property
+    def logger(self) -> Any:
+        return logger_of(self.trt)
+
     def __str__(self) -> str:
-        return f"{TITLES[self.name]} {self.version}"
+        return f"{BACKEND_TITLES[self.name]} {self.version}"
 
-    def loads_on(self, targets: list[str]) -> str:
+    def start(self, part: str) -> Any:
+        """A Builder or a Runtime. One that cannot start raises TypeError, and tells only the logger why."""
+        try:
+            started = getattr(self.trt, part)(self.logger)
+        except TypeError as error:
+            said = " ".join(self.logger.take().errors) or "it gave no reason."
+            advice = mismatch(self.name) or "`frcnn2trt doctor` checks the driver and the libraries."
+            raise StageError(f"{self}'s {part.lower()} cannot start: {said} {advice}") from error
         if not self.is_rtx:
-            return f"{self} (trtexec, Triton, DeepStream), on the kind of GPU that built it: {gpu_name()}"
-        gpus = ", ".join(targets) or "SM 8.0, 8.6, 8.9, 12.0 and later"
-        return f"the TensorRT-RTX runtime only (not trtexec, Triton or DeepStream), on {gpus}"
+            self.trt.init_libnvinfer_plugins(self.logger, "")
+        return started
 
 
-def gpu_name() -> str | None:
-    import torch
-
-    if not torch.cuda.is_available():
-        return None
-    major, minor = torch.cuda.get_device_capability()
-    return f"{torch.cuda.get_device_name()} (SM {major}.{minor})"
+def import_backend(name: str) -> Backend:
+    module = MODULES[name]
+    try:
+        if module not in sys.modules and importlib.util.find_spec(module) is None:
+            _import_from_system(module)
+        return Backend(name, importlib.import_module(module))
+    except (ImportError, OSError) as error:
+        raise StageError(
+            f"{BACKEND_TITLES[name]} cannot be imported ({describe(error)}). {install_command(name)}"
+        ) from error
 
 
 def open_backend(name: str) -> Backend:
     """Raises StageError, with the fix, if it cannot build here."""
-    try:
-        backend = Backend(name, importlib.import_module(MODULES[name]))
-    except (ImportError, OSError) as error:
-        raise StageError(f"{TITLES[name]} cannot be imported ({describe(error)}). Run: {_INSTALL[name]}") from error
-    if not backend.is_rtx and gpu_name() is None:
-        raise StageError(f"{backend} builds only on a GPU, and PyTorch sees none. engine.backend: rtx needs no GPU.")
+    backend = import_backend(name)
+    if not backend.is_rtx:
+        try:
+            cuda.current_gpu()
+        except cuda.NoGpuError as why:
+            raise StageError(f"{backend} builds only on a GPU, and {why}. engine.backend: rtx needs none.") from why
+        if problem := mismatch(name):
+            raise StageError(problem)
     return backend
 
 
@@ -65,27 +92,13 @@ def choose_backend(name: str) -> Backend:
     raise StageError("\n".join(["No engine can be built here. `frcnn2trt export` works without TensorRT.", *reasons]))
 
 
-def refuse_unbuildable(backend: Backend, engine: EngineConfig, form: GraphForm | None) -> None:
-    """`form` is None for a graph that is not ours."""
-    graph, precision = (form.graph, form.precision) if form else (GraphConfig(), None)
-    if not backend.is_rtx:
-        if engine.targets:
-            raise InputError(f"engine.targets is for TensorRT-RTX, but {backend} would build. Set engine.backend: rtx.")
-        if precision in ("fp16", "int8") and not hasattr(backend.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED"):
-            raise InputError(
-                f"{backend} cannot keep box arithmetic in FP32 in a {precision} engine. Use fp32, or TensorRT 10."
-            )
-        return
-    for switch, used in (
-        ("roi_align: native", graph.roi_align == "native"),
-        ("nms: efficientnms", graph.nms != "matrix"),
-    ):
-        if used:
-            raise InputError(
-                f"graph.{switch} needs a plugin of classic TensorRT, and {backend} would build here. Remove it, "
-                "or run `frcnn2trt export` here and `frcnn2trt build-engine` on a GPU with classic TensorRT."
-            )
-    if "current" in engine.targets and gpu_name() is None:
-        raise InputError("engine.targets: current needs a GPU, and there is none here. Name the target, such as sm86.")
-    if "sm75" in engine.targets and precision == "fp32":
-        raise InputError("TensorRT-RTX has no FP32 matrix products on sm75. Use precision: fp16, or classic TensorRT.")
+def _import_from_system(name: str) -> None:
+    """Only this package: the rest of the system's, such as its NumPy, must stay out of the environment."""
+    spec = importlib.machinery.PathFinder.find_spec(name, [str(SYSTEM_PACKAGES)])
+    if spec and spec.loader:
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except BaseException:
+            del sys.modules[name]
+            raise

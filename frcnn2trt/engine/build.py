@@ -1,36 +1,48 @@
-"""One code path from an ONNX graph to an engine, for TensorRT 8.6, 10 and 11, and TensorRT-RTX."""
+"""From an ONNX graph to an engine, by a builder process that Ctrl-C or a time limit can end at once."""
 
-import functools
+import logging
+import pickle
+import subprocess
+import sys
+import tempfile
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, NamedTuple
 
 import onnx
 
-from frcnn2trt.config import EngineConfig
-from frcnn2trt.contract import Profile
-from frcnn2trt.engine.backend import Backend, gpu_name
-from frcnn2trt.engine.listeners import logger_of, monitor_for
-from frcnn2trt.errors import InputError, StageError
-from frcnn2trt.files import prepare_file, read_bytes, write_files
-from frcnn2trt.graph.causes import NEED_PLUGINS, Finding, refusal
-from frcnn2trt.graph.rules import check_rules
-from frcnn2trt.progress import Progress, Stage, megabytes
+from frcnn2trt.base.errors import StageError
+from frcnn2trt.base.files import explaining_write_errors, prepare_file, read_bytes, write_files
+from frcnn2trt.base.processes import how_it_ended
+from frcnn2trt.base.progress import Progress, Stage, megabytes
+from frcnn2trt.engine import cuda
+from frcnn2trt.engine.backend import Backend
+from frcnn2trt.engine.builder import Job, Outcome, Step
+from frcnn2trt.rules.causes import NEED_PLUGINS, Finding, refusal
+from frcnn2trt.rules.checks import check_rules
+from frcnn2trt.spec.config import EngineConfig
+from frcnn2trt.spec.contract import Profile
 
-_Result = TypeVar("_Result")
+_log = logging.getLogger("frcnn2trt.tensorrt")
+# It is given this process's import path, so that it finds the same libraries.
+_START = "import sys; sys.path[:] = sys.argv[2:]; from frcnn2trt.engine.builder import serve; serve(sys.argv[1])"
 
 
 class GraphRefusedError(StageError):
     """TensorRT's own messages, after the causes that our rules find in the same graph."""
 
     def __init__(self, model: onnx.ModelProto, step: str, backend: Backend, messages: list[str]) -> None:
-        if gpu_name() is None:  # this complaint about the missing driver is never the cause
+        if cuda.find_gpu() is None:  # this complaint about the missing driver is never the cause
             messages = sorted(messages, key=lambda message: "CUDA" in message and "35" in message)
         self.refusal = Finding(refusal(step, str(backend)), messages or ["It gave no reason."], quoted=True)
         findings = [each for each in check_rules(model) if each.cause.blocker or each.cause in NEED_PLUGINS]
         super().__init__("\n".join(["No engine was built.", *(each.explain() for each in [*findings, self.refusal])]))
+
+
+class Built(NamedTuple):
+    engine: bytes
+    plan_log: str
 
 
 def build_engine(
@@ -40,101 +52,67 @@ def build_engine(
     backend: Backend,
     progress: Progress,
     detailed: bool = False,
-) -> bytes:
+) -> Built:
     """`detailed` makes the builder log each kernel."""
-    logger = logger_of(backend)
-    logger.take()
-    logger.plan.clear()
-
-    def parse_and_build(stage: Stage, cancelled: threading.Event) -> tuple[bytes, list[str]]:
-        builder = backend.trt.Builder(logger)
-        network = builder.create_network(_network_flags(backend.trt))
-        parser = backend.trt.OnnxParser(network, logger)  # owns the weights until the build ends
-        stage.update("parsing")
-        if not parser.parse(model.SerializeToString()):
-            errors = [_parser_message(parser.get_error(index)) for index in range(parser.num_errors)]
-            raise GraphRefusedError(model, "parser", backend, list(dict.fromkeys(errors + logger.take()[0])))
-        config = _builder_config(builder, profile, settings, backend)
-        if detailed:
-            config.profiling_verbosity = backend.trt.ProfilingVerbosity.DETAILED
-        if hasattr(config, "progress_monitor"):
-            config.progress_monitor = monitor_for(backend, stage, cancelled)
-        cache = _attach_timing_cache(config, settings.timing_cache, backend, progress)
-        plan = builder.build_serialized_network(network, config)
-        errors, warnings = logger.take()
-        if plan is None:
-            raise GraphRefusedError(model, "builder", backend, errors + warnings)
-        if settings.timing_cache and cache is not None:
-            write_files({settings.timing_cache: bytes(config.get_timing_cache().serialize())})
-        return bytes(plan), errors + warnings
-
+    gpu, cache = cuda.find_gpu(), _timing_cache(settings.timing_cache, backend, progress)
+    job = Job(backend.name, gpu.ordinal if gpu else None, model.SerializeToString(), profile, settings, cache, detailed)
     with progress.stage("Build engine") as stage:
-        plan, messages = _interruptibly(functools.partial(parse_and_build, stage))
-        stage.result = f"{megabytes(len(plan))}, by {backend}"
-    for message in messages:
+        outcome = _run_builder(job, backend, stage)
+        if outcome.engine is None:
+            raise GraphRefusedError(model, str(outcome.refused_by), backend, outcome.messages)
+        if settings.timing_cache and outcome.timing_cache is not None:
+            write_files({settings.timing_cache: outcome.timing_cache})
+        stage.result = f"{megabytes(len(outcome.engine))}, by {backend}"
+    for message in outcome.messages:
         progress.notice(f"{backend}: {message}")
-    return plan
+    return Built(outcome.engine, "\n".join(outcome.plan_log))
 
 
-def _network_flags(trt: Any) -> int:
-    """Precision comes from the graph's types. Only 8.6 lacks strong typing, and only 8.6 needs EXPLICIT_BATCH."""
-    flags = trt.NetworkDefinitionCreationFlag
-    return 1 << int(flags.STRONGLY_TYPED if hasattr(flags, "STRONGLY_TYPED") else flags.EXPLICIT_BATCH)
-
-
-def _parser_message(error: Any) -> str:
-    node = error.node_name() if hasattr(error, "node_name") else ""  # absent from 8.6
-    return f"{node}: {error.desc().strip()}" if node else error.desc().strip()
-
-
-def _builder_config(builder: Any, profile: Profile, settings: EngineConfig, backend: Backend) -> Any:
-    trt = backend.trt
-    config = builder.create_builder_config()
-    config.clear_flag(trt.BuilderFlag.TF32)  # on by default, and it would round FP32 layers to 10 bits
-    config.builder_optimization_level = settings.optimization_level
-    if settings.workspace_mb:
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, settings.workspace_mb * 2**20)
-    shapes = builder.create_optimization_profile()
-    for name, (smallest, best, largest) in profile.items():
-        shapes.set_shape(name, smallest, best, largest)
-    config.add_optimization_profile(shapes)
-    if settings.targets:
-        config.num_compute_capabilities = len(settings.targets)
-        for index, target in enumerate(settings.targets):
-            if not config.set_compute_capability(getattr(trt.ComputeCapability, target.upper()), index):
-                raise InputError(
-                    f"{backend} refuses {target} in engine.targets: {' '.join(logger_of(backend).take()[0])}"
-                )
-    return config
-
-
-def _attach_timing_cache(config: Any, path: Path | None, backend: Backend, progress: Progress) -> Any:
+def _timing_cache(path: Path | None, backend: Backend, progress: Progress) -> bytes | None:
     if path is None:
         return None
     if backend.is_rtx:
         progress.notice("engine.timing_cache is not used: TensorRT-RTX times no kernels while it builds.")
         return None
     prepare_file(path)
-    cache = config.create_timing_cache(read_bytes(path, "timing cache") if path.exists() else b"")
-    if cache is None or not config.set_timing_cache(cache, False):
-        raise InputError(f"The timing cache {path} is damaged, or is from another GPU or version. Delete it.")
-    return cache
+    return read_bytes(path, "timing cache") if path.exists() else b""
 
 
-def _interruptibly(work: Callable[[threading.Event], _Result]) -> _Result:
-    """In a thread, because TensorRT swallows a Ctrl-C that is raised in one of its callbacks."""
-    import torch
+def _run_builder(job: Job, backend: Backend, stage: Stage) -> Outcome:
+    with explaining_write_errors(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
+        result_path, errors_path, limit = Path(folder, "result"), Path(folder, "errors"), job.settings.time_limit_s
+        command = [sys.executable, "-c", _START, str(result_path), *map(str, sys.path)]
+        with errors_path.open("wb") as errors:
+            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors)
+        follower = threading.Thread(target=_follow, args=(job, process.stdin, process.stdout, backend, stage))
+        with suppress(BrokenPipeError), process:
+            try:
+                follower.start()
+                process.wait(limit)
+            except subprocess.TimeoutExpired:
+                raise StageError(
+                    f"The build was stopped at engine.time_limit_s, {limit} s. Raise that, or lower "
+                    "engine.optimization_level."
+                ) from None
+            finally:
+                process.kill()
+                follower.join()
+        if process.returncode:
+            ending = how_it_ended(process.returncode, errors_path.read_text(errors="replace"))
+            raise StageError(f"{backend}'s builder {ending}")
+        result = pickle.loads(result_path.read_bytes())
+    if isinstance(result, Exception):
+        raise result
+    return result
 
-    cancelled = threading.Event()
-    device = torch.cuda.current_device() if gpu_name() else None  # a new thread would start on GPU 0
 
-    def on_this_gpu() -> _Result:
-        if device is not None:
-            torch.cuda.set_device(device)
-        return work(cancelled)
-
-    with ThreadPoolExecutor(1) as pool:
-        try:
-            return pool.submit(on_this_gpu).result()
-        finally:
-            cancelled.set()
+def _follow(job: Job, requests: IO[bytes], events: IO[bytes], backend: Backend, stage: Stage) -> None:
+    with suppress(EOFError, OSError, pickle.UnpicklingError):  # the process ended, and its status says how
+        pickle.dump(job, requests)
+        requests.flush()
+        while True:
+            event = pickle.load(events)
+            if isinstance(event, Step):
+                stage.update(event.name, event.done, event.total)
+            else:
+                _log.info("%s: %s", backend, event)

@@ -1,63 +1,70 @@
-"""What TensorRT calls back while it works: its logger and its progress monitor."""
+"""What TensorRT calls back while it works: its logger, its progress monitor and its profiler."""
 
 import functools
-import logging
-import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
-from frcnn2trt.engine.backend import Backend
-from frcnn2trt.progress import Stage
 
-_log = logging.getLogger("frcnn2trt.tensorrt")
+class Messages(NamedTuple):
+    errors: list[str]
+    warnings: list[str]
 
 
 @functools.cache
-def logger_of(backend: Backend) -> Any:
+def logger_of(trt: Any) -> Any:
     """One for the whole process, because TensorRT keeps the first logger that it is given."""
-    trt = backend.trt
 
-    class Logger(trt.ILogger):  # type: ignore[name-defined]
+    class Logger(trt.ILogger):
         def __init__(self) -> None:
             trt.ILogger.__init__(self)
-            self.plan: list[str] = []  # the builder's account of its kernels and memory
-            self._kept: list[tuple[bool, str]] = []
+            self.on_message: Callable[[str, bool], None] | None = None  # the text, and whether it is only detail
+            self._kept = Messages([], [])
 
         def log(self, severity: Any, message: str) -> None:
-            if message.startswith(("Layers:", "Total Activation Memory")):
-                self.plan.append(message)
-            if int(severity) <= int(trt.ILogger.Severity.INFO):
-                _log.info("%s: %s", backend, message)
-            if int(severity) <= int(trt.ILogger.Severity.WARNING):
-                self._kept.append((severity != trt.ILogger.Severity.WARNING, message.strip()))
+            levels = trt.ILogger.Severity
+            if self.on_message:
+                self.on_message(message, severity == levels.VERBOSE)
+            if int(severity) <= int(levels.WARNING):
+                kept = self._kept.warnings if severity == levels.WARNING else self._kept.errors
+                if message.strip() not in kept:
+                    kept.append(message.strip())
 
-        def take(self) -> tuple[list[str], list[str]]:
-            """The errors and the warnings since the last call."""
-            kept, self._kept = dict.fromkeys(self._kept), []
-            return [text for error, text in kept if error], [text for error, text in kept if not error]
+        def take(self) -> Messages:
+            """Those since the last call."""
+            kept, self._kept = self._kept, Messages([], [])
+            return kept
 
-    logger = Logger()
-    if not backend.is_rtx:
-        trt.init_libnvinfer_plugins(logger, "")
-    return logger
+    return Logger()
 
 
-def monitor_for(backend: Backend, stage: Stage, cancelled: threading.Event) -> Any:
-    trt = backend.trt
-
-    class Monitor(trt.IProgressMonitor):  # type: ignore[name-defined]
+def monitor_for(trt: Any, update: Callable[[str, int, int | None], None]) -> Any:
+    class Monitor(trt.IProgressMonitor):
         def __init__(self) -> None:
             trt.IProgressMonitor.__init__(self)
             self._steps: dict[str, int] = {}
 
         def phase_start(self, name: str, parent: str | None, steps: int) -> None:
             self._steps[name] = steps
-            stage.update(name, 0, steps)
+            update(name, 0, steps)
 
         def step_complete(self, name: str, step: int) -> bool:
-            stage.update(name, step + 1, self._steps.get(name))
-            return not cancelled.is_set()
+            update(name, step + 1, self._steps.get(name))
+            return True
 
         def phase_finish(self, name: str) -> None:
             self._steps.pop(name, None)
 
     return Monitor()
+
+
+def profiler_for(trt: Any, milliseconds: dict[str, list[float]]) -> Any:
+    """It adds each run's time for each layer to `milliseconds`."""
+
+    class Profiler(trt.IProfiler):
+        def __init__(self) -> None:
+            trt.IProfiler.__init__(self)
+
+        def report_layer_time(self, layer_name: str, ms: float) -> None:
+            milliseconds.setdefault(layer_name, []).append(ms)
+
+    return Profiler()

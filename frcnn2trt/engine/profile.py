@@ -2,22 +2,23 @@
 
 import onnx
 
-from frcnn2trt.config import Batch, SizeRange
-from frcnn2trt.contract import Profile, TensorSpec
-from frcnn2trt.errors import InputError
-from frcnn2trt.graph.onnx_file import graph_inputs, read_contract
+from frcnn2trt.artefact.onnx_file import graph_inputs, read_contract
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.spec.config import Batch, SizeRange
+from frcnn2trt.spec.contract import Profile, TensorSpec
+from frcnn2trt.spec.sizes import Sizes
 
 
 def profile_for(model: onnx.ModelProto, sizes: SizeRange | None, batch: Batch | None = None) -> Profile:
     """Our graphs carry their own batch range and resize limits. Any other needs them given."""
     if contract := read_contract(model):
-        if batch and batch != contract.input.batch:
+        if batch and batch.model_dump() != contract.input.batch.model_dump():
             raise InputError(
                 f"This file was exported for batch {contract.input.batch}. Export it again to change that."
             )
         if sizes and contract.input.size:
             raise InputError("engine.size narrows a graph of any size, but this file's size is fixed. Remove it.")
-        return contract.profile(sizes)
+        return contract.profile(Sizes(sizes.min, sizes.opt, sizes.max) if sizes else None)
     batch = batch or Batch(min=1, opt=1, max=1)
 
     def shape(tensor: TensorSpec, end: str) -> tuple[int, ...]:

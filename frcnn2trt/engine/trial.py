@@ -1,41 +1,50 @@
 """Trying anyone's ONNX file against the rules, and against the real parser and builder."""
 
+from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 
 import onnx
 
-from frcnn2trt.config import EngineConfig
-from frcnn2trt.contract import Profile
+from frcnn2trt.artefact.onnx_file import graph_inputs, graph_outputs, read_contract
+from frcnn2trt.base.errors import StageError
+from frcnn2trt.base.progress import Progress
 from frcnn2trt.engine.backend import choose_backend
 from frcnn2trt.engine.build import GraphRefusedError, build_engine
-from frcnn2trt.errors import StageError
-from frcnn2trt.graph.causes import Finding
-from frcnn2trt.graph.onnx_file import graph_inputs, read_contract
-from frcnn2trt.graph.rules import check_rules
-from frcnn2trt.progress import Progress
+from frcnn2trt.rules.analysis import Analysis
+from frcnn2trt.rules.causes import Finding
+from frcnn2trt.rules.checks import check_rules
+from frcnn2trt.spec.config import EngineConfig
+from frcnn2trt.spec.contract import Profile, TensorSpec
 
 _TRIAL_SIDE = 640
 
 
 @dataclass(frozen=True)
 class Trial:
+    opset: int
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    operators: Counter[str]  # subgraphs included
     findings: list[Finding]
     outcome: str  # what TensorRT did
 
 
 def try_graph(model: onnx.ModelProto, backend_name: str, progress: Progress) -> Trial:
-    findings = check_rules(model)
+    graph, findings = Analysis(model), check_rules(model)
+    operators = Counter(node.op_type for node in graph.nodes)
+    trial = partial(Trial, graph.opset, graph.inputs, graph_outputs(model), operators)
     try:
         backend = choose_backend(backend_name)
     except StageError as error:
-        return Trial(findings, f"The parser and builder were not run. {error}")
+        return trial(findings, f"The parser and builder were not run. {error}")
     profile = _trial_profile(model)
     shapes = ", ".join(f"{name} {list(best)}" for name, (_, best, _) in profile.items())
     try:
         build_engine(model, profile, EngineConfig(), backend, progress)
     except GraphRefusedError as error:
-        return Trial([*findings, error.refusal], f"{backend} refused it, for {shapes}.")
-    return Trial(findings, f"{backend} parsed it and built an engine, for {shapes}. The engine was not run.")
+        return trial([*findings, error.refusal], f"{backend} refused it, for {shapes}.")
+    return trial(findings, f"{backend} parsed it and built an engine, for {shapes}. The engine was not run.")
 
 
 def _trial_profile(model: onnx.ModelProto) -> Profile:

@@ -11,8 +11,8 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
-from frcnn2trt.config import RESNETS, STOCK_ARCHITECTURES, TUTORIAL_ARCHITECTURE, ModelConfig, Pooler
-from frcnn2trt.errors import InputError, StageError, describe
+from frcnn2trt.base.errors import InputError, StageError, describe
+from frcnn2trt.spec.config import RESNETS, STOCK_ARCHITECTURES, TUTORIAL_ARCHITECTURE, ModelConfig, Pooler
 
 COCO_CLASS_COUNT = 91
 

@@ -1,57 +1,62 @@
 """The config's `model` section, as a torchvision model with its weights loaded."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torchvision.models.detection import FasterRCNN
 
-from frcnn2trt.config import ModelConfig
-from frcnn2trt.errors import InputError
+from frcnn2trt.base.errors import InputError
 from frcnn2trt.model.architectures import build_architecture, named_weights
 from frcnn2trt.model.checkpoint import Checkpoint, read_checkpoint
 from frcnn2trt.model.factory import call_factory
-from frcnn2trt.model.support import supported_model
+from frcnn2trt.model.support import UserModel, examine
 from frcnn2trt.model.weights import load_weights
-
-BACKGROUND = "__background__"
+from frcnn2trt.spec.classes import BACKGROUND
+from frcnn2trt.spec.config import ModelConfig
 
 
 @dataclass(frozen=True)
 class BuiltModel:
-    model: FasterRCNN
+    user: UserModel
     classes: list[str] | None
     factory: Any
+    imported_files: list[Path]
     notes: list[str]
+
+    @property
+    def model(self) -> FasterRCNN:
+        return self.user.core
 
 
 def build_model(config: ModelConfig) -> BuiltModel:
     checkpoint = read_checkpoint(path, config.weights_key, config.trust_pickle) if (path := config.checkpoint) else None
-    factory = None
+    factory, imported, notes = None, list[Path](), []
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # `weights: random` must be the same model in every command
         if config.factory:
-            model, factory = call_factory(config.factory, config.options)
+            user, factory, imported = call_factory(config.factory, config.options)
         elif config.architecture:
-            model = build_architecture(config, len(config.classes) if config.classes else class_count(checkpoint))
+            user = examine(
+                build_architecture(config, len(config.classes) if config.classes else class_count(checkpoint))
+            )
         elif checkpoint and checkpoint.whole_model is not None:
-            model = supported_model(checkpoint.whole_model)
+            user = examine(checkpoint.whole_model)
         else:
             raise InputError(f"{config.weights} holds weights only. Give model.architecture, or run `frcnn2trt init`.")
-    model = model.cpu().float().eval()
+    user.whole.cpu().float().eval()
     classes = config.classes
     if checkpoint:
-        load_weights(model, checkpoint)
+        load_weights(user.core, checkpoint)
         classes = classes or stored_class_names(checkpoint)
     elif config.weights_name:
         classes = classes or list(named_weights(config).meta["categories"])
-    notes = []
     if config.weights == "random":
         notes.append("The weights are random, as the config asks. The detections will mean nothing.")
     if checkpoint and config.batch_norm_eps is None and may_need_zero_eps(config, checkpoint):
         notes.append("Batch norm's eps is 1e-5 here. If you fine-tuned from COCO_V1, set model.batch_norm_eps: 0.")
-    return BuiltModel(model, classes, factory, notes)
+    return BuiltModel(user, classes, factory, imported, notes)
 
 
 def may_need_zero_eps(config: ModelConfig, checkpoint: Checkpoint) -> bool:
@@ -78,12 +83,3 @@ def stored_class_names(checkpoint: Checkpoint) -> list[str] | None:
         if len(names) + 1 == count and "background" not in names[0].lower():
             return [BACKGROUND, *names]
     return None
-
-
-def class_names(given: Sequence[str] | None, count: int) -> list[str]:
-    if given is None:
-        return [BACKGROUND, *(f"class_{label}" for label in range(1, count))]
-    if len(given) != count:
-        hint = f"Put {BACKGROUND} first." if len(given) + 1 == count else "List one name for each."
-        raise InputError(f"model.classes has {len(given)} names, but the model has {count} with background. {hint}")
-    return list(given)

@@ -10,11 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
-from frcnn2trt.errors import InputError, first_few
-from frcnn2trt.model.support import refuse_other_tasks
+from frcnn2trt.base.errors import InputError, first_few
 from frcnn2trt.model.unpickle import open_checkpoint
 
-STAGES = ("backbone.", "rpn.", "roi_heads.")
+MODEL_PARTS = ("backbone.", "rpn.", "roi_heads.")
 TOP_LEVEL = "."
 _MAX_DEPTH = 6
 _CLASS_NAME_KEYS = {"classes", "class_names", "classnames", "categories", "labels", "names", "id2label", "class_to_idx"}
@@ -40,11 +39,18 @@ def read_checkpoint(path: Path, key: str | None = None, trust_pickle: bool = Fal
     prefixes = {match[1] for name in tensors if (match := re.fullmatch(r"(.*\.|)rpn\.head\..*weight", name))}
     prefix = _choose(path, sorted(prefixes), key, list(tensors))
     state = {name.removeprefix(prefix): value for name, value in tensors.items() if name.startswith(prefix)}
-    state = {name: value for name, value in state.items() if name.startswith(STAGES)}
-    refuse_other_tasks(state, str(path))
-    models = {name.replace("_orig_mod.", ""): value for name, value in entries if isinstance(value, GeneralizedRCNN)}
+    state = {name: value for name, value in state.items() if name.startswith(MODEL_PARTS)}
+    models = {name.replace("_orig_mod.", ""): value for name, value in entries if isinstance(value, nn.Module)}
     names = [_as_names(value) for name, value in entries if name.rpartition(".")[2].lower() in _CLASS_NAME_KEYS]
-    return Checkpoint(path, state, models.get(prefix), [each for each in names if each])
+    return Checkpoint(path, state, _whole_model(models, prefix, key), [each for each in names if each])
+
+
+def _whole_model(modules: dict[str, nn.Module], prefix: str, key: str | None) -> nn.Module | None:
+    """The outermost module around the detector, since that is what its user calls, unless `key` names the detector."""
+    if not isinstance(modules.get(prefix), GeneralizedRCNN):
+        return None
+    around = sorted((name for name in modules if prefix.startswith(name)), key=len)
+    return modules[next((name for name in around if key and f".{name}".endswith(f".{key}.")), around[0])]
 
 
 def modern_name(key: str) -> str:

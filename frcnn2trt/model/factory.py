@@ -4,28 +4,31 @@ import difflib
 import importlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
-from torchvision.models.detection import FasterRCNN
+from frcnn2trt.base.errors import InputError, describe, suggest
+from frcnn2trt.base.files import sha256
+from frcnn2trt.model.support import UserModel, examine
+from frcnn2trt.model.user_code import importing_from
+from frcnn2trt.spec.config import Options
 
-from frcnn2trt.config import Options
-from frcnn2trt.errors import InputError, describe, suggest
-from frcnn2trt.files import sha256
-from frcnn2trt.model.support import supported_model
+
+class FactoryResult(NamedTuple):
+    model: UserModel
+    function: Callable[..., Any]
+    imported_files: list[Path]  # the user's own modules that it needed
 
 
-def call_factory(factory: str, options: dict[str, Any]) -> tuple[FasterRCNN, Callable[..., Any]]:
-    """The model, and the function that built it."""
+def call_factory(factory: str, options: dict[str, Any]) -> FactoryResult:
     source, _, name = factory.rpartition(":")
     is_file = source.endswith(".py")
     if is_file and not Path(source).is_file():
         raise InputError(f"model.factory: {source} does not exist. The path is relative to the config file.")
     try:
-        with _importable(Path(source).parent if is_file else Path.cwd()):
+        with importing_from(Path(source).parent if is_file else Path.cwd()) as imported:
             module = _import_file(Path(source)) if is_file else importlib.import_module(source)
             function = getattr(module, name, None)
             if not callable(function):
@@ -36,9 +39,9 @@ def call_factory(factory: str, options: dict[str, Any]) -> tuple[FasterRCNN, Cal
         raise
     except (Exception, SystemExit) as error:  # a training script may parse arguments on import
         raise InputError(f"model.factory {factory} failed: {describe(error)}. --verbose shows where.") from error
-    model = supported_model(model)
+    result = FactoryResult(examine(model), function, list(imported.values()))
     _refuse_mistyped_options(function, options)
-    return model, function
+    return result
 
 
 def _refuse_mistyped_options(function: Callable[..., Any], options: dict[str, Any]) -> None:
@@ -59,12 +62,3 @@ def _import_file(path: Path) -> Any:
     # Compiled afresh: Python's bytecode cache misses an edit of the same length made within a second.
     exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
-
-
-@contextmanager
-def _importable(folder: Path) -> Iterator[None]:
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))

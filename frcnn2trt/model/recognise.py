@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frcnn2trt.config import ARCHITECTURES, TUTORIAL_ARCHITECTURE, ModelConfig
-from frcnn2trt.config_file import validate
-from frcnn2trt.errors import InputError
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.base.validation import validate
 from frcnn2trt.model.architectures import build_architecture
 from frcnn2trt.model.checkpoint import Checkpoint, modern_name
 from frcnn2trt.model.weights import inference_state, used_in_inference
+from frcnn2trt.spec.config import ARCHITECTURES, TUTORIAL_ARCHITECTURE, ModelConfig
 
 State = dict[str, Tensor]
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from ruamel.yaml import YAML
 
-from frcnn2trt.config import ARCHITECTURES, STOCK_ARCHITECTURES, ModelConfig
-from frcnn2trt.errors import InputError, suggest
+from frcnn2trt.base.errors import InputError, suggest
+from frcnn2trt.base.templates import render
 from frcnn2trt.model.architectures import build_architecture
 from frcnn2trt.model.build import class_count, may_need_zero_eps, stored_class_names
 from frcnn2trt.model.checkpoint import read_checkpoint
 from frcnn2trt.model.recognise import recognise
-from frcnn2trt.model.support import supported_model
-from frcnn2trt.templates import render
+from frcnn2trt.model.support import examine
+from frcnn2trt.spec.config import ARCHITECTURES, STOCK_ARCHITECTURES, ModelConfig
 
 _GREY_MEAN, _GREY_STD = 0.449, 0.226  # ImageNet's, averaged over its channels
 
@@ -43,7 +43,7 @@ def checkpoint_config(path: Path, folder: Path, architecture: str | None, key: s
         "class_count": class_count(checkpoint),
     }
     if checkpoint.whole_model is not None and architecture is None:
-        supported_model(checkpoint.whole_model)
+        examine(checkpoint.whole_model)
         return _render(source="pickle", **common)
     config = recognise(checkpoint, [architecture] if architecture else ARCHITECTURES)
     return _render(

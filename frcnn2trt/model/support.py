@@ -1,73 +1,118 @@
-"""Refusing models whose behaviour the static graph would not reproduce."""
+"""Finding the Faster R-CNN in what a user calls, and any code of theirs that the static graph would leave out."""
 
-from collections.abc import Iterable
+import inspect
+from dataclasses import dataclass, field
 from operator import attrgetter
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
+import torchvision
 from torch import nn
-from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection import FasterRCNN, roi_heads, rpn, transform
 from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
-from torchvision.models.detection.roi_heads import RoIHeads
-from torchvision.models.detection.rpn import RegionProposalNetwork
-from torchvision.models.detection.transform import GeneralizedRCNNTransform
-from torchvision.ops import MultiScaleRoIAlign
+from torchvision.ops import MultiScaleRoIAlign, boxes, poolers
 
-from frcnn2trt.errors import UnsupportedModelError
+from frcnn2trt.base.errors import UnsupportedModelError
+from frcnn2trt.static.copying import private_copy
 
-# Each part that the static graph replaces, its class, and the methods of it that run at inference.
-_REPLACED = (
-    ("model", GeneralizedRCNN, ("forward", "eager_outputs")),
-    ("model.transform", GeneralizedRCNNTransform, ("forward", "normalize", "resize", "batch_images", "postprocess")),
-    ("model.rpn", RegionProposalNetwork, ("forward", "filter_proposals", "pre_nms_top_n", "post_nms_top_n")),
-    ("model.rpn", RegionProposalNetwork, ("_get_top_n_idx",)),
-    ("model.rpn.anchor_generator", AnchorGenerator, ("forward", "grid_anchors", "set_cell_anchors")),
-    ("model.rpn.box_coder", BoxCoder, ("decode", "decode_single")),
-    ("model.roi_heads", RoIHeads, ("forward", "postprocess_detections")),
-    ("model.roi_heads.box_roi_pool", MultiScaleRoIAlign, ("forward",)),
-    ("model.roi_heads.box_coder", BoxCoder, ("decode", "decode_single")),
+
+class _Part(NamedTuple):
+    """A part that the static graph replaces, and its methods that run at inference."""
+
+    path: str
+    base: type
+    fixed: tuple[str, ...]
+    may_be_harmless: tuple[str, ...] = ()  # overridden to change the losses, or to do nothing
+
+
+_PARTS = (
+    _Part("model", GeneralizedRCNN, ("eager_outputs",), ("forward",)),
+    _Part("model.transform", transform.GeneralizedRCNNTransform, ("forward", "batch_images", "postprocess")),
+    _Part("model.transform", transform.GeneralizedRCNNTransform, (), ("normalize", "resize")),
+    _Part("model.rpn", rpn.RegionProposalNetwork, ("filter_proposals", "_get_top_n_idx"), ("forward",)),
+    _Part("model.rpn", rpn.RegionProposalNetwork, ("pre_nms_top_n", "post_nms_top_n")),
+    _Part("model.rpn.anchor_generator", AnchorGenerator, ("forward", "grid_anchors", "set_cell_anchors")),
+    _Part("model.rpn.box_coder", BoxCoder, ("decode", "decode_single")),
+    _Part("model.roi_heads", roi_heads.RoIHeads, ("postprocess_detections",), ("forward",)),
+    _Part("model.roi_heads.box_coder", BoxCoder, ("decode", "decode_single")),
+    *(
+        _Part(f"model.roi_heads.{head}_roi_pool", MultiScaleRoIAlign, ("forward",))
+        for head in ("box", "mask", "keypoint")
+    ),
+)
+# The functions that those parts call, which a script can replace just as well.
+_FUNCTIONS = {
+    boxes: ("nms", "batched_nms", "clip_boxes_to_image", "remove_small_boxes"),
+    poolers: ("roi_align", "_multiscale_roi_align", "_setup_scales"),
+    rpn: ("concat_box_prediction_layers",),
+    roi_heads: ("maskrcnn_inference", "keypointrcnn_inference", "heatmaps_to_keypoints"),
+    transform: ("_resize_image_and_masks", "resize_boxes", "resize_keypoints", "paste_masks_in_image"),
+}
+LEFT_OUT = (
+    "frcnn2trt replaces that stage with a static form of torchvision's, so the engine would leave your code out. "
+    "Convert a model with the stock stage, and run your step before or after the engine. Custom backbones and heads "
+    "are fine."
 )
 
 
-def supported_model(model: Any) -> FasterRCNN:
-    """The Faster R-CNN itself, out of any DataParallel or torch.compile wrapper."""
+@dataclass(frozen=True)
+class UserModel:
+    whole: nn.Module  # what the user calls
+    core_name: str = ""  # the Faster R-CNN's place in it
+    overrides: list[str] = field(default_factory=list)  # code of theirs that has yet to be shown harmless
+
+    @property
+    def core(self) -> FasterRCNN:
+        return self.whole.get_submodule(self.core_name)
+
+    def copy(self) -> "UserModel":
+        return UserModel(private_copy(self.whole), self.core_name, self.overrides)
+
+
+def examine(model: Any) -> UserModel:
+    """DataParallel and torch.compile are looked through. Any other wrapper is part of the model."""
     while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
         model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
-    if not isinstance(model, GeneralizedRCNN):
+    modules = model.named_modules() if isinstance(model, nn.Module) else ()
+    cores = [name for name, module in modules if isinstance(module, GeneralizedRCNN)]
+    if len(cores) != 1:
         raise UnsupportedModelError(
-            f"Expected a torchvision FasterRCNN, got {type(model).__name__}. If it wraps one, pass the one inside."
+            f"Expected a torchvision FasterRCNN, got {type(model).__name__}, which holds {len(cores) or 'none'}."
         )
-    refuse_other_tasks(model.state_dict(), "The model")
-    for path, base, methods in _REPLACED:
-        part = attrgetter(path)(SimpleNamespace(model=model))
-        if change := _departure(part, base, methods):
-            raise UnsupportedModelError(
-                f"{path} ({type(part).__name__}) {change}. frcnn2trt replaces that stage with a static form of "
-                f"torchvision's {base.__name__}, so the engine would leave your code out. Convert a model with the "
-                "stock stage, and run your step before or after the engine. Custom backbones and heads are fine."
-            )
-    return model
+    overrides = [f"the wrapper {type(model).__name__} has a forward() of its own"] if cores[0] else []
+    for module, names in _FUNCTIONS.items():
+        if replaced := [name for name in names if not _is_torchvisions(getattr(module, name), name)]:
+            raise UnsupportedModelError(f"{module.__name__}.{replaced[0]} has been replaced. {LEFT_OUT}")
+    for part in _PARTS:
+        overrides += _overrides(attrgetter(part.path)(SimpleNamespace(model=model.get_submodule(cores[0]))), part)
+    return UserModel(model, cores[0], overrides)
 
 
-def refuse_other_tasks(keys: Iterable[str], subject: str) -> None:
-    keys = list(keys)
-    for task in ("mask", "keypoint"):
-        if any(key.startswith(f"roi_heads.{task}_") for key in keys):
-            raise UnsupportedModelError(
-                f"{subject} is a {task.title()} R-CNN. frcnn2trt converts boxes only, so its {task}s would be lost. "
-                f"If boxes are all you need, drop the keys that start with roi_heads.{task}_ from its state dict, "
-                "and convert what is left as a Faster R-CNN."
-            )
+def _overrides(value: Any, part: _Part) -> list[str]:
+    if value is None:  # a head that the model lacks
+        return []
+    subject = f"{part.path} ({type(value).__name__})"
+    if not isinstance(value, part.base):
+        raise UnsupportedModelError(f"{subject} is not a {part.base.__name__}. {LEFT_OUT}")
+    if isinstance(value, nn.Module) and (value._forward_hooks or value._forward_pre_hooks):
+        raise UnsupportedModelError(f"{subject} has a forward hook. {LEFT_OUT}")
+    changed = [
+        name for name in (*part.fixed, *part.may_be_harmless) if not _is_torchvisions(getattr(value, name), name)
+    ]
+    if changed and changed[0] in part.fixed:
+        raise UnsupportedModelError(f"{subject} overrides {changed[0]}(). {LEFT_OUT}")
+    return [f"{subject} overrides {name}()" for name in changed]
 
 
-def _departure(part: Any, base: type, methods: tuple[str, ...]) -> str | None:
-    if not isinstance(part, base):
-        return f"is not a {base.__name__}"
-    for method in methods:
-        if getattr(getattr(part, method), "__func__", None) is not getattr(base, method):
-            return f"overrides {method}()"
-    if isinstance(part, nn.Module) and (part._forward_hooks or part._forward_pre_hooks):
-        return "has a forward hook"
-    return None
+def _is_torchvisions(function: Any, name: str) -> bool:
+    """By where its code was written, since a method can be replaced on the class too, and wraps() copies names."""
+    function = inspect.unwrap(function, stop=lambda each: not _written_in(each, "torch"))
+    return _written_in(function, torchvision.__name__) and function.__code__.co_name == name
+
+
+def _written_in(function: Any, package: str) -> bool:
+    home = getattr(function, "__globals__", {}).get("__name__", "")
+    return home.partition(".")[0] == package and Path(function.__code__.co_filename).suffix == ".py"

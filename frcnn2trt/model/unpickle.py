@@ -10,7 +10,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from frcnn2trt.errors import InputError, describe
+from frcnn2trt.base.errors import InputError, describe
 
 OPT_IN = (
     "If you trust the file, set model.trust_pickle: true (for init, pass --trust-pickle). "

@@ -5,8 +5,8 @@ import re
 import torch
 from torch import Tensor, nn
 
-from frcnn2trt.errors import InputError, first_few
-from frcnn2trt.model.checkpoint import STAGES, Checkpoint, modern_name
+from frcnn2trt.base.errors import InputError, first_few
+from frcnn2trt.model.checkpoint import MODEL_PARTS, Checkpoint, modern_name
 
 # The first pattern that matches a differing key names the cause.
 _CAUSES = (
@@ -53,5 +53,5 @@ def used_in_inference(state: dict[str, Tensor]) -> dict[str, Tensor]:
     return {
         key.replace("_orig_mod.", ""): value
         for key, value in state.items()
-        if key.startswith(STAGES) and not key.endswith("num_batches_tracked")
+        if key.startswith(MODEL_PARTS) and not key.endswith("num_batches_tracked")
     }

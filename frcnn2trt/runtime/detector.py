@@ -1,30 +1,39 @@
 """A converted model that is called like the torchvision one."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
-from torch import Tensor
-
-from frcnn2trt.contract import Contract
-from frcnn2trt.errors import InputError
-from frcnn2trt.progress import QUIET, Progress
-from frcnn2trt.runtime.feed import Detections, batches, make_feed, padded_size, read_outputs, size_of
-
-
-class Runner(Protocol):
-    kind: str
-    title: str
-
-    def __call__(self, feed: dict[str, Tensor]) -> dict[str, Tensor]: ...
+from frcnn2trt.base.batching import batches
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.base.progress import QUIET, Progress
+from frcnn2trt.runtime.feed import Feed, make_feed, padded_size, read_outputs
+from frcnn2trt.runtime.inputs import checked_images, image_size, looks_unscaled
+from frcnn2trt.runtime.runner import Runner
+from frcnn2trt.runtime.tensors import as_frame, as_tensors, device_feed, is_tensor
+from frcnn2trt.runtime.thresholds import MinScore, above, thresholds_by_label
+from frcnn2trt.spec.contract import Contract
+from frcnn2trt.spec.kinds.kind import Detections
+from frcnn2trt.spec.sizes import Size
 
 
 class Detector:
-    """A list of 0..1 CHW tensors in; for each, its `boxes`, `labels` and `scores` out, in its own pixels."""
+    """Images in; for each, its `boxes`, `labels` and `scores` out, in its own pixels.
+
+    NumPy frames [H,W,C] in the order `color` give arrays. RGB tensors [C,H,W] in 0..1 give tensors on their device.
+    """
 
     def __init__(
-        self, runner: Runner, contract: Contract, why_no_engine: str | None = None, progress: Progress = QUIET
+        self,
+        runner: Runner,
+        contract: Contract,
+        why_no_engine: str | None = None,
+        progress: Progress = QUIET,
+        color: str = "rgb",
     ) -> None:
         self.runner, self.contract, self.why_no_engine, self.progress = runner, contract, why_no_engine, progress
+        self.color = color
+        # On a CPU a larger batch is hardly faster, and its memory grows with every image.
+        self.batch_size = contract.input.batch.max if runner.on_gpu else contract.input.batch.min
 
     @property
     def runtime(self) -> str:
@@ -42,36 +51,59 @@ class Detector:
     def __repr__(self) -> str:
         return f"<Detector: {self.description}>"
 
-    def __call__(self, images: Sequence[Tensor] | Tensor) -> list[Detections]:
-        pictures = checked_images(images, self.contract.channels)
-        size = self.contract.input.size
-        if size and any(size_of(image) != size for image in pictures):
-            self.progress.notice(f"Images are stretched to {size[0]}×{size[1]}. `input.size: any` keeps their shape.")
-        return self.detect(pictures)
-
-    def detect(self, pictures: list[Tensor]) -> list[Detections]:
-        """A call without the checks on its input, or the warning about stretching."""
-        # Padding affects detections near the edge, so every part of a long list is padded as the whole would be.
-        padded = padded_size(pictures, self.contract) if pictures else None
+    def __call__(self, images: Iterable[Any], min_score: MinScore | None = None) -> list[dict[str, Any]]:
+        """`min_score` is a number, or a dict by class name."""
+        thresholds = None if min_score is None else thresholds_by_label(min_score, self.classes)
         results = []
-        for batch in batches(pictures, [self.contract.input.batch.max]):
-            outputs = self.runner(make_feed(batch, self.contract, padded))
+        for image, found in self._run(map(self._noticed, checked_images(images, self.contract.channels))):
+            found = found if thresholds is None else above(found, thresholds)
+            results.append(as_tensors(found, image.device) if is_tensor(image) else found)
+        return results
+
+    def detect(self, images: Sequence[Any]) -> list[Detections]:
+        """Arrays for any input, without the checks on it or the warnings about it."""
+        return [found for _, found in self._run(images)]
+
+    def close(self) -> None:
+        """Give back the GPU's memory, and save the kernels that TensorRT-RTX has compiled."""
+        self.runner.close()
+
+    def __enter__(self) -> "Detector":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, images: Iterable[Any]) -> Iterator[tuple[Any, Detections]]:
+        padded = self.contract.input.size
+        if padded is None:
+            # Padding affects detections near the edge, so every part of a long list is padded as the whole would be.
+            if not (images := list(images)):
+                return
+            padded = padded_size([image_size(image) for image in images], self.contract)
+        for batch in batches(images, [self.batch_size]):
+            outputs = self.runner(self._feed(batch, padded))
             if "det_exact" in outputs and not outputs["det_exact"].all():
                 self.progress.notice(
                     "A budget ran out, so boxes may be missing. `frcnn2trt verify` gives the value to set."
                 )
-            results += read_outputs(outputs, batch, self.contract)
-        return results
+            sizes = [image_size(image) for image in batch]
+            yield from zip(batch, read_outputs(outputs, sizes, self.contract), strict=True)
 
+    def _feed(self, batch: list[Any], padded: Size) -> Feed:
+        tensors = sum(map(is_tensor, batch))
+        if not tensors:
+            return make_feed(batch, self.contract, padded, self.color)
+        if tensors < len(batch):
+            raise InputError("Expected only NumPy frames or only tensors, got both in one list.")
+        if self.runner.on_gpu and all(tensor.is_cuda for tensor in batch):
+            return device_feed(batch, self.contract, padded)
+        return make_feed([as_frame(tensor) for tensor in batch], self.contract, padded)
 
-def checked_images(images: Sequence[Tensor] | Tensor, channels: int | None = None) -> list[Tensor]:
-    for image in images:
-        if not isinstance(image, Tensor):
-            raise InputError(
-                f"Expected a list of tensors, got a {type(image).__name__} in it. Use torchvision's to_tensor."
-            )
-        if image.ndim != 3 or not image.numel() or len(image) != (channels or len(image)):
-            raise InputError(f"Expected a list of [{channels or 'C'},H,W] tensors, got one of {list(image.shape)}.")
-        if not image.is_floating_point():
-            raise InputError(f"Expected floats in 0..1, got {image.dtype}. Divide the image by 255.")
-    return [image.detach() for image in images]
+    def _noticed(self, image: Any) -> Any:
+        size = self.contract.input.size
+        if size and image_size(image) != size:
+            self.progress.notice(f"Images are stretched to {size[0]}×{size[1]}. `input.size: any` keeps their shape.")
+        if not self.contract.raw_pixels and looks_unscaled(image):
+            self.progress.notice("These floats look like 0..255, but the model takes 0..1. Divide them by 255.")
+        return image

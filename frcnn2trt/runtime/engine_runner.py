@@ -1,142 +1,169 @@
-"""An engine on torch's CUDA tensors: buffers allocated once, pinned copies, and a CUDA graph."""
+"""Running an engine: buffers allocated once, pinned copies, and a CUDA graph for each usual shape."""
 
 import math
 import warnings
+import weakref
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from frcnn2trt.engine.backend import Backend, gpu_name
-from frcnn2trt.engine.listeners import logger_of
-from frcnn2trt.errors import Frcnn2TrtError, InputError, StageError
-from frcnn2trt.files import write_files
+from frcnn2trt.base.errors import InputError, StageError
+from frcnn2trt.engine import cuda
+from frcnn2trt.engine.backend import Backend
+from frcnn2trt.engine.listeners import profiler_for
+from frcnn2trt.runtime.engine_session import EngineSession
+from frcnn2trt.runtime.runner import Outputs, Runner
+from frcnn2trt.spec.contract import Shape
 
-Shapes = dict[str, tuple[int, ...]]
+Shapes = tuple[tuple[str, Shape], ...]
 
-
-class _Buffer:
-    """Room for a tensor's largest shape, on the GPU and in pinned memory. Its address never changes."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        self._device = torch.empty(math.prod(shape), dtype=dtype, device="cuda")
-        self._host = torch.empty(math.prod(shape), dtype=dtype, pin_memory=True)
-        self.address = self._device.data_ptr()
-
-    def upload(self, tensor: Tensor) -> None:
-        if not tensor.is_cuda:
-            tensor = self._host[: tensor.numel()].view(tensor.shape).copy_(tensor)
-        self._device[: tensor.numel()].view(tensor.shape).copy_(tensor, non_blocking=True)
-
-    def download(self, shape: tuple[int, ...]) -> Tensor:
-        """Valid once the stream has been synchronised, and until the next download."""
-        count = math.prod(shape)
-        return self._host[:count].copy_(self._device[:count], non_blocking=True).view(shape)
+MAX_CAPTURED_SHAPES = 8
+_ANY_SHAPE = 0  # the context that runs whatever has no graph
 
 
-class EngineRunner:
-    """One execution context, so one call at a time. `cache_path` keeps the kernels that TensorRT-RTX compiles."""
+class _Buffer(NamedTuple):
+    """Room for a tensor's largest shape, on the GPU and in pinned memory."""
+
+    address: int
+    pinned: np.ndarray
+
+    def host(self, shape: Shape) -> np.ndarray:
+        return self.pinned[: math.prod(shape)].reshape(shape)
+
+
+class _Launch(NamedTuple):
+    context: int
+    start: Callable[[], None]
+
+
+class EngineRunner(Runner):
+    """One call at a time. `cache_path` keeps the kernels that TensorRT-RTX compiles; it is written by `close()`.
+
+    At a new shape, TensorRT-RTX runs general kernels while it compiles better ones, unless `specialise_at_once`.
+    """
 
     kind = "engine"
+    on_gpu = True
 
-    def __init__(self, plan: bytes, backend: Backend, cache_path: Path | None = None) -> None:
-        self.title = f"{backend} on {gpu_name()}"
-        self._backend, self._cache_path, self._logger = backend, cache_path, logger_of(backend)
-        self._stream = torch.cuda.Stream()
-        self._runtime = backend.trt.Runtime(self._logger)
-        self._engine = self._runtime.deserialize_cuda_engine(plan)
-        self._cache: Any = None
-        self._context: Any = None if self._engine is None else self._create_context()
-        if self._context is None:
-            raise StageError(f"{self.title} cannot load it: {' '.join(self._logger.take()[0])}")
-        self._shapes: Shapes = {}
-        self._graph: torch.cuda.CUDAGraph | None = None
-        self._allocate()
+    def __init__(
+        self, plan: bytes, backend: Backend, cache_path: Path | None = None, specialise_at_once: bool = False
+    ) -> None:
+        gpu = cuda.current_gpu()
+        self.title = f"{backend} on {gpu}"
+        self._session = EngineSession(backend, gpu, cache_path)
+        self._release = weakref.finalize(self, self._session.close)  # also when it is dropped, and at exit
+        self._captures = self._session.shares_memory  # TensorRT-RTX captures its own graphs
+        self._captured: dict[Shapes, _Launch] = {}
+        self._seen: set[Shapes] = set()
+        self._last_shapes: Shapes = ()
+        self._buffers: dict[str, _Buffer] = {}
+        try:
+            with self._session.device.active():
+                self._session.load(plan, specialise_at_once)
+                self._allocate()
+        except BaseException:
+            self.close()
+            raise
+        self.activation_bytes = self._session.activation_bytes
 
-    def __call__(self, feed: dict[str, Tensor]) -> dict[str, Tensor]:
-        shapes = {name: tuple(tensor.shape) for name, tensor in feed.items()}
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            repeated = shapes == self._shapes
-            if not repeated:
-                self._set_shapes(shapes)
-            for name, tensor in feed.items():
-                self._buffers[name].upload(tensor)
-            self._launch(repeated)
-            outputs = {name: self._buffers[name].download(self._shape(name)) for name in self._outputs}
-        self._stream.synchronize()
-        if not repeated:
-            self._save_cache()
-        return {name: tensor.clone() for name, tensor in outputs.items()}
+    def __call__(self, feed: Mapping[str, Any]) -> Outputs:
+        if not self._release.alive:
+            raise StageError("This engine has been closed. Load it again.")
+        device = self._session.device
+        with device.active():
+            shapes = tuple((name, tuple(each.shape)) for name, each in feed.items())
+            launch = self._captured.get(shapes) or self._uncaptured(shapes)
+            for name, data in feed.items():
+                self._upload(self._buffers[name], data)
+            if self._captures and shapes in self._seen and launch.context == _ANY_SHAPE:
+                launch = self._capture(shapes) or launch
+            if self._captures:
+                self._seen.add(shapes)
+            launch.start()
+            outputs = {name: self._buffers[name].host(self._shape(launch.context, name)) for name in self._outputs}
+            for name, pinned in outputs.items():
+                device.download(pinned, self._buffers[name].address)
+            device.synchronise()
+        return {name: pinned.copy() for name, pinned in outputs.items()}
 
-    def _create_context(self) -> Any:
-        if not self._backend.is_rtx:
-            return self._engine.create_execution_context()
-        self._config = self._engine.create_runtime_config()
-        self._config.cuda_graph_strategy = self._backend.trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
-        self._cache = self._config.create_runtime_cache()
-        self._saved = self._cache_path.read_bytes() if self._cache_path and self._cache_path.is_file() else b""
-        if self._saved and not self._cache.deserialize(self._saved):
-            warnings.warn(f"{self._cache_path} does not fit this GPU or version. Compiling afresh.", stacklevel=2)
-        self._config.set_runtime_cache(self._cache)
-        return self._engine.create_execution_context(self._config)
+    def record_layer_times(self) -> dict[str, list[float]]:
+        """From now on, each call adds its milliseconds for each layer to the result. That slows the calls."""
+        times: dict[str, list[float]] = {}
+        self._captures, self._captured = False, {}
+        self._profiler = profiler_for(self._session.backend.trt, times)
+        self._session.contexts[_ANY_SHAPE].profiler = self._profiler
+        return times
+
+    def close(self) -> None:
+        self._buffers.clear()
+        self._captured.clear()
+        self._release()
 
     def _allocate(self) -> None:
-        trt, engine = self._backend.trt, self._engine
-        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-        self._outputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT]
+        session, trt = self._session, self._session.backend.trt
+        names = [session.engine.get_tensor_name(index) for index in range(session.engine.num_io_tensors)]
+        self._outputs = [name for name in names if session.engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT]
         self._ranges = {
-            name: [tuple(shape) for shape in engine.get_tensor_profile_shape(name, 0)]
+            name: [tuple(shape) for shape in session.engine.get_tensor_profile_shape(name, 0)]
             for name in names
             if name not in self._outputs
         }
-        for name, (_, _, largest) in self._ranges.items():
-            self._context.set_input_shape(name, largest)
-        self._buffers = {}
+        session.add_context()
+        self._set_shapes(_ANY_SHAPE, tuple((name, shapes[-1]) for name, shapes in self._ranges.items()))
         for name in names:
-            dtype = getattr(torch, np.dtype(trt.nptype(engine.get_tensor_dtype(name))).name)
-            self._buffers[name] = _Buffer(self._shape(name), dtype)
-            self._context.set_tensor_address(name, self._buffers[name].address)
+            count = math.prod(self._shape(_ANY_SHAPE, name))
+            pinned = session.device.allocate_pinned(count, np.dtype(trt.nptype(session.engine.get_tensor_dtype(name))))
+            self._buffers[name] = _Buffer(session.device.allocate(pinned.nbytes), pinned)
+        self._bind(_ANY_SHAPE)
 
-    def _set_shapes(self, shapes: Shapes) -> None:
-        # A captured graph belongs to the context's state at one shape.
-        self._shapes, self._graph = {}, None
-        for name, shape in shapes.items():
-            if not self._context.set_input_shape(name, shape):
+    def _bind(self, context: int) -> None:
+        for name, buffer in self._buffers.items():
+            self._session.contexts[context].set_tensor_address(name, buffer.address)
+
+    def _set_shapes(self, context: int, shapes: Shapes) -> None:
+        for name, shape in shapes:
+            if not self._session.contexts[context].set_input_shape(name, shape):
                 smallest, _, largest = map(list, self._ranges[name])
                 raise InputError(
                     f"The engine takes {name} from {smallest} to {largest}, but this batch is {list(shape)} once "
                     "resized and padded. Widen or remove engine.size, and build the engine again."
                 )
-        self._shapes = shapes
 
-    def _launch(self, repeated: bool) -> None:
-        """TensorRT must run once at a shape before it is captured. TensorRT-RTX captures its own graphs."""
-        if repeated and self._graph is None and not self._backend.is_rtx:
-            graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, stream=self._stream):
-                self._enqueue()
-            self._graph = graph
-        if self._graph is None:
-            self._enqueue()
-        else:
-            self._graph.replay()
+    def _uncaptured(self, shapes: Shapes) -> _Launch:
+        if shapes != self._last_shapes:
+            self._last_shapes = ()
+            self._set_shapes(_ANY_SHAPE, shapes)
+            self._last_shapes = shapes
+        return _Launch(_ANY_SHAPE, partial(self._enqueue, _ANY_SHAPE))
 
-    def _enqueue(self) -> None:
-        if not self._context.execute_async_v3(self._stream.cuda_stream):
-            raise StageError(f"{self.title} failed to run the engine: {' '.join(self._logger.take()[0])}")
-
-    def _shape(self, name: str) -> tuple[int, ...]:
-        return tuple(self._context.get_tensor_shape(name))
-
-    def _save_cache(self) -> None:
-        if self._cache is None or self._cache_path is None or (data := bytes(self._cache.serialize())) == self._saved:
-            return
+    def _capture(self, shapes: Shapes) -> _Launch | None:
+        """A graph belongs to its context's state, so each shape gets a context that never changes again."""
         try:
-            write_files({self._cache_path: data})
-            self._saved = data
-        except Frcnn2TrtError as error:  # a read-only model folder must not stop inference
-            warnings.warn(f"Kernels will be compiled again at the next start. {error}", stacklevel=2)
-            self._cache_path = None
+            context = self._session.add_context()
+            self._set_shapes(context, shapes)
+            self._bind(context)
+            self._enqueue(context)  # TensorRT finishes its set-up in the first run, which cannot be captured
+            self._session.device.synchronise()
+            self._captured[shapes] = _Launch(context, self._session.device.capture(partial(self._enqueue, context)))
+        except StageError as error:
+            warnings.warn(f"The engine runs without CUDA graphs, which is slower. {error}", stacklevel=2)
+        self._captures = shapes in self._captured and len(self._captured) < MAX_CAPTURED_SHAPES
+        return self._captured.get(shapes)
+
+    def _upload(self, buffer: _Buffer, data: np.ndarray | cuda.DeviceArray) -> None:
+        pinned = buffer.host(data.shape)
+        if isinstance(data, cuda.DeviceArray):
+            self._session.device.copy(buffer.address, data.address, pinned.nbytes)
+        else:
+            np.copyto(pinned, data, casting="no")
+            self._session.device.upload(buffer.address, pinned)
+
+    def _enqueue(self, context: int) -> None:
+        if not self._session.contexts[context].execute_async_v3(self._session.device.stream):
+            raise self._session.failure("run the engine")
+
+    def _shape(self, context: int, name: str) -> Shape:
+        return tuple(self._session.contexts[context].get_tensor_shape(name))

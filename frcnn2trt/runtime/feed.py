@@ -1,92 +1,109 @@
-"""From 0..1 CHW images to a graph's inputs, and from its outputs to detections in each image's own pixels."""
+"""From frames to a graph's inputs, and from its outputs to detections in each frame's own pixels.
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import cycle, islice
-from typing import TypedDict, TypeVar
+A frame is an array [H,W,C]: uint8, or float32 in the model's own range, which is usually 0..1.
+"""
 
-import torch
-from torch import Tensor
-from torch.nn import functional
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from frcnn2trt.contract import Contract
+import cv2
+import numpy as np
 
-Item = TypeVar("Item")
+from frcnn2trt.spec.contract import Contract
+from frcnn2trt.spec.kinds.kind import Detections, Kind
+from frcnn2trt.spec.sizes import Size
 
-
-class Detections(TypedDict):
-    boxes: Tensor  # float32 [N,4]: x1, y1, x2, y2
-    labels: Tensor  # int64 [N]
-    scores: Tensor  # float32 [N], descending
+Feed = dict[str, Any]
 
 
-def batches(items: Iterable[Item], sizes: Sequence[int]) -> Iterator[list[Item]]:
-    """Consecutive lists whose lengths cycle through `sizes`."""
-    remaining = iter(items)
-    for size in cycle(sizes):
-        if not (batch := list(islice(remaining, size))):
-            return
-        yield batch
+def size_of(frame: np.ndarray) -> Size:
+    return frame.shape[0], frame.shape[1]
 
 
-def size_of(image: Tensor) -> tuple[int, int]:
-    return image.shape[-2], image.shape[-1]
-
-
-def fit_to_graph(image: Tensor, contract: Contract) -> Tensor:
-    """The frame that a fixed-size graph will see: stretched to its size, and rounded if it takes bytes."""
-    image = resized(image, contract.input.size or size_of(image))
-    return (image * 255).round() / 255 if contract.input.dtype == "uint8" else image
-
-
-def graph_size(image: Tensor, contract: Contract) -> tuple[int, int]:
+def graph_size(size: Size, contract: Contract) -> Size:
     """The size whose pixels the graph's boxes are in."""
-    return contract.input.size or contract.resize.resized(size_of(image))
+    return contract.input.size or contract.resize.resized(size)
 
 
-def padded_size(images: Sequence[Tensor], contract: Contract) -> tuple[int, int]:
+def padded_size(sizes: Sequence[Size], contract: Contract) -> Size:
     if contract.input.size:
         return contract.input.size
-    heights, widths = zip(*(graph_size(image, contract) for image in images), strict=True)
+    heights, widths = zip(*(graph_size(size, contract) for size in sizes), strict=True)
     return contract.resize.padded((max(heights), max(widths)))
 
 
-def make_feed(images: Sequence[Tensor], contract: Contract, padded: tuple[int, int] | None = None) -> dict[str, Tensor]:
-    """One batch. A list that is too short is filled with copies of its last image."""
-    frames = contract.input
-    fitted = [resized(image.float(), graph_size(image, contract)) for image in images]
-    fitted += fitted[-1:] * (frames.batch.min - len(fitted))
-    if frames.size is None:
-        height, width = padded or padded_size(images, contract)
-        sizes = [size_of(image) for image in fitted]
-        full = [
-            functional.pad(image, (0, width - w, 0, height - h)) for image, (h, w) in zip(fitted, sizes, strict=True)
-        ]
-        return {"images": torch.stack(full), "image_sizes": torch.tensor(sizes, dtype=torch.int32)}
-    batch = torch.stack(fitted)
-    if frames.color == "bgr":
-        batch = batch[:, [2, 1, 0, 3][: contract.channels]]
-    if frames.dtype == "uint8":
-        batch = (batch * 255).round().clamp(0, 255).byte()
-    return {"images": batch.permute(0, 2, 3, 1).contiguous() if frames.layout == "nhwc" else batch}
+def channel_order(channels: int, swap: bool) -> list[int]:
+    """With red and blue exchanged, if `swap` and there are such."""
+    return [2, 1, 0, *range(3, channels)] if swap and channels >= 3 else list(range(channels))
 
 
-def read_outputs(outputs: dict[str, Tensor], images: Sequence[Tensor], contract: Contract) -> list[Detections]:
+def fit_to_graph(frame: np.ndarray, contract: Contract) -> np.ndarray:
+    """The frame that a fixed-size graph will see: stretched to its size, and rounded if it takes bytes."""
+    if contract.input.size is None:
+        return frame
+    planes = np.empty((contract.channels, *contract.input.size), contract.input.dtype)
+    _fill(planes, frame, channel_order(contract.channels, swap=False), contract)
+    return planes.transpose(1, 2, 0)
+
+
+def make_feed(frames: Sequence[np.ndarray], contract: Contract, padded: Size | None = None, color: str = "rgb") -> Feed:
+    """One batch. A list that is too short is filled with copies of its last frame."""
+    wanted, frames = contract.input, [*frames, *[frames[-1]] * (contract.input.batch.min - len(frames))]
+    order = channel_order(contract.channels, swap=color != wanted.color)
+    sizes = [graph_size(size_of(frame), contract) for frame in frames]
+    if wanted.layout == "nhwc" and all(each.dtype == wanted.dtype and size_of(each) == sizes[0] for each in frames):
+        return {"images": _interleaved(frames, order)}
+    height, width = padded or padded_size([size_of(frame) for frame in frames], contract)
+    batch = np.empty((len(frames), contract.channels, height, width), wanted.dtype)
+    for planes, frame, (rows, columns) in zip(batch, frames, sizes, strict=True):
+        _fill(planes[:, :rows, :columns], frame, order, contract)
+        planes[:, rows:], planes[:, :rows, columns:] = 0, 0
+    if wanted.size is None:
+        return {"images": batch, "image_sizes": np.array(sizes, np.int32)}
+    return {"images": np.ascontiguousarray(batch.transpose(0, 2, 3, 1)) if wanted.layout == "nhwc" else batch}
+
+
+def read_outputs(outputs: Mapping[str, np.ndarray], sizes: Sequence[Size], contract: Contract) -> list[Detections]:
+    """One result for each of the frames' `sizes`."""
     results = []
-    for index, image in enumerate(images):
-        count = int(outputs["num_dets"][index, 0])
-        boxes = rescale(outputs["det_boxes"][index, :count], graph_size(image, contract), size_of(image))
-        labels, scores = outputs["det_classes"][index, :count].long(), outputs["det_scores"][index, :count].clone()
-        results.append(
-            Detections(boxes=boxes.to(image.device), labels=labels.to(image.device), scores=scores.to(image.device))
-        )
+    for index, size in enumerate(sizes):
+        count, found = int(outputs["num_dets"][index, 0]), Detections()
+        for kind in contract.kinds:
+            found |= kind.decode({row.name: outputs[row.name][index, :count].copy() for row in kind.rows})
+        results.append(rescaled(found, graph_size(size, contract), size, contract.kinds))
     return results
 
 
-def rescale(boxes: Tensor, source: tuple[int, int], target: tuple[int, int]) -> Tensor:
-    return boxes * (torch.tensor(target[::-1] * 2) / torch.tensor(source[::-1] * 2))
+def rescaled(found: Detections, source: Size, target: Size, kinds: Sequence[Kind]) -> Detections:
+    ratio = np.array(target[::-1], np.float32) / np.array(source[::-1], np.float32)
+    return found | {key: values for kind in kinds for key, values in kind.rescale(found, ratio).items()}
 
 
-def resized(image: Tensor, size: tuple[int, int]) -> Tensor:
-    if size_of(image) == size:
-        return image
-    return functional.interpolate(image[None], size, mode="bilinear", align_corners=False)[0]
+def _interleaved(frames: list[np.ndarray], order: list[int]) -> np.ndarray:
+    """Frames that already have the graph's size, type and layout cost one copy at most."""
+    as_given = order == sorted(order)
+    if as_given and len(frames) == 1:
+        return np.ascontiguousarray(frames[0])[None]
+    batch = np.empty((len(frames), *frames[0].shape), frames[0].dtype)
+    for slot, frame in zip(batch, frames, strict=True):
+        if len(order) == 3 and not as_given:
+            cv2.cvtColor(frame, cv2.COLOR_RGB2BGR, slot)
+        else:
+            slot[...] = frame if as_given else frame[..., order]
+    return batch
+
+
+def _fill(planes: np.ndarray, frame: np.ndarray, order: list[int], contract: Contract) -> None:
+    """Write a frame into [C,h,w]. Floats are resized, as in torchvision: OpenCV's bilinear on bytes is coarser."""
+    divisor, size = np.float32(contract.pixels.byte_divisor), (planes.shape[2], planes.shape[1])
+    channels = cv2.split(frame) if frame.flags.c_contiguous else frame.transpose(2, 0, 1)
+    for plane, index in zip(planes, order, strict=True):
+        values = channels[index]
+        if values.shape != plane.shape:
+            values = cv2.resize(values.astype(np.float32, copy=False), size, interpolation=cv2.INTER_LINEAR)
+        if plane.dtype == np.uint8 and values.dtype != np.uint8:
+            plane[...] = np.rint(values if frame.dtype == np.uint8 else values * divisor).clip(0, 255)
+        elif plane.dtype != np.uint8 and frame.dtype == np.uint8:
+            np.divide(values, divisor, out=plane, dtype=np.float32)
+        else:
+            plane[...] = values

@@ -1,54 +1,51 @@
 """Choosing what runs a converted model: its engine where that loads, and ONNX Runtime otherwise."""
 
-from dataclasses import dataclass
-from pathlib import Path
-
-import onnx
-
-from frcnn2trt.contract import Contract
-from frcnn2trt.engine.backend import gpu_name, open_backend
-from frcnn2trt.errors import InputError, StageError
-from frcnn2trt.folder import Artefacts, Folder
-from frcnn2trt.graph.onnx_file import read_contract, read_onnx
+from frcnn2trt.artefact.source import Source
+from frcnn2trt.base.errors import InputError, StageError
+from frcnn2trt.base.progress import Progress
+from frcnn2trt.engine import cuda
+from frcnn2trt.engine.backend import import_backend
+from frcnn2trt.engine.installs import mismatch
+from frcnn2trt.engine.targets import rtx_misses
+from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.runtime.engine_runner import EngineRunner
+from frcnn2trt.runtime.onnx_runner import OnnxRunner
 
 
-@dataclass(frozen=True)
-class Source:
-    """A graph, and the folder that it came from, if any."""
+class NoEngineError(StageError):
+    def __init__(self, reason: str) -> None:
+        self.reason = reason.rstrip(".")  # worded to follow "because"
+        super().__init__(f"The engine cannot run, because {self.reason}.")
 
-    model: onnx.ModelProto
-    folder: Folder | None = None
-    artefacts: Artefacts | None = None
 
-    @staticmethod
-    def of(folder: Folder, artefacts: Artefacts) -> "Source":
-        return Source(onnx.load_model_from_string(artefacts.graph), folder, artefacts)
+def open_engine(source: Source, specialise_at_once: bool = False) -> EngineRunner:
+    if source.folder is None or source.artefacts is None:
+        raise NoEngineError("only an ONNX file was given")
+    record, plan = source.artefacts.manifest.engine, source.artefacts.engine
+    if record is None or plan is None:
+        raise NoEngineError(f"{source.folder.path} has no engine")
+    try:
+        gpu = cuda.current_gpu()
+        problem = (record.backend == "rtx" and rtx_misses(gpu, record.settings["targets"])) or mismatch(record.backend)
+        if not problem:
+            backend = import_backend(record.backend)
+            return EngineRunner(plan, backend, source.folder.runtime_cache_path, specialise_at_once)
+    except StageError as error:
+        problem = str(error)
+    raise NoEngineError(problem)
 
-    @staticmethod
-    def at(path: Path) -> "Source":
-        if path.suffix.lower() == ".onnx" and not path.is_dir():
-            return Source(read_onnx(path))
-        if not path.is_dir():
-            raise InputError(f"{path} is not a folder. Give the one that `frcnn2trt convert` wrote, or an .onnx file.")
-        return Source.of(Folder(path), Folder(path).read())
 
-    @property
-    def contract(self) -> Contract:
-        if contract := read_contract(self.model):
-            return contract
-        raise InputError("This graph was not exported by frcnn2trt, so its inputs and outputs are unknown.")
-
-    def open_engine(self) -> EngineRunner | str:
-        """The engine, or why it cannot run."""
-        if self.folder is None or self.artefacts is None:
-            return "only an ONNX file was given"
-        record, plan = self.artefacts.manifest.engine, self.artefacts.engine
-        if record is None or plan is None:
-            return f"{self.folder.path} has no engine"
-        if gpu_name() is None:
-            return "there is no GPU here that PyTorch can use"
+def open_detector(source: Source, runtime: str, color: str, progress: Progress) -> Detector:
+    if runtime not in ("auto", "engine", "onnx"):
+        raise InputError(f"runtime must be auto, engine or onnx, not {runtime!r}.")
+    if color not in ("rgb", "bgr"):
+        raise InputError(f"color must be rgb or bgr, not {color!r}.")
+    contract, why_no_engine = source.contract, "ONNX Runtime was asked for"
+    if runtime != "onnx":
         try:
-            return EngineRunner(plan, open_backend(record.backend), self.folder.runtime_cache_path)
-        except StageError as error:
-            return str(error).rstrip(".")
+            return Detector(open_engine(source), contract, None, progress, color)
+        except NoEngineError as error:
+            if runtime == "engine":
+                raise
+            why_no_engine = error.reason
+    return Detector(OnnxRunner(source.model), contract, why_no_engine, progress, color)

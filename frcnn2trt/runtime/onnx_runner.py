@@ -1,17 +1,17 @@
 """A graph on ONNX Runtime's CPU provider."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnxruntime
-import torch
-from torch import Tensor
 
-from frcnn2trt.errors import StageError, describe
-from frcnn2trt.graph.plugin import PLUGIN_OP, cut_plugin
+from frcnn2trt.artefact.plugin import PLUGIN_INPUTS, cut_plugin, has_plugin
+from frcnn2trt.base.errors import StageError, describe
 from frcnn2trt.runtime.plugin_emulation import efficient_nms
+from frcnn2trt.runtime.runner import Outputs, Runner
 
 
 def open_session(graph: bytes, profile_to: Path | None = None) -> onnxruntime.InferenceSession:
@@ -30,26 +30,35 @@ def open_session(graph: bytes, profile_to: Path | None = None) -> onnxruntime.In
         raise StageError(f"ONNX Runtime cannot load the graph: {describe(error)}") from error
 
 
-class OnnxRunner:
-    """`also` names inner tensors to return beside the outputs."""
+class OnnxRunner(Runner):
+    """`also` names inner tensors to return beside the outputs. `frugal` gives its memory back after each run."""
 
     kind = "onnx"
     title = f"ONNX Runtime {onnxruntime.__version__} on the CPU"
 
-    def __init__(self, model: onnx.ModelProto, also: Sequence[str] = (), profile_to: Path | None = None) -> None:
-        if also or any(node.op_type == PLUGIN_OP for node in model.graph.node):
+    def __init__(
+        self, model: onnx.ModelProto, also: Sequence[str] = (), profile_to: Path | None = None, frugal: bool = False
+    ) -> None:
+        if also or has_plugin(model):
             model = copy.deepcopy(model)
         self.plugin = cut_plugin(model)
         model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, also))
         self.session = open_session(model.SerializeToString(), profile_to)
         self._names = [output.name for output in model.graph.output]
+        self._options = onnxruntime.RunOptions()
+        if frugal:
+            self._options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
 
-    def __call__(self, feed: dict[str, Tensor]) -> dict[str, Tensor]:
+    def __call__(self, feed: Mapping[str, Any]) -> Outputs:
+        if self.session is None:
+            raise StageError("This graph has been closed. Load it again.")
         try:
-            arrays = self.session.run(self._names, {name: tensor.cpu().numpy() for name, tensor in feed.items()})
+            outputs = dict(zip(self._names, self.session.run(self._names, feed, self._options), strict=True))
         except Exception as error:
             raise StageError(f"ONNX Runtime failed to run the graph: {describe(error)}") from error
-        outputs = {name: torch.from_numpy(array) for name, array in zip(self._names, arrays, strict=True)}
         if self.plugin is None:
             return outputs
-        return outputs | efficient_nms(outputs[self._names[0]], outputs[self._names[1]], self.plugin)
+        return outputs | efficient_nms(outputs[PLUGIN_INPUTS.boxes], outputs[PLUGIN_INPUTS.scores], self.plugin)
+
+    def close(self) -> None:
+        self.session = None

@@ -4,14 +4,15 @@ import re
 from pathlib import Path
 from typing import Literal
 
-from frcnn2trt.config import SizeRange
-from frcnn2trt.contract import Contract, TensorSpec
-from frcnn2trt.errors import InputError
-from frcnn2trt.files import prepare_folder, write_files
-from frcnn2trt.folder import Artefacts, Folder
-from frcnn2trt.progress import Progress
-from frcnn2trt.runtime.loading import Source
-from frcnn2trt.templates import render
+from frcnn2trt.artefact.folder import Artefacts, Folder
+from frcnn2trt.artefact.plugin import has_plugin
+from frcnn2trt.artefact.source import Source
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.base.files import prepare_folder, write_files
+from frcnn2trt.base.progress import Progress
+from frcnn2trt.base.templates import render
+from frcnn2trt.spec.contract import Contract, TensorSpec
+from frcnn2trt.spec.sizes import Sizes
 
 Form = Literal["engine", "onnx"]
 
@@ -27,7 +28,7 @@ def package(folder: Folder, repository: Path, name: str, form: Form, replace: bo
     artefacts = folder.read(need_engine_intact=form == "engine")
     contract = Source.of(folder, artefacts).contract
     model = _plan(artefacts, folder) if form == "engine" else artefacts.graph
-    if form == "onnx" and contract.graph.nms == "efficientnms":
+    if form == "onnx" and has_plugin(Source.of(folder, artefacts).model):
         raise InputError(
             "Triton's ONNX form is not offered with graph.nms: efficientnms. Serve the engine, or remove it."
         )
@@ -39,7 +40,7 @@ def package(folder: Folder, repository: Path, name: str, form: Form, replace: bo
     contents = {
         home / "1" / _FILE_NAMES[form]: model,
         home / "labels.txt": labels.encode(),
-        home / "config.pbtxt": render_config(contract, name, form, sizes and SizeRange(**sizes)).encode(),
+        home / "config.pbtxt": render_config(contract, name, form, sizes and Sizes(**sizes)).encode(),
     }
     prepare_folder(repository)
     write_files(contents)
@@ -56,7 +57,7 @@ def package(folder: Folder, repository: Path, name: str, form: Form, replace: bo
     return list(contents)
 
 
-def render_config(contract: Contract, name: str, form: Form, sizes: SizeRange | None = None) -> str:
+def render_config(contract: Contract, name: str, form: Form, sizes: Sizes | None = None) -> str:
     batches = _batches(contract)
 
     def dims(tensor: TensorSpec) -> list[int]:

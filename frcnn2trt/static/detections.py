@@ -7,7 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from frcnn2trt.artefact.plugin import PLUGIN_INPUTS, PLUGIN_PAIRS
+
 from . import boxes as box_math
+from .layers import Predictions
+from .proposals import Proposed
 from .ranking import DEAD, is_live, quotient, take_boxes, top_k
 from .settings import DetectionSettings
 from .suppression import overlap_matrix, suppress
@@ -25,16 +29,22 @@ class Candidates(NamedTuple):
     passing: Tensor  # [B,1]: pairs above the threshold, whether or not they fit in K
 
 
-class _Scorer(nn.Module):
-    """`to_input` scales x1, y1, x2, y2 from the resized image's pixels to the input's."""
+class Scoring(NamedTuple):
+    settings: DetectionSettings
+    proposals: int
+    classes: int
+    to_input: Tensor  # scales x1, y1, x2, y2 from the resized image's pixels to the input's
 
+
+class Scorer(nn.Module):
     to_input: Tensor
+    budget: int  # the box-class pairs that it looks at
 
-    def __init__(self, settings: DetectionSettings, proposals: int, classes: int, to_input: Tensor) -> None:
+    def __init__(self, scoring: Scoring) -> None:
         super().__init__()
-        self.settings, self.proposals, self.classes = settings, proposals, classes
-        self.decode = box_math.Decoder(settings.coding)
-        self.register_buffer("to_input", to_input)
+        self.settings, self.proposals, self.classes = scoring.settings, scoring.proposals, scoring.classes
+        self.decode = box_math.Decoder(scoring.settings.coding)
+        self.register_buffer("to_input", scoring.to_input)
 
     def scores(self, logits: Tensor, live: Tensor) -> Tensor:
         """[B*R,N] -> [B,R,N], with dead proposals below every threshold."""
@@ -42,29 +52,18 @@ class _Scorer(nn.Module):
         return torch.where(live[..., None], scores, DEAD)
 
 
-class Detections(_Scorer):
-    def __init__(
-        self,
-        settings: DetectionSettings,
-        proposals: int,
-        classes: int,
-        to_input: Tensor,
-        candidates: int | None,
-        rounds: int,
-        matrix_dtype: torch.dtype,
-    ) -> None:
-        super().__init__(settings, proposals, classes, to_input)
+class MatrixScorer(Scorer):
+    def __init__(self, scoring: Scoring, candidates: int | None, rounds: int, matrix_dtype: torch.dtype) -> None:
+        super().__init__(scoring)
+        settings, proposals, classes = self.settings, self.proposals, self.classes
         self.rounds, self.matrix_dtype = rounds, matrix_dtype
         # Scores sum to one, so only so many classes of a proposal can pass the threshold.
         per_proposal = math.ceil(1 / settings.score_thresh) if settings.score_thresh > 1e-9 else classes
         possible = proposals * min(classes - 1, per_proposal)
         self.budget = min(candidates or max(2048, 10 * settings.detections_per_img), possible)
 
-    def forward(
-        self, logits: Tensor, deltas: Tensor, proposals: Tensor, live: Tensor, bounds: Tensor, settled: Tensor
-    ) -> tuple[Tensor, ...]:
-        """num_dets [B,1], boxes [B,D,4], scores [B,D], labels [B,D], and whether no budget ran out [B,1]."""
-        found = self.candidates(logits, deltas, proposals, live, bounds)
+    def forward(self, predictions: Predictions, proposals: Proposed, bounds: Tensor) -> dict[str, Tensor]:
+        found = self.candidates(predictions.logits, predictions.deltas, proposals.boxes, proposals.live, bounds)
         keep, also_settled = suppress(self.overlaps(found), found.valid, self.rounds, self.matrix_dtype)
         wanted = self.settings.detections_per_img
         scores, chosen = top_k(torch.where(keep, found.scores, DEAD), min(wanted, self.budget))
@@ -76,8 +75,14 @@ class Detections(_Scorer):
         if (spare := wanted - self.budget) > 0:
             boxes = functional.pad(boxes, (0, 0, 0, spare))
             scores, labels = functional.pad(scores, (0, spare)), functional.pad(labels, (0, spare))
-        exact = settled & also_settled & ((found.passing < self.budget + 0.5) | (count > wanted - 0.5))
-        return count.int(), boxes, scores, labels.int(), exact.int()
+        exact = proposals.settled & also_settled & ((found.passing < self.budget + 0.5) | (count > wanted - 0.5))
+        return {
+            "num_dets": count.int(),
+            "det_boxes": boxes,
+            "det_scores": scores,
+            "det_classes": labels.int(),
+            "det_exact": exact.int(),
+        }
 
     def candidates(self, logits: Tensor, deltas: Tensor, proposals: Tensor, live: Tensor, bounds: Tensor) -> Candidates:
         """Only the K chosen pairs are decoded."""
@@ -96,14 +101,16 @@ class Detections(_Scorer):
         return overlap_matrix(found.boxes, self.settings.nms_thresh, found.labels.int())
 
 
-class PluginInputs(_Scorer):
+class PluginScorer(Scorer):
     """What EfficientNMS_TRT takes: boxes [B,R,N,4] in the input's pixels, and scores [B,R,N]."""
 
-    def forward(
-        self, logits: Tensor, deltas: Tensor, proposals: Tensor, live: Tensor, bounds: Tensor, settled: Tensor
-    ) -> tuple[Tensor, ...]:
-        deltas = deltas.reshape(-1, self.proposals, self.classes, 4)
-        boxes = box_math.clip(self.decode(deltas, proposals[:, :, None]), bounds[:, :, None])
-        scores = torch.where(box_math.large_enough(boxes, _MIN_SIZE), self.scores(logits, live), DEAD)
+    budget = PLUGIN_PAIRS
+
+    def forward(self, predictions: Predictions, proposals: Proposed, bounds: Tensor) -> dict[str, Tensor]:
+        deltas = predictions.deltas.reshape(-1, self.proposals, self.classes, 4)
+        boxes = box_math.clip(self.decode(deltas, proposals.boxes[:, :, None]), bounds[:, :, None])
+        scores = torch.where(
+            box_math.large_enough(boxes, _MIN_SIZE), self.scores(predictions.logits, proposals.live), DEAD
+        )
         # Scaling first is harmless: it does not change how much two boxes overlap.
-        return boxes * self.to_input, scores
+        return {PLUGIN_INPUTS.boxes: boxes * self.to_input, PLUGIN_INPUTS.scores: scores}

@@ -3,7 +3,7 @@
 import copy
 import math
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,12 @@ from torchvision.models.detection.faster_rcnn import TwoMLPHead
 from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.ops import FrozenBatchNorm2d
 
+from .copying import private_copy
+
 
 def borrow(layers: nn.Module, dtype: torch.dtype) -> nn.Module:
     """A copy in `dtype`. Batch norm is folded first, in FP32, where its tiny variances still fit."""
-    layers = copy.deepcopy(layers).cpu().float().eval().requires_grad_(False)
+    layers = private_copy(layers)
     for parent, conv_name, norm_name in foldable_pairs(layers):
         setattr(parent, conv_name, _folded(getattr(parent, conv_name), getattr(parent, norm_name)))
         setattr(parent, norm_name, nn.Identity())
@@ -52,8 +54,14 @@ def _folded(conv: nn.Conv2d, norm: Any) -> nn.Conv2d:
     return folded
 
 
+class Predictions(NamedTuple):
+    logits: Tensor  # [N,classes]
+    deltas: Tensor  # [N,classes*4]
+    features: Tensor  # [N,width]: what the predictor read
+
+
 class BoxHead(nn.Module):
-    """Pooled features [N,P,Q,C] -> class logits [N,classes] and box deltas [N,classes*4]."""
+    """Pooled features [N,P,Q,C] -> predictions."""
 
     def __init__(self, head: nn.Module, predictor: nn.Module, channels: int, dtype: torch.dtype) -> None:
         super().__init__()
@@ -65,11 +73,12 @@ class BoxHead(nn.Module):
             reordered = first.weight.unflatten(1, (channels, -1)).transpose(1, 2).flatten(1)
             first.weight = nn.Parameter(reordered, requires_grad=False)
 
-    def forward(self, pooled: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, pooled: Tensor) -> Predictions:
         pooled = pooled.to(self.dtype)
         if self.reads_channels_last:
             pooled = pooled.reshape(-1, math.prod(pooled.shape[1:]))
         else:
             pooled = pooled.permute(0, 3, 1, 2).contiguous()
-        logits, deltas = self.predictor(self.head(pooled))
-        return logits, deltas
+        features = self.head(pooled)
+        logits, deltas = self.predictor(features)
+        return Predictions(logits, deltas, features)

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from frcnn2trt.spec.config import MAX_CHANNELS
+
 from .settings import Settings
 
 
@@ -25,7 +27,7 @@ class _Normaliser(nn.Module):
 
 
 class FixedSizePreprocess(_Normaliser):
-    """Frames of one size, as a camera or a tensor library gives them."""
+    """Frames of one size, as a camera or a tensor library gives them. `white` is their value for the model's 1."""
 
     bounds: Tensor
     channel_order: Tensor
@@ -37,15 +39,15 @@ class FixedSizePreprocess(_Normaliser):
         padded: tuple[int, int],
         dtype: torch.dtype,
         *,
-        uint8: bool,
+        white: float,
         channels_last: bool,
         bgr: bool,
     ) -> None:
-        super().__init__(settings, 255.0 if uint8 else 1.0, dtype)
+        super().__init__(settings, white, dtype)
         self.resized, self.channels_last, self.bgr = resized, channels_last, bgr
         self.padding = (0, padded[1] - resized[1], 0, padded[0] - resized[0])
         self.register_buffer("bounds", torch.tensor([[resized[::-1] * 2]], dtype=torch.float32))
-        self.register_buffer("channel_order", torch.tensor([2, 1, 0, 3]))
+        self.register_buffer("channel_order", torch.tensor([2, 1, 0, *range(3, MAX_CHANNELS)]))
 
     def forward(self, images: Tensor, image_sizes: None = None) -> tuple[Tensor, Tensor]:
         images = images.float()  # first: TensorRT cannot even transpose uint8

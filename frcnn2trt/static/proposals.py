@@ -4,6 +4,7 @@ Boxes are in the resized image's pixels.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,12 @@ from .geometry import map_sizes, size_vector
 from .ranking import DEAD, is_live, quotient, take_boxes, top_k
 from .settings import ProposalSettings
 from .suppression import overlap_matrix, suppress
+
+
+class Proposed(NamedTuple):
+    boxes: Tensor  # [B,R,4]
+    live: Tensor  # [B,R]
+    settled: Tensor  # [B,1]: suppression's budgets were enough
 
 
 class Proposals(nn.Module):
@@ -32,15 +39,14 @@ class Proposals(nn.Module):
         self.decode = box_math.Decoder(settings.coding)
         self.register_buffer("cell_anchors", torch.tensor(settings.cell_anchors).view(-1, 4))
 
-    def forward(self, features: list[Tensor], batch: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Proposals [B,R,4], which of them are live [B,R], and whether suppression settled [B,1]."""
+    def forward(self, features: list[Tensor], batch: Tensor, bounds: Tensor) -> Proposed:
         objectness, deltas = self.head(features)
         logits, boxes, valid = self.candidates(objectness, deltas, batch, bounds)
         keep, settled = suppress(self.overlaps(boxes), valid, self.rounds, self.matrix_dtype)
         keep = keep.reshape(-1, self.levels * self.per_level)
         best, chosen = top_k(torch.where(keep, logits, DEAD), self.count)
         all_settled = settled.reshape(-1, self.levels).float().amin(dim=1, keepdim=True) > 0.5
-        return take_boxes(boxes, chosen), is_live(best), all_settled
+        return Proposed(take_boxes(boxes, chosen), is_live(best), all_settled)
 
     def candidates(
         self, objectness: list[Tensor], deltas: list[Tensor], batch: Tensor, bounds: Tensor

@@ -1,8 +1,12 @@
 """Every number that the static stages need, read from the built model and from nowhere else."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
 from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 
 @dataclass(frozen=True)
@@ -53,9 +57,11 @@ def read_settings(model: FasterRCNN) -> Settings:
     rpn_coding, box_coding = (
         BoxCoding(tuple(map(float, coder.weights)), coder.bbox_xform_clip) for coder in (rpn.box_coder, heads.box_coder)
     )
+    transform = model.transform
+    mean, std = ([0], [1]) if _does_nothing(transform.normalize) else (transform.image_mean, transform.image_std)
     return Settings(
-        image_mean=[float(value) for value in model.transform.image_mean],
-        image_std=[float(value) for value in model.transform.image_std],
+        image_mean=[float(value) for value in mean],
+        image_std=[float(value) for value in std],
         proposals=ProposalSettings(
             cell_anchors=[anchors.tolist() for anchors in rpn.anchor_generator.cell_anchors],
             pre_nms_top_n=rpn._pre_nms_top_n["testing"],
@@ -74,3 +80,17 @@ def read_settings(model: FasterRCNN) -> Settings:
         ),
         detections=DetectionSettings(heads.score_thresh, heads.nms_thresh, heads.detections_per_img, box_coding),
     )
+
+
+def keeps_size(model: FasterRCNN) -> bool:
+    is_overridden = getattr(model.transform.resize, "__func__", None) is not GeneralizedRCNNTransform.resize
+    return _does_nothing(lambda image: model.transform.resize(image, None)[0]) if is_overridden else False
+
+
+def _does_nothing(step: Callable[[Tensor], Tensor]) -> bool:
+    """Only an override gives the very tensor back. That it does so for real pictures too is shown elsewhere."""
+    image = torch.zeros(3, 24, 32)
+    try:
+        return step(image) is image
+    except Exception:  # such as a mean for another number of channels
+        return False

@@ -1,8 +1,10 @@
-"""The whole static model: tensors in, tensors out."""
+"""The whole static model: tensors in, named tensors out."""
 
 from torch import Tensor, nn
 
-from .detections import Detections, PluginInputs
+from frcnn2trt.spec import stages
+
+from .detections import Scorer
 from .proposals import Proposals
 
 
@@ -16,33 +18,35 @@ class StaticFasterRCNN(nn.Module):
 
     def __init__(
         self,
+        *,
         preprocess: nn.Module,
         backbone: nn.Module,
         proposals: Proposals,
         pooling: nn.Module,
         box_head: nn.Module,
-        detections: Detections | PluginInputs,
+        detections: Scorer,
+        level_names: list[str],
         pooled_levels: list[str],
+        output_names: list[str],
     ) -> None:
         super().__init__()
         self.preprocess, self.backbone, self.proposals = preprocess, backbone, proposals
         self.pooling, self.box_head, self.detections = pooling, box_head, detections
-        self.pooled_levels = pooled_levels
+        self.pooled_levels, self.output_names = pooled_levels, output_names
+        self.level_tensors = {name: stages.level_name(index) for index, name in enumerate(level_names)}
+        inner = [stages.PROPOSALS, stages.LIVE, stages.POOLED, stages.LOGITS, stages.DELTAS]
+        self.handover_names = [stages.BATCH, *self.level_tensors.values(), *inner]
 
-    def forward(self, images: Tensor, image_sizes: Tensor | None = None) -> tuple[tuple[Tensor, ...], list[Tensor]]:
-        """The outputs, and what each stage handed to the next, in the order of `handover_names`."""
+    def forward(self, images: Tensor, image_sizes: Tensor | None = None) -> dict[str, Tensor]:
+        """The outputs, then what each stage handed to the next."""
         batch, bounds = self.preprocess(images, image_sizes)
         features = as_levels(self.backbone(batch))
-        proposals, live, settled = self.proposals(list(features.values()), batch, bounds)
-        pooled = self.pooling([features[name] for name in self.pooled_levels], proposals)
-        logits, deltas = self.box_head(pooled)
-        outputs = self.detections(logits, deltas, proposals, live, bounds, settled)
-        return outputs, [batch, *features.values(), proposals, live, pooled, logits, deltas]
+        proposals = self.proposals(list(features.values()), batch, bounds)
+        pooled = self.pooling([features[name] for name in self.pooled_levels], proposals.boxes)
+        predictions = self.box_head(pooled)
+        results = self.detections(predictions, proposals, bounds)
 
-    @property
-    def handover_names(self) -> list[str]:
-        return [
-            "preprocess/batch",
-            *(f"backbone/level_{level}" for level in range(self.proposals.levels)),
-            *("proposals/boxes", "proposals/live", "pooling/pooled", "box_head/logits", "box_head/deltas"),
-        ]
+        results |= {tensor: features[name] for name, tensor in self.level_tensors.items()}
+        results |= {stages.BATCH: batch, stages.PROPOSALS: proposals.boxes, stages.LIVE: proposals.live}
+        results |= {stages.POOLED: pooled, stages.LOGITS: predictions.logits, stages.DELTAS: predictions.deltas}
+        return {name: results[name] for name in [*self.output_names, *self.handover_names]}

@@ -1,19 +1,27 @@
-"""COCO mAP for torchvision and each artefact, through pycocotools."""
+"""COCO accuracy for any detector, through pycocotools."""
 
 import io
-from collections import defaultdict
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
-from torchvision.ops import box_convert
 
-from frcnn2trt.errors import InputError
-from frcnn2trt.runtime.feed import Detections, rescale
-from frcnn2trt.verify.annotations import Annotations, Id
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.base.progress import Stage
+from frcnn2trt.data.annotations import Annotations, CocoImage
+from frcnn2trt.data.dataset import Dataset
+from frcnn2trt.runtime.feed import size_of
+from frcnn2trt.spec.contract import Contract
+from frcnn2trt.spec.kinds.boxes import corner_and_size
+from frcnn2trt.spec.kinds.kind import Detections
+
+Record = dict[str, Any]
+
+_COCO_LIST_LENGTH = 100
 
 
 @dataclass(frozen=True)
@@ -21,19 +29,40 @@ class Accuracy:
     map: float
     map50: float
     per_class: dict[str, float]
+    map50_ignoring_class: float
+    others: dict[str, float] = field(default_factory=dict)  # of masks and keypoints, where they are labelled
+
+    @property
+    def measures(self) -> dict[str, float]:
+        """Those that a conversion must not lower."""
+        return {"mAP": self.map} | {name: value for name, value in self.others.items() if not name.endswith("50")}
 
 
-class Evaluator:
-    """Collects results image by image. Images that the annotations do not list are left out."""
+def evaluate(
+    detector: Callable[[np.ndarray], Detections],
+    dataset: Dataset,
+    contract: Contract,
+    stage: Stage,
+    sigmas: Sequence[float] | None = None,
+) -> "Scorecard":
+    """`detector` takes one frame, and answers in that frame's pixels."""
+    scorecard = Scorecard(dataset.annotations, contract, sigmas)
+    for done, (name, frame) in enumerate(dataset.images.read(contract.pixels)):
+        stage.update(name, done, len(dataset.images.paths))
+        scorecard.add(name, size_of(frame), detector(frame))
+    return scorecard
 
-    def __init__(self, annotations: Annotations, classes: list[str]) -> None:
-        self._annotations, self._classes = annotations, classes
-        self._labels, self.note = annotations.labels_by_category(classes)
-        self._numbers: dict[Id, int] = {}
-        self._results: dict[str, list[np.ndarray]] = defaultdict(list)
 
-    def add(self, side: str, name: str, size: tuple[int, int], frame: tuple[int, int], found: Detections) -> None:
-        """`found` is in the pixels of `frame`, to which an image of `size` was stretched."""
+class Scorecard:
+    """One detector's results, image by image. Images that the annotations do not list are left out."""
+
+    def __init__(self, annotations: Annotations, contract: Contract, sigmas: Sequence[float] | None = None) -> None:
+        self._annotations, self._contract, self._sigmas = annotations, contract, sigmas
+        self._labels, self.note = annotations.labels_by_category(contract.classes)
+        self._images: list[CocoImage] = []
+        self._results: list[Record] = []
+
+    def add(self, name: str, size: tuple[int, int], found: Detections) -> None:
         image = self._annotations.find(name)
         if image is None:
             return
@@ -42,51 +71,64 @@ class Evaluator:
                 f"{name} is {size[0]}×{size[1]} (height × width, upright), but {self._annotations.path} says "
                 f"{image.height}×{image.width}. Use the images that were annotated, with the same rotation."
             )
-        number = self._numbers.setdefault(image.id, len(self._numbers) + 1)
-        boxes = box_convert(rescale(found["boxes"], frame, size), "xyxy", "xywh")
-        columns = [torch.full((len(boxes),), number), *boxes.T, found["scores"], found["labels"]]
-        self._results[side].append(torch.stack([column.double() for column in columns], dim=1).numpy())
+        self._images.append(image.model_copy(update={"height": size[0], "width": size[1]}))
+        rows = zip(corner_and_size(found["boxes"]).tolist(), found["labels"].tolist(), found["scores"], strict=True)
+        for bbox, label, score in rows:
+            record = {"image_id": len(self._images), "category_id": label, "bbox": bbox, "score": float(score)}
+            self._results.append(record)
 
-    def evaluate(self) -> dict[str, Accuracy]:
-        boxes = [box for box in self._annotations.file.annotations if box.image_id in self._numbers and not box.iscrowd]
-        if not boxes:
+    def accuracy(self) -> Accuracy:
+        evaluation = self.evaluation()
+        precision, labels = precisions(evaluation), evaluation.params.catIds
+        by_class = zip(labels, precision.mean(axis=0).tolist(), strict=True)
+        return Accuracy(
+            map=float(np.nanmean(precision)),
+            map50=float(np.nanmean(precision[0])),
+            per_class={self._contract.classes[label]: value for label, value in by_class if not np.isnan(value)},
+            map50_ignoring_class=float(precisions(self.evaluation(by_class=False))[0, 0]),
+        )
+
+    def evaluation(self, task: str = "bbox", by_class: bool = True) -> COCOeval:
+        """Each image's boxes, matched with the labels."""
+        truth = self._truth()
+        if all(each["iscrowd"] for each in truth):
             raise InputError(f"{self._annotations.path} has no boxes on these images, so there is no mAP to measure.")
         with redirect_stdout(io.StringIO()):  # pycocotools prints
-            truth = self._ground_truth()
-            return {side: self._score(truth, np.concatenate(rows)) for side, rows in self._results.items()}
+            evaluation = COCOeval(self._indexed(truth), self._indexed(self._results), task)
+            options = evaluation.params
+            options.maxDets = [max(_COCO_LIST_LENGTH, self._contract.detections)]
+            options.areaRng, options.areaRngLbl, options.useCats = [[0, np.inf]], ["all"], int(by_class)
+            options.iouThrs = options.iouThrs if by_class else options.iouThrs[:1]
+            evaluation.evaluate()
+        return evaluation
 
-    def _ground_truth(self) -> COCO:
-        boxes = [box for box in self._annotations.file.annotations if box.image_id in self._numbers]
-        truth = COCO()
-        truth.dataset = {
-            "info": {},
-            "images": [{"id": number} for number in self._numbers.values()],
-            "categories": [{"id": label} for label in sorted({self._labels[box.category_id] for box in boxes})],
+    def _truth(self) -> list[Record]:
+        numbers = {image.id: number for number, image in enumerate(self._images, 1)}
+        return [
+            box.model_dump(exclude_none=True)
+            | {"image_id": numbers[box.image_id], "category_id": self._labels[box.category_id], "bbox": list(box.bbox)}
+            for box in self._annotations.file.annotations
+            if box.image_id in numbers
+        ]
+
+    def _indexed(self, records: list[Record]) -> COCO:
+        coco = COCO()
+        coco.dataset = {
+            "images": [each.model_dump() | {"id": number} for number, each in enumerate(self._images, 1)],
+            "categories": [{"id": label} for label in range(1, len(self._contract.classes))],
+            # Numbered from 1, because pycocotools never matches an id of 0.
             "annotations": [
-                {
-                    "id": number,  # renumbered, because pycocotools never matches an id of 0
-                    "image_id": self._numbers[box.image_id],
-                    "category_id": self._labels[box.category_id],
-                    "bbox": list(box.bbox),
-                    "area": box.bbox[2] * box.bbox[3],
-                    "iscrowd": box.iscrowd,
-                }
-                for number, box in enumerate(boxes, 1)
+                each | {"id": number, "area": abs(each.get("area") or each["bbox"][2] * each["bbox"][3])}
+                for number, each in enumerate(records, 1)
             ],
         }
-        truth.createIndex()
-        return truth
+        coco.createIndex()
+        return coco
 
-    def _score(self, truth: COCO, results: np.ndarray) -> Accuracy:
-        evaluation = COCOeval(truth, truth.loadRes(results) if len(results) else COCO(), "bbox")
-        evaluation.evaluate()
+
+def precisions(evaluation: COCOeval) -> np.ndarray:
+    """Average precision [overlaps,classes], with NaN for a class that has nothing to find."""
+    with redirect_stdout(io.StringIO()):
         evaluation.accumulate()
-        evaluation.summarize()
-        # Its axes are overlap, recall, class, box size and list length. -1 marks a class with nothing to find.
-        by_class = evaluation.eval["precision"][:, :, :, 0, -1].mean(axis=(0, 1))
-        per_class = {
-            self._classes[label]: float(value)
-            for label, value in zip(evaluation.params.catIds, by_class, strict=True)
-            if value >= 0
-        }
-        return Accuracy(float(evaluation.stats[0]), float(evaluation.stats[1]), per_class)
+    by_recall = evaluation.eval["precision"][:, :, :, 0, 0]
+    return np.where(by_recall < 0, np.nan, by_recall).mean(axis=1)

@@ -5,10 +5,8 @@ import math
 
 import onnx
 from onnx import helper, numpy_helper
-from torch import Tensor
 
-# docs/verification.md has the measurements behind this.
-MAX_CLIPPED = 0.05
+from frcnn2trt.runtime.runner import Outputs
 
 
 class ClippingMeter:
@@ -36,7 +34,7 @@ class ClippingMeter:
                 ]
             )
 
-    def add(self, outputs: dict[str, Tensor]) -> None:
+    def add(self, outputs: Outputs) -> None:
         for probe in self._sums.keys() & outputs.keys():
             self._sums[probe] += float(outputs[probe])
 

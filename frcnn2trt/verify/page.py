@@ -3,18 +3,15 @@
 import base64
 import io
 import math
-from typing import TYPE_CHECKING
+from typing import Any
 
 from PIL import Image
 
-from frcnn2trt.templates import render
+from frcnn2trt.base.templates import render
 from frcnn2trt.verify.tally import DECADES
 
-if TYPE_CHECKING:
-    from frcnn2trt.verify.report import Report
 
-
-def render_page(report: "Report") -> str:
+def render_page(report: Any) -> str:
     return render("verify/page.html", report=report, decades=DECADES, data_url=_data_url, log10=math.log10, zip=zip)
 
 

@@ -1,4 +1,4 @@
-"""The untouched torchvision model, watched through forward hooks that change nothing."""
+"""The user's whole model, untouched, and watched through forward hooks that change nothing."""
 
 import copy
 from collections.abc import Sequence
@@ -6,16 +6,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.image_list import ImageList
 
-from frcnn2trt.contract import Contract
-from frcnn2trt.runtime.feed import Detections
+from frcnn2trt.exporter.eager import to_tensor
+from frcnn2trt.model.support import UserModel
+from frcnn2trt.runtime.feed import rescaled, size_of
+from frcnn2trt.spec.contract import Contract
+from frcnn2trt.spec.kinds.kind import Detections, select
 from frcnn2trt.static.layers import foldable_pairs
+from frcnn2trt.static.wrapper import as_levels
 
-FP16_MAX = 65504.0
+_WATCHED = ("transform", "backbone", "rpn.head", "rpn", "roi_heads.box_head", "roi_heads.box_predictor")
 
 
 @dataclass(frozen=True)
@@ -24,47 +28,66 @@ class Trace:
 
     detections: list[Detections]
     images: ImageList
-    features: Any
-    rpn_head: tuple[list[Tensor], list[Tensor]]
+    features: dict[str, Tensor]
+    objectness: list[Tensor]
+    anchor_deltas: list[Tensor]
     proposals: list[Tensor]
-    predictions: tuple[Tensor, Tensor]
+    logits: Tensor
+    deltas: Tensor
 
 
 class Reference:
     """A private FP32 copy on the CPU. `peaks` has the largest magnitude at each layer that the graph runs in FP16."""
 
-    def __init__(self, model: FasterRCNN, contract: Contract) -> None:
-        self.model = copy.deepcopy(model).cpu().float().eval()
+    def __init__(self, user: UserModel, contract: Contract) -> None:
+        own = user.copy()
+        self._whole, self.model, self.contract = own.whole, own.core, contract
         self.peaks: dict[str, float] = {}
         self._seen: dict[str, Any] = {}
-        for name in ("transform", "backbone", "rpn.head", "rpn", "roi_heads.box_predictor"):
+        for name in _WATCHED:
             self.model.get_submodule(name).register_forward_hook(partial(self._remember, name))
-        if contract.input.size is None and self.model.roi_heads.box_roi_pool.scales is None:
-            # torchvision keeps the pooling scales of its first call, which a very thin image would distort.
-            self([torch.zeros(contract.channels, 3, 4)])
+        # torchvision keeps the pooling scales of its first call, which a very thin image would distort.
+        self.is_primed = contract.input.size is None and self.model.roi_heads.box_roi_pool.scales is None
+        if self.is_primed:
+            self([np.zeros((*contract.resize.usual, contract.channels), np.float32)])
         for name, layer in self._fp16_layers(contract.precision):
             layer.register_forward_hook(partial(self._measure, name))
 
-    def __call__(self, images: Sequence[Tensor]) -> Trace:
+    def __call__(self, frames: Sequence[np.ndarray]) -> Trace:
         with torch.no_grad():
-            detections = self.model(list(images))
+            results = self._whole([to_tensor(frame, self.contract) for frame in frames])
         seen, self._seen = self._seen, {}
+        (images, _), (proposals, _) = seen["transform"], seen["rpn"]
+        (objectness, anchor_deltas), (logits, deltas) = seen["rpn.head"], seen["roi_heads.box_predictor"]
         return Trace(
-            detections,
-            seen["transform"][0],
-            seen["backbone"],
-            seen["rpn.head"],
-            seen["rpn"][0],
-            seen["roi_heads.box_predictor"],
+            detections=[{key: values.numpy() for key, values in each.items()} for each in results],
+            images=images,
+            features=as_levels(seen["backbone"]),
+            objectness=objectness,
+            anchor_deltas=anchor_deltas,
+            proposals=proposals,
+            logits=logits,
+            deltas=deltas,
         )
+
+    def runners_up(self, trace: Trace, frames: Sequence[np.ndarray]) -> list[Detections]:
+        """What it would also report with a far lower score threshold and a longer list."""
+        heads = copy.copy(self.model.roi_heads)
+        heads.score_thresh, heads.detections_per_img = heads.score_thresh / 20, 5 * heads.detections_per_img + 100
+        sizes = trace.images.image_sizes
+        longer = final_stage(heads, trace.logits, trace.deltas, trace.proposals, sizes)
+        return [
+            select(in_frame(found, size, frame, self.contract), slice(len(reported["scores"]), None))
+            for found, size, frame, reported in zip(longer, sizes, frames, trace.detections, strict=True)
+        ]
 
     def _fp16_layers(self, precision: str) -> list[tuple[str, nn.Module]]:
         if precision != "fp16":  # an INT8 graph pools the backbone's features in FP16
             return [("backbone", self.model.backbone)] if precision == "int8" else []
         # Once batch norm is folded in, the bare convolution's output no longer exists.
         folded = {getattr(parent, conv) for parent, conv, _ in foldable_pairs(self.model)}
-        stages = ("backbone", "rpn.head", "roi_heads.box_head", "roi_heads.box_predictor")
-        return [each for each in self.model.named_modules() if each[0].startswith(stages) and each[1] not in folded]
+        parts = ("backbone", "rpn.head", "roi_heads.")
+        return [each for each in self.model.named_modules() if each[0].startswith(parts) and each[1] not in folded]
 
     def _remember(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
         self._seen[name] = output
@@ -76,3 +99,13 @@ class Reference:
             if isinstance(value, Tensor) and value.numel():
                 low, high = value.aminmax()
                 self.peaks[name] = max(self.peaks.get(name, 0.0), -float(low), float(high))
+
+
+def final_stage(heads: Any, logits: Tensor, deltas: Tensor, proposals: list[Tensor], sizes: Any) -> list[Detections]:
+    """torchvision's own decoding and suppression, in the resized images' pixels."""
+    results = zip(*heads.postprocess_detections(logits, deltas, proposals, sizes), strict=True)
+    return [{"boxes": box.numpy(), "scores": score.numpy(), "labels": label.numpy()} for box, score, label in results]
+
+
+def in_frame(found: Detections, resized: tuple[int, int], frame: np.ndarray, contract: Contract) -> Detections:
+    return rescaled(found, resized, size_of(frame), contract.kinds[:1])

@@ -1,154 +1,124 @@
-"""Running torchvision and the converted model on the same images, and judging the result."""
+"""A verification from end to end: run both sides, compare, judge, and record the verdict."""
 
-import torch
-from torch import Tensor
-from torchvision.models.detection import FasterRCNN
+import dataclasses
+from collections.abc import Iterator
 
-from frcnn2trt.errors import InputError
-from frcnn2trt.graph.assemble import StaticModel, assemble
-from frcnn2trt.graph.onnx_file import graph_inputs, graph_outputs, read_contract
-from frcnn2trt.progress import Progress
-from frcnn2trt.runtime.detector import Runner
-from frcnn2trt.runtime.feed import Detections, batches, fit_to_graph, make_feed, read_outputs, size_of
-from frcnn2trt.runtime.images import Picture
-from frcnn2trt.runtime.loading import Source
-from frcnn2trt.runtime.onnx_runner import OnnxRunner
-from frcnn2trt.verify.accuracy import Evaluator
-from frcnn2trt.verify.budgets import Budgets
-from frcnn2trt.verify.clipping import ClippingMeter
+from frcnn2trt.artefact.onnx_file import graph_inputs, graph_outputs, read_contract
+from frcnn2trt.artefact.source import Source
+from frcnn2trt.artefact.verdict import StoredFailure, Verdict, write_verdict
+from frcnn2trt.base.errors import Frcnn2TrtError, InputError, first_few
+from frcnn2trt.base.progress import Progress
+from frcnn2trt.data.images import ImageFiles
+from frcnn2trt.exporter.assemble import StaticModel, assemble, form_of
+from frcnn2trt.exporter.pipeline import Prepared, prepare
+from frcnn2trt.model.support import UserModel
+from frcnn2trt.spec.classes import are_named
+from frcnn2trt.spec.config import Config
+from frcnn2trt.verify.accuracy import Accuracy, evaluate
+from frcnn2trt.verify.baseline import model_labelled, torchvision_detector
+from frcnn2trt.verify.comparison import Comparison
 from frcnn2trt.verify.diagnose import diagnose
 from frcnn2trt.verify.evidence import Evidence
-from frcnn2trt.verify.matching import TOLERANCES
-from frcnn2trt.verify.reference import Reference
-from frcnn2trt.verify.report import REFERENCE, Report
-from frcnn2trt.verify.tally import Tally
-from frcnn2trt.verify.verdict import disagreement, judge, malformed
+from frcnn2trt.verify.failures import Failure, FailureKind
+from frcnn2trt.verify.report import BASELINE, Report
+from frcnn2trt.verify.sides import ENGINE, ONNX, ROUNDED, open_sides
+from frcnn2trt.verify.verdict import judge
 
-# Batches alternate between this size, within the graph's range, and the smallest. Larger ones only cost memory.
-_USUAL_BATCH = 2
+
+def verify_prepared(
+    prepared: Prepared, source: Source, evidence: Evidence, progress: Progress, baseline: Config | None = None
+) -> Report:
+    standard = prepare(baseline, progress) if baseline else None
+    report = verify_source(prepared.built.user, prepared.static, source, evidence, progress, standard)
+    record_verdict(report, source)
+    return report
 
 
 def verify_source(
-    model: FasterRCNN, static: StaticModel, source: Source, evidence: Evidence, progress: Progress
+    user: UserModel,
+    static: StaticModel,
+    source: Source,
+    evidence: Evidence,
+    progress: Progress,
+    baseline: Prepared | None = None,
 ) -> Report:
+    standard = {}
+    if baseline:
+        evidence, standard[BASELINE] = _measure_baseline(baseline, evidence, progress)
     with progress.stage("Verify") as stage:
         notes = list(evidence.notes)
-        comparison = _Comparison(model, _as_the_file_is(model, static, source, notes), source, evidence, notes)
-        contract, report = comparison.static.contract, comparison.report
-        limits = contract.input.batch
-        for pictures in batches(
-            evidence.pictures(contract), [max(limits.min, min(limits.max, _USUAL_BATCH)), limits.min]
-        ):
-            stage.update(pictures[0].name, report.images, evidence.count)
-            comparison.add(pictures)
-        comparison.finish()
+        sides = open_sides(user, _as_the_file_is(user, static, source, notes), source)
+        try:
+            comparison, done = Comparison(sides, evidence), 0
+            for batch in sides.run(evidence.pictures(comparison.contract)):
+                comparison.add(batch)
+                done += len(batch.samples)
+                stage.update(batch.originals[0].name, done, evidence.count)
+                del batch  # before the next one takes as much memory again
+            report = comparison.report(notes)
+        finally:
+            sides.close()
+        report.accuracy = standard | report.accuracy
+        report.failures += _class_name_failures(static, source)
+        judge(report, comparison, evidence, sides.reference.peaks)
+        about_accuracy = (FailureKind.MAP_DROP, FailureKind.MAP_LOW)
+        if any(each.artefact in (ONNX, ROUNDED) and each.kind not in about_accuracy for each in report.failures):
+            report.diagnosis = diagnose(source.model, sides, comparison.worst_batch)
         verdict = "passed" if report.passed else "FAILED"
         stage.result = f"{verdict}: {report.images:,} images, {report.reference_detections:,} torchvision detections"
     return report
 
 
-class _Comparison:
-    def __init__(
-        self, model: FasterRCNN, static: StaticModel, source: Source, evidence: Evidence, notes: list[str]
-    ) -> None:
-        self.static, self.source, self.evidence = static, source, evidence
-        contract = static.contract
-        self.evaluator = evidence.annotations and Evaluator(evidence.annotations, contract.classes)
-        self.reference, self.budgets = Reference(model, contract), Budgets(static)
-        self.clipping = ClippingMeter(source.model)
-        onnx_runner, engine = OnnxRunner(self.clipping.model, also=self.clipping.probes), source.open_engine()
-        self.runners: list[Runner] = [onnx_runner] if isinstance(engine, str) else [onnx_runner, engine]
-        if onnx_runner.plugin:
-            notes.append(
-                "The ONNX graph ran up to EfficientNMS_TRT. The plugin's documented behaviour was then emulated."
-            )
-        if self.evaluator and self.evaluator.note:
-            notes.append(self.evaluator.note)
-        self.report = Report(
-            precision=contract.precision,
-            tolerance=TOLERANCES[contract.precision],
-            classes=contract.classes,
-            artefacts={runner.kind: Tally(runner.title) for runner in self.runners},
-            why_no_engine=engine if isinstance(engine, str) else None,
-            budgets=[self.budgets.rounds, self.budgets.pairs],
-            notes=notes,
+def record_verdict(report: Report, source: Source) -> None:
+    if source.folder is None or source.artefacts is None:
+        return
+    manifest = source.artefacts.manifest
+    # That no engine could run is no fault of the folder's.
+    failures = [StoredFailure(**each.details()) for each in report.failures if each.kind != FailureKind.NO_ENGINE]
+    verdict = Verdict(
+        graph_sha256=manifest.graph.sha256,
+        engine_sha256=manifest.engine.sha256 if manifest.engine and ENGINE in report.artefacts else None,
+        passed=not failures,
+        images=report.images,
+        failures=failures,
+    )
+    try:
+        write_verdict(source.folder, verdict)
+    except Frcnn2TrtError as error:  # a read-only folder can still be verified
+        report.notes.append(f"The verdict is not recorded in the folder. {error}")
+
+
+def _measure_baseline(baseline: Prepared, evidence: Evidence, progress: Progress) -> tuple[Evidence, Accuracy]:
+    """The evidence, with labels if it had none, and the baseline's accuracy on it."""
+    if not isinstance(evidence.images, ImageFiles):
+        raise InputError("--baseline compares accuracy on your own pictures. Pass --images too.")
+    contract = baseline.static.contract
+    detector = torchvision_detector(baseline.built.user, contract)
+    with progress.stage("Baseline") as stage:
+        dataset = evidence.dataset or model_labelled(detector, evidence.images, contract, stage)
+        accuracy = evaluate(detector, dataset, contract, stage, evidence.sigmas).accuracy()
+        stage.result = f"mAP {accuracy.map:.3f}"
+    notes = list(dict.fromkeys([*evidence.notes, *dataset.notes]))
+    return dataclasses.replace(evidence, dataset=dataset, notes=notes), accuracy
+
+
+def _class_name_failures(static: StaticModel, source: Source) -> Iterator[Failure]:
+    stored = read_contract(source.model)
+    ours, theirs = static.contract.classes, stored.classes if stored else []
+    if theirs and are_named(ours) and are_named(theirs) and ours[1:] != theirs[1:]:
+        yield Failure(
+            FailureKind.CLASS_NAMES,
+            f"The file names its classes {first_few(theirs[1:], 10)}, but the config {first_few(ours[1:], 10)}. "
+            "Whoever runs the file gets its names.",
         )
-        self.stretched = 0
-        self.malformed: dict[str, str] = {}
-        self.worst_batch: tuple[int, list[Tensor]] = (-1, [])
-
-    def add(self, pictures: list[Picture]) -> None:
-        contract, report = self.static.contract, self.report
-        frames = [fit_to_graph(picture.pixels, contract) for picture in pictures]
-        expected = self._run_reference(frames)
-        report.images += len(frames)
-        report.reference_detections += sum(len(each["scores"]) for each in expected)
-        self.stretched += sum(
-            size_of(frame) != size_of(each.pixels) for frame, each in zip(frames, pictures, strict=True)
-        )
-        self._evaluate(REFERENCE, pictures, frames, expected)
-        feed = make_feed(frames, contract)
-        for runner in self.runners:
-            outputs = runner(feed)
-            self.clipping.add(outputs)
-            if problem := malformed(outputs, len(feed["images"])):
-                self.malformed.setdefault(runner.kind, f"The {runner.kind} outputs for {pictures[0].name} {problem}.")
-            found = [_NOTHING] * len(frames) if problem else read_outputs(outputs, frames, contract)
-            self._evaluate(runner.kind, pictures, frames, found)
-            unmatched = sum(
-                report.artefacts[runner.kind].add(
-                    Picture(each.name, frame), theirs, ours, report.tolerance, self._cut(theirs)
-                )
-                for each, frame, theirs, ours in zip(pictures, frames, expected, found, strict=True)
-            )
-            if runner.kind == "onnx" and unmatched > self.worst_batch[0]:
-                self.worst_batch = (unmatched, frames)
-
-    def finish(self) -> None:
-        report, size = self.report, self.static.contract.input.size
-        self.runners.clear()  # their memory is needed for a diagnosis
-        if size and self.stretched:
-            report.notes.append(
-                f"{self.stretched} of {report.images} images are not {size[0]}×{size[1]}. They were stretched to that "
-                "size, for torchvision too. `input.size: any` keeps each image's shape."
-            )
-        report.fp16_peak = max(self.reference.peaks.items(), key=lambda item: item[1], default=None)
-        report.int8_clipping = self.clipping.worst()
-        report.accuracy = self.evaluator.evaluate() if self.evaluator else {}
-        report.failures = [*self.malformed.values(), *self.budgets.failures()]
-        report.failures += judge(report, self.reference.peaks, self.evidence)
-        if "onnx" in self.malformed or disagreement(report, "onnx"):
-            report.diagnosis = diagnose(self.source.model, self.static, self.reference, self.worst_batch[1])
-
-    def _run_reference(self, frames: list[Tensor]) -> list[Detections]:
-        """At a fixed size each image runs alone, which proves that ours does not depend on its neighbours."""
-        detections = []
-        for group in batches(frames, [1 if self.static.contract.input.size else len(frames)]):
-            trace = self.reference(group)
-            self.budgets.add(trace)
-            detections += trace.detections
-        return detections
-
-    def _cut(self, reference: Detections) -> float:
-        settings = self.static.wrapper.detections.settings
-        full = len(reference["scores"]) == settings.detections_per_img
-        return float(reference["scores"][-1]) if full else settings.score_thresh
-
-    def _evaluate(self, side: str, pictures: list[Picture], frames: list[Tensor], found: list[Detections]) -> None:
-        for picture, frame, detections in zip(pictures, frames, found, strict=True):
-            if self.evaluator:
-                self.evaluator.add(side, picture.name, size_of(picture.pixels), size_of(frame), detections)
 
 
-_NOTHING = Detections(boxes=torch.zeros(0, 4), labels=torch.zeros(0, dtype=torch.int64), scores=torch.zeros(0))
-
-
-def _as_the_file_is(model: FasterRCNN, static: StaticModel, source: Source, notes: list[str]) -> StaticModel:
+def _as_the_file_is(user: UserModel, static: StaticModel, source: Source, notes: list[str]) -> StaticModel:
     """A graph is fed and judged in the form that it was exported in. The model stays the config's."""
     ours, theirs = static.contract, read_contract(source.model)
-    if theirs and (theirs.input, theirs.precision, theirs.graph) != (ours.input, ours.precision, ours.graph):
+    if theirs and form_of(theirs) != form_of(ours):
         notes.append(f"The file's input, precision ({theirs.precision}) and graph settings are used, not the config's.")
-        static = assemble(model, theirs, ours.classes)
+        static = assemble(user.core, form_of(theirs), ours.classes)
     wanted = [*static.contract.inputs, *static.contract.outputs]
     found = [*graph_inputs(source.model), *graph_outputs(source.model)]
     if {tensor.name for tensor in wanted} != {tensor.name for tensor in found}:
@@ -156,4 +126,8 @@ def _as_the_file_is(model: FasterRCNN, static: StaticModel, source: Source, note
             f"The graph has the tensors {', '.join(map(str, found))}, but verify needs {', '.join(map(str, wanted))}. "
             "For other graphs, use `frcnn2trt inspect`."
         )
+    if theirs and (theirs.resize, theirs.raw_pixels) != (ours.resize, ours.raw_pixels):
+        # Whoever runs the file resizes as it says, so that is what has to be judged.
+        feeding = {"resize": theirs.resize, "raw_pixels": theirs.raw_pixels}
+        static = dataclasses.replace(static, contract=static.contract.model_copy(update=feeding))
     return static

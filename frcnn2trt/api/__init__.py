@@ -1,0 +1,30 @@
+"""One function for each command. Each imports what it needs when it is called, so most work without torch."""
+
+from frcnn2trt.api.conversion import Converted, build_engine, convert, export, export_config, init
+from frcnn2trt.api.deployment import load, package, predict
+from frcnn2trt.api.diagnosis import doctor, inspect
+from frcnn2trt.api.reports import ReportFiles
+from frcnn2trt.api.speed import benchmark, benchmark_folder, gpu_check
+from frcnn2trt.api.verification import verify_config, verify_model
+from frcnn2trt.spec.config_file import load_config
+
+__all__ = [
+    "Converted",
+    "ReportFiles",
+    "benchmark",
+    "benchmark_folder",
+    "build_engine",
+    "convert",
+    "doctor",
+    "export",
+    "export_config",
+    "gpu_check",
+    "init",
+    "inspect",
+    "load",
+    "load_config",
+    "package",
+    "predict",
+    "verify_config",
+    "verify_model",
+]

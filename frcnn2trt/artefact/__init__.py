@@ -1,0 +1,1 @@
+"""What is stored: the output folder, model.json and ONNX files."""

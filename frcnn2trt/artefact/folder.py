@@ -1,0 +1,148 @@
+"""An output folder: model.onnx, model.engine, and the model.json that vouches for both."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+import onnx
+
+from frcnn2trt.artefact.manifest import FORMAT_VERSION, GraphRecord, Manifest, migrated, tensor_records
+from frcnn2trt.artefact.onnx_file import graph_inputs, graph_outputs, read_contract
+from frcnn2trt.base.errors import InputError, StageError
+from frcnn2trt.base.files import (
+    PARTIAL_SUFFIX,
+    explaining_write_errors,
+    prepare_folder,
+    read_bytes,
+    sha256,
+    write_files,
+)
+from frcnn2trt.base.libraries import library_versions
+from frcnn2trt.base.ownership import is_replaceable, refusal
+
+_MANIFEST_SIGNATURE = rb'\{\s*"format_version": \d+,\s*"config"'
+_GRAPH_SIGNATURE = rb"\x08.\x12\x09frcnn2trt"  # ONNX starts with its version and its producer
+
+
+class StaleError(InputError):
+    """A file in the folder is missing, damaged, or not what model.json describes."""
+
+
+@dataclass(frozen=True)
+class Artefacts:
+    """A folder's contents, in memory and known to belong together."""
+
+    manifest: Manifest
+    graph: bytes
+    engine: bytes | None = None
+
+    def without_engine(self) -> "Artefacts":
+        return Artefacts(self.manifest.model_copy(update={"engine": None}), self.graph)
+
+
+def artefacts_of(model: onnx.ModelProto) -> Artefacts:
+    """For a graph of which nothing else is known."""
+    contract, graph = read_contract(model), model.SerializeToString()
+    manifest = Manifest(
+        classes=contract.classes if contract else [],
+        inputs=tensor_records(graph_inputs(model)),
+        outputs=tensor_records(graph_outputs(model)),
+        versions=library_versions(),
+        graph=GraphRecord(sha256=sha256(graph), sources={}),
+    )
+    return Artefacts(manifest, graph)
+
+
+class Folder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.graph_path = self.path / "model.onnx"
+        self.engine_path = self.path / "model.engine"
+        self.manifest_path = self.path / "model.json"
+        self.runtime_cache_path = self.path / "model.rtxcache"
+        self.verdict_path = self.path / "verdict.json"
+
+    def read(self, need_engine_intact: bool = True) -> Artefacts:
+        """The bytes that are hashed are the bytes returned, so a concurrent writer cannot slip others in."""
+        manifest = self._read_manifest()
+        artefacts = Artefacts(manifest, self._read_checked(self.graph_path, manifest.graph.sha256))
+        if manifest.engine and self.engine_path.exists():
+            with suppress(*() if need_engine_intact else (StaleError,)):
+                return Artefacts(
+                    manifest, artefacts.graph, self._read_checked(self.engine_path, manifest.engine.sha256)
+                )
+        return artefacts.without_engine()
+
+    def read_if_intact(self) -> Artefacts | None:
+        try:
+            return self.read(need_engine_intact=False)
+        except StaleError:
+            return None
+
+    @contextmanager
+    def writing(self, with_engine: bool = True, graph: bytes | None = None) -> Iterator[None]:
+        """One writer at a time; the system frees the lock if that writer dies. `graph` is the one to come, if known."""
+        prepare_folder(self.path)
+        self._refuse_others_files(with_engine, graph)
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        with explaining_write_errors(self.path):
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise StageError(f"Another run is writing to {self.path}. Wait for it, or use another --out.") from None
+        try:
+            for leftover in self.path.glob(f".*{PARTIAL_SUFFIX}"):
+                leftover.unlink(missing_ok=True)
+            yield
+        finally:
+            lock.release()
+
+    def publish(self, new: Artefacts, old: Artefacts | None) -> None:
+        """model.json goes last: until then, its hashes refuse any file that has already been replaced."""
+        contents = {}
+        had_engine = self.holds_our_engine()
+        if not self.graph_path.is_file() or self.graph_path.read_bytes() != new.graph:
+            contents[self.graph_path] = new.graph
+        if new.engine is not None and (old is None or old.manifest.engine != new.manifest.engine):
+            contents[self.engine_path] = new.engine
+        write_files(contents | {self.manifest_path: new.manifest.to_bytes()})
+        if new.engine is None and had_engine:
+            self.engine_path.unlink(missing_ok=True)
+        if contents:
+            self.runtime_cache_path.unlink(missing_ok=True)
+
+    def holds_our_engine(self) -> bool:
+        """Even a damaged one. An engine that model.json does not mention is somebody else's."""
+        if not (self.engine_path.exists() and self.manifest_path.is_file()):
+            return False
+        return b'"engine": null' not in self.manifest_path.read_bytes()
+
+    def _refuse_others_files(self, with_engine: bool, graph: bytes | None) -> None:
+        fix = "Choose another --out"
+        if not is_replaceable(self.manifest_path, _MANIFEST_SIGNATURE):
+            raise refusal(self.manifest_path, fix)
+        if with_engine and self.engine_path.exists() and not self.holds_our_engine():
+            raise refusal(self.engine_path, fix)
+        if not is_replaceable(self.graph_path, _GRAPH_SIGNATURE) and read_bytes(self.graph_path, "file") != graph:
+            raise refusal(self.graph_path, fix)
+
+    def _read_manifest(self) -> Manifest:
+        if not self.manifest_path.is_file():
+            raise StaleError(f"{self.path} has no model.json. Run `frcnn2trt export` or `convert` into it first.")
+        try:
+            data = json.loads(read_bytes(self.manifest_path, "manifest"))
+            if data["format_version"] > FORMAT_VERSION:
+                raise InputError(f"{self.path} was written by a newer frcnn2trt. Upgrade, or use another folder.")
+            return migrated(data)
+        except (ValueError, KeyError, TypeError) as error:
+            raise StaleError(f"{self.manifest_path} is damaged. Run `frcnn2trt convert` again.") from error
+
+    def _read_checked(self, path: Path, expected: str) -> bytes:
+        data = read_bytes(path, "file") if path.is_file() else None
+        if data is None or sha256(data) != expected:
+            state = "is missing" if data is None else "is not the file that model.json describes"
+            raise StaleError(f"{path} {state}. Run `frcnn2trt convert` again.")
+        return data

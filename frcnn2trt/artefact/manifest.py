@@ -1,0 +1,69 @@
+"""model.json: what a folder holds and what it was made from. Every released format is read."""
+
+import json
+from pathlib import PureWindowsPath
+from typing import Any
+
+from pydantic import BaseModel
+
+from frcnn2trt.spec.contract import TensorSpec
+
+FORMAT_VERSION = 2
+_FORMAT_1_SOURCES = {"the weights": "weights", "the model's code": "code", "the model's settings": "settings"}
+_PATH_KEYS = (("model", "weights"), ("model", "factory"), ("calibration", "images"), ("engine", "timing_cache"))
+
+
+class GraphRecord(BaseModel):
+    sha256: str
+    sources: dict[str, Any]  # what it was made from; empty if it came as a file
+
+
+class EngineRecord(BaseModel):
+    sha256: str
+    backend: str
+    version: str
+    loads_on: str
+    settings: dict[str, Any]
+
+
+class TensorRecord(BaseModel):
+    name: str
+    dtype: str
+    shape: list[int | str]
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    config: dict[str, Any] | None = None
+    classes: list[str]
+    inputs: list[TensorRecord]
+    outputs: list[TensorRecord]
+    versions: dict[str, str]
+    weights_sha256: str | None = None
+    graph: GraphRecord
+    engine: EngineRecord | None = None
+
+    def to_bytes(self) -> bytes:
+        return (json.dumps(self.model_dump(mode="json"), indent=2) + "\n").encode()
+
+
+def migrated(data: dict[str, Any]) -> Manifest:
+    manifest = Manifest.model_validate(data)
+    if manifest.format_version == 1:
+        sources = manifest.graph.sources
+        manifest.graph.sources = {_FORMAT_1_SOURCES.get(key, key): value for key, value in sources.items()}
+        manifest.config = manifest.config and without_folders(manifest.config)
+        manifest.format_version = 2
+    return manifest
+
+
+def without_folders(config: dict[str, Any]) -> dict[str, Any]:
+    """An output folder travels, so it keeps files' names and not where they lay."""
+    for section, key in _PATH_KEYS:
+        if path := config[section][key]:
+            config = config | {section: config[section] | {key: PureWindowsPath(path).name}}  # reads either slash
+    return config
+
+
+def tensor_records(specs: list[TensorSpec]) -> list[TensorRecord]:
+    return [TensorRecord(name=spec.name, dtype=spec.dtype, shape=list(spec.shape)) for spec in specs]

@@ -1,0 +1,1 @@
+"""Errors, files, progress and templates: what every layer uses."""

@@ -1,0 +1,44 @@
+"""The exceptions. Each message says what came, what was expected, and the fix."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class Frcnn2TrtError(Exception):
+    """The base of every error that frcnn2trt raises on purpose."""
+
+    exit_status = 1
+
+
+class StageError(Frcnn2TrtError):
+    """A stage or a check failed."""
+
+
+class InputError(Frcnn2TrtError):
+    """Bad usage, config or input file."""
+
+    exit_status = 2
+
+
+class UnsupportedModelError(InputError):
+    """The model does something that the static graph would not reproduce."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them."""
+    valid = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), valid, n=1)
+    return f"Did you mean {valid[nearest[0]]}?" if nearest else f"Choose from: {', '.join(valid.values())}."
+
+
+def first_few(items: Sequence[object], count: int = 5, separator: str = ", ") -> str:
+    rest = f" and {len(items) - count} more" if len(items) > count else ""
+    return separator.join(map(str, items[:count])) + rest
+
+
+def describe(error: BaseException) -> str:
+    """The root cause of a library's exception, in one line."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__

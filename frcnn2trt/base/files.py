@@ -1,0 +1,82 @@
+"""Reading, hashing and atomic writing, with errors that name the file."""
+
+import errno
+import hashlib
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from frcnn2trt.base.errors import InputError, StageError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def sha256(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def read_bytes(path: Path, what: str) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from error
+
+
+@contextmanager
+def explaining_write_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise StageError(f"Cannot write {path}: {error.strerror}. Free some space and run again.") from error
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose a place that you can write to.") from error
+
+
+def prepare_folder(folder: Path) -> None:
+    """Make the folder and prove it writable, before the work that would be lost."""
+    with explaining_write_errors(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+
+
+def prepare_file(path: Path) -> None:
+    prepare_folder(path.parent)
+    if path.is_dir():
+        raise InputError(f"Cannot write {path}: it is a folder. Give a file's name.")
+
+
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` only once the block has ended well."""
+    partial = path.with_name(f".{os.urandom(6).hex()}{PARTIAL_SUFFIX}")
+    with explaining_write_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("xb") as file:
+                yield file
+                _sync(file)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_files(contents: Mapping[Path, bytes]) -> None:
+    """Replace no file until all are on disk; then replace them in the order given."""
+    with ExitStack() as stack:
+        for path, data in reversed(list(contents.items())):
+            file = stack.enter_context(atomic_file(path))
+            file.write(data)
+            _sync(file)
+
+
+def write_text(path: Path, text: str) -> None:
+    # File names that are not valid UTF-8 reach us as lone surrogates.
+    write_files({path: text.encode("utf-8", "backslashreplace")})
+
+
+def _sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())

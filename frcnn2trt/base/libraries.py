@@ -1,0 +1,31 @@
+"""Which libraries are installed. Nothing here imports one, so a broken or heavy library costs nothing."""
+
+import re
+from importlib import metadata, util
+
+from frcnn2trt.base.errors import StageError
+from frcnn2trt.base.version import __version__
+
+NOT_INSTALLED = "not installed"
+_EXPORT_LIBRARIES = ("torch", "torchvision", "onnxscript", "onnxsim")
+_LISTED = ("torch", "torchvision", "onnx", "onnxscript", "onnxsim", "onnxruntime")
+
+
+def installed_versions() -> dict[str, str]:
+    """Every distribution, under its normalised name."""
+    found = reversed(list(metadata.distributions()))  # the first on the path wins
+    return {re.sub(r"[_.]", "-", each.name or "").lower(): each.version for each in found}
+
+
+def library_versions() -> dict[str, str]:
+    installed = installed_versions()
+    listed = {name: installed.get(name) or installed.get(f"{name}-gpu", NOT_INSTALLED) for name in _LISTED}
+    return {"frcnn2trt": __version__, **listed}
+
+
+def require_full_package(task: str) -> None:
+    if missing := [name for name in _EXPORT_LIBRARIES if util.find_spec(name) is None]:
+        raise StageError(
+            f"{task} needs the full frcnn2trt package, and this install lacks {', '.join(missing)}. Run it on the "
+            "machine that you export on, or install the full package: `pip install .` in a checkout."
+        )

@@ -1,0 +1,36 @@
+"""How the library tells a front end what it is doing."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Stage:
+    """One running stage. Its `result` is shown when it ends."""
+
+    result = ""
+
+    def update(self, detail: str, done: int = 0, total: int | None = None) -> None:
+        """Report the current step."""
+
+
+class Progress:
+    """The Python API's front end: it shows no progress, and notices become warnings."""
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[Stage]:
+        yield Stage()
+
+    def skip(self, name: str, unchanged: str) -> None:
+        with self.stage(name) as stage:
+            stage.result = f"skipped: {unchanged} are unchanged"
+
+    def notice(self, text: str) -> None:
+        warnings.warn(text, stacklevel=2)
+
+
+QUIET = Progress()
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 100_000 else f"{size / 1e3:.1f} kB"

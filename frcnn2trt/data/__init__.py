@@ -1,0 +1,1 @@
+"""Users' pictures and labels, and drawing on them."""

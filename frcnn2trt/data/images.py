@@ -1,0 +1,80 @@
+"""Finding users' images, and the built-in ones."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from frcnn2trt.base.errors import InputError, first_few
+from frcnn2trt.data.decoding import read_image
+from frcnn2trt.data.samples import draw_shapes
+from frcnn2trt.spec.contract import Pixels
+
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".tif", ".tiff"),
+    *(".webp", ".gif", ".ppm", ".pgm", ".avif", ".npy"),
+)
+BUILT_IN_COUNT = 5
+
+
+class Picture(NamedTuple):
+    name: str
+    frame: np.ndarray  # [H,W,C]
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    root: Path
+    paths: list[Path]
+    skipped: list[str]
+
+    @property
+    def names(self) -> list[str]:
+        return [path.relative_to(self.root).as_posix() for path in self.paths]
+
+    @property
+    def notes(self) -> list[str]:
+        return [f"Skipped what is not an image file: {first_few(self.skipped, 3)}."] if self.skipped else []
+
+    def read(self, pixels: Pixels) -> Iterator[Picture]:
+        return (Picture(name, read_image(self.root / name, pixels)) for name in self.names)
+
+    def spread(self, count: int) -> "ImageFiles":
+        """At most `count`, from all over the list, since neighbours are often alike."""
+        chosen = np.unique(np.linspace(0, len(self.paths) - 1, count).round().astype(int))
+        return ImageFiles(self.root, [self.paths[index] for index in chosen], self.skipped)
+
+
+def find_images(path: Path, recursive: bool = False, leave_out: Path | None = None) -> ImageFiles:
+    """One file, or a folder's images by name. Hidden entries and the folder `leave_out` are passed over."""
+    if path.is_file():
+        return ImageFiles(path.parent, [path], [])
+    try:
+        entries = list(_entries(path, recursive, leave_out and leave_out.resolve()))
+    except OSError as error:
+        raise InputError(f"Cannot read images from {path}: {error.strerror}. Give an image or a folder.") from error
+    paths = [entry for entry in entries if entry.suffix.lower() in SUFFIXES and not entry.is_dir()]
+    if not paths:
+        inside = "" if recursive else " Folders inside it are searched only by `predict --recursive`."
+        raise InputError(f"{path} has no images ({' '.join(SUFFIXES)}).{inside}")
+    chosen = set(paths)
+    return ImageFiles(path, paths, [entry.name for entry in entries if entry not in chosen])
+
+
+def built_in_pictures(size: tuple[int, int] | None, channels: int, count: int = BUILT_IN_COUNT) -> Iterator[Picture]:
+    """Generated shapes. With no size given they alternate between landscape and portrait."""
+    for seed in range(count):
+        picture = draw_shapes(seed, *(size or ((480, 640), (600, 400))[seed % 2])).picture
+        bands = np.dstack([np.asarray(picture), np.asarray(picture.convert("L"))])
+        frame = bands[..., 3:] if channels == 1 else bands[..., np.arange(channels) % 4]
+        yield Picture(f"built-in {seed + 1}", np.ascontiguousarray(frame))
+
+
+def _entries(folder: Path, recursive: bool, leave_out: Path | None) -> Iterator[Path]:
+    for entry in sorted(entry for entry in folder.iterdir() if not entry.name.startswith(".")):
+        if not (recursive and entry.is_dir() and not entry.is_symlink()):  # a link could lead in a circle
+            yield entry
+        elif entry.resolve() != leave_out:
+            yield from _entries(entry, recursive, leave_out)

@@ -1,0 +1,144 @@
+"""The little of CUDA that running an engine takes, on the driver API of NVIDIA's cuda-bindings."""
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from frcnn2trt.base.errors import StageError, describe
+
+
+class CudaError(StageError):
+    """A call to the driver failed."""
+
+
+class NoGpuError(StageError):
+    """The message is the reason, worded to follow "because"."""
+
+
+class Gpu(NamedTuple):
+    ordinal: int
+    name: str
+    capability: tuple[int, int]
+    driver_cuda: tuple[int, int]  # the newest CUDA that its driver runs
+
+    def __str__(self) -> str:
+        return f"{self.name} (SM {self.capability[0]}.{self.capability[1]})"
+
+
+class DeviceArray(NamedTuple):
+    """Contiguous data that is already on a GPU, and whose work has finished."""
+
+    address: int
+    shape: tuple[int, ...]
+    owner: Any  # keeps the memory alive
+
+
+@functools.cache
+def driver() -> Any:
+    return importlib.import_module("cuda.bindings.driver")
+
+
+def call(name: str, *arguments: Any) -> Any:
+    status, *results = getattr(driver(), name)(*arguments)
+    if int(status):
+        raise CudaError(f"CUDA's {name} failed with {status.name}.")
+    return results[0] if results else None
+
+
+def current_gpu() -> Gpu:
+    """The GPU that this thread already uses, as after torch.cuda.set_device, or else the first."""
+    try:
+        call("cuInit", 0)
+    except ImportError as error:
+        raise NoGpuError(f"cuda-bindings cannot be imported ({describe(error)})") from error
+    except CudaError as error:
+        raise NoGpuError(f"the NVIDIA driver finds no GPU that it can use ({str(error).rstrip('.')})") from error
+    except (RuntimeError, OSError) as error:  # the driver's library is not on this machine
+        raise NoGpuError("there is no GPU here: no NVIDIA driver is installed") from error
+    ordinal = int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
+    device, attributes = call("cuDeviceGet", ordinal), driver().CUdevice_attribute
+    major = call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
+    minor = call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
+    name, version = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode(), call("cuDriverGetVersion")
+    return Gpu(ordinal, name, (major, minor), (version // 1000, version % 1000 // 10))
+
+
+def find_gpu() -> Gpu | None:
+    try:
+        return current_gpu()
+    except NoGpuError:
+        return None
+
+
+class Device:
+    """A GPU's primary context, which TensorRT and torch share, and a stream of our own.
+
+    Use it inside `active()`. `close()` frees all that it made, the newest first.
+    """
+
+    def __init__(self, ordinal: int) -> None:
+        device = call("cuDeviceGet", ordinal)
+        self._context = call("cuDevicePrimaryCtxRetain", device)
+        self._release_context = functools.partial(call, "cuDevicePrimaryCtxRelease", device)
+        self._made = ExitStack()
+        with self.active():
+            self._stream = call("cuStreamCreate", int(driver().CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._made.callback(call, "cuStreamDestroy", self._stream)
+        self.stream = int(self._stream)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """A context is current per thread, and the caller's own is put back."""
+        call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            call("cuCtxPopCurrent")
+
+    def allocate(self, size: int) -> int:
+        address = call("cuMemAlloc", max(size, 1))
+        self._made.callback(call, "cuMemFree", address)
+        return int(address)
+
+    def allocate_pinned(self, count: int, dtype: np.dtype) -> np.ndarray:
+        size = max(count, 1) * dtype.itemsize
+        address = call("cuMemHostAlloc", size, 0)
+        self._made.callback(call, "cuMemFreeHost", address)
+        return np.ctypeslib.as_array((ctypes.c_byte * size).from_address(int(address))).view(dtype)
+
+    def upload(self, address: int, pinned: np.ndarray) -> None:
+        call("cuMemcpyHtoDAsync", address, pinned.ctypes.data, pinned.nbytes, self._stream)
+
+    def download(self, pinned: np.ndarray, address: int) -> None:
+        call("cuMemcpyDtoHAsync", pinned.ctypes.data, address, pinned.nbytes, self._stream)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        call("cuMemcpyAsync", target, source, size, self._stream)  # also from another GPU
+
+    def synchronise(self) -> None:
+        call("cuStreamSynchronize", self._stream)
+
+    def capture(self, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """A function that replays what `enqueue` puts on the stream. A failure leaves the stream usable."""
+        # In the global mode, any other thread's CUDA call would break the capture.
+        call("cuStreamBeginCapture", self._stream, driver().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        try:
+            enqueue()
+        finally:
+            graph = call("cuStreamEndCapture", self._stream)
+            self._made.callback(call, "cuGraphDestroy", graph)
+        executable = call("cuGraphInstantiate", graph, 0)
+        self._made.callback(call, "cuGraphExecDestroy", executable)
+        return functools.partial(call, "cuGraphLaunch", executable, self._stream)
+
+    def close(self) -> None:
+        try:
+            with self.active():
+                self._made.close()
+        finally:
+            self._release_context()

@@ -1,0 +1,66 @@
+"""What this machine has: hardware, and the backends that can be used on it."""
+
+import os
+import platform
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from frcnn2trt.base.errors import StageError
+from frcnn2trt.base.libraries import library_versions
+from frcnn2trt.engine import cuda
+from frcnn2trt.engine.backend import MODULES, open_backend
+from frcnn2trt.engine.installs import bindings_mismatch, mismatch, torch_mismatch
+from frcnn2trt.engine.targets import rtx_misses
+from frcnn2trt.spec.config import BACKEND_TITLES
+
+
+class BackendState(NamedTuple):
+    name: str
+    title: str
+    usable: bool  # it builds, and if there is a GPU, some engine of it runs there
+    detail: str  # its version, or what to do
+
+
+@dataclass(frozen=True)
+class Checkup:
+    versions: dict[str, str]
+    hardware: dict[str, str]
+    backends: list[BackendState]
+    advice: list[str]
+
+
+def check_up() -> Checkup:
+    try:
+        gpu = cuda.current_gpu()
+        advice = [problem for problem in (bindings_mismatch(gpu), torch_mismatch(gpu)) if problem]
+    except cuda.NoGpuError as why:
+        advice = [f"No engine can be run, because {why}."]
+    return Checkup(library_versions(), hardware(), [_state(name) for name in MODULES], advice)
+
+
+def hardware() -> dict[str, str]:
+    listing = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.+)", listing.read_text()) if listing.is_file() else None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    gpu = cuda.find_gpu()
+    return {
+        "cpu": f"{named[1] if named else platform.processor() or platform.machine()}, {cores} cores",
+        "gpu": "{}, with a driver for CUDA {}.{}".format(gpu, *gpu.driver_cuda) if gpu else "none",
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+    }
+
+
+def _state(name: str) -> BackendState:
+    gpu = cuda.find_gpu()
+    try:
+        backend = open_backend(name)
+        problem = mismatch(name) or (gpu and backend.is_rtx and rtx_misses(gpu, ["current"]))
+        if not problem:
+            backend.start("Builder")
+            if gpu:
+                backend.start("Runtime")
+    except StageError as error:
+        problem = str(error)
+    return BackendState(name, BACKEND_TITLES[name], not problem, problem or backend.version)

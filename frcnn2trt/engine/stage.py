@@ -1,0 +1,84 @@
+"""The engine's stage of a conversion, and that stage alone for a graph that was exported elsewhere."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from frcnn2trt.artefact.folder import Artefacts, Folder, artefacts_of
+from frcnn2trt.artefact.manifest import EngineRecord, Manifest
+from frcnn2trt.artefact.onnx_file import read_contract, read_onnx
+from frcnn2trt.base.files import sha256
+from frcnn2trt.base.progress import Progress
+from frcnn2trt.base.validation import validate
+from frcnn2trt.engine import cuda
+from frcnn2trt.engine.backend import Backend, choose_backend
+from frcnn2trt.engine.build import build_engine
+from frcnn2trt.engine.installs import mismatch
+from frcnn2trt.engine.profile import profile_for
+from frcnn2trt.engine.targets import loads_on, refuse_unbuildable, rtx_misses
+from frcnn2trt.rules.checks import plugin_operators
+from frcnn2trt.spec.config import Batch, EngineConfig, Section
+from frcnn2trt.spec.config_file import with_values
+
+
+class _FileInput(Section):
+    batch: Batch | None = None
+
+
+class _FileSettings(Section):
+    engine: EngineConfig = EngineConfig()
+    input: _FileInput = _FileInput()
+
+
+def engine_stage(
+    artefacts: Artefacts, settings: EngineConfig, backend: Backend, progress: Progress, batch: Batch | None = None
+) -> Artefacts:
+    model = onnx.load_model_from_string(artefacts.graph)
+    profile = profile_for(model, settings.size, batch)
+    record = EngineRecord(
+        sha256="",
+        backend=backend.name,
+        version=backend.version,
+        loads_on=loads_on(backend, settings.targets),
+        settings=settings.model_dump(mode="json", exclude={"backend", "timing_cache", "time_limit_s"})
+        | {"profile": {name: [list(shape) for shape in shapes] for name, shapes in profile.items()}},
+    )
+    gpu = cuda.find_gpu()
+    if gpu and backend.is_rtx and (problem := rtx_misses(gpu, settings.targets) or mismatch(backend.name)):
+        progress.notice(f"The engine will not load here: {problem}")
+    if (old := artefacts.manifest.engine) and old.model_copy(update={"sha256": ""}) == record:
+        progress.skip("Build engine", "the graph, settings and backend")
+        return artefacts
+    engine = build_engine(model, profile, settings, backend, progress).engine
+    record.sha256 = sha256(engine)
+    return Artefacts(artefacts.manifest.model_copy(update={"engine": record}), artefacts.graph, engine)
+
+
+def build_exported(
+    source: Path, folder: Folder, values: Mapping[str, Any], force: bool, progress: Progress
+) -> Manifest:
+    """`source` is an ONNX file, or an output folder, whose config then gives the engine's settings."""
+    if source.is_dir():
+        given = Folder(source).read(need_engine_intact=False)
+        model, stored = onnx.load_model_from_string(given.graph), _portable_settings(given.manifest)
+    else:
+        model, stored = read_onnx(source), {}
+        given = artefacts_of(model)
+    chosen = validate(_FileSettings, with_values({"engine": stored}, values), f"Settings for {source}")
+    backend, contract = choose_backend(chosen.engine.backend), read_contract(model)
+    plugins = plugin_operators(model) if contract else []
+    refuse_unbuildable(backend, chosen.engine, contract.precision if contract else None, plugins)
+    with folder.writing(graph=given.graph):
+        old = folder.read_if_intact()
+        new = old if old and old.graph == given.graph else given
+        new = engine_stage(new.without_engine() if force else new, chosen.engine, backend, progress, chosen.input.batch)
+        folder.publish(new, old)
+    return new.manifest
+
+
+def _portable_settings(manifest: Manifest) -> dict[str, Any]:
+    """All but the timing cache, which belongs to one machine, and keys of a newer frcnn2trt."""
+    stored = (manifest.config or {}).get("engine", {})
+    return {key: value for key, value in stored.items() if key in EngineConfig.model_fields and key != "timing_cache"}

@@ -1,0 +1,140 @@
+"""Timing a converted model at each batch size, alone or beside others. It needs no torch."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+
+from frcnn2trt.artefact.source import Source
+from frcnn2trt.base.batching import full_batches
+from frcnn2trt.base.errors import InputError, StageError, describe
+from frcnn2trt.base.libraries import library_versions
+from frcnn2trt.base.progress import Progress
+from frcnn2trt.data.images import built_in_pictures, find_images
+from frcnn2trt.engine.machine import hardware
+from frcnn2trt.engine.plan import Plan, plan_of
+from frcnn2trt.experiment.host_cost import HostCost, measure_host_cost
+from frcnn2trt.experiment.onnx_profile import StageCost, profile_stages
+from frcnn2trt.experiment.timing import Timing, time_in_turn
+from frcnn2trt.runtime.detector import Detector
+from frcnn2trt.runtime.feed import make_feed, size_of
+from frcnn2trt.runtime.loading import NoEngineError, open_engine
+from frcnn2trt.runtime.onnx_runner import OnnxRunner
+from frcnn2trt.runtime.runner import Runner
+from frcnn2trt.spec.contract import BatchRange, Contract
+
+OUR_ONNX, ENGINE = "frcnn2trt ONNX", "engine"
+_MOST_IMAGES = 16
+
+Frames = list[np.ndarray]
+Run = Callable[[Frames], Any]
+
+
+class Request(NamedTuple):
+    images: str | Path | None
+    batches: Sequence[int]
+    runs: int
+    profile: bool
+
+    def sizes(self, limits: BatchRange) -> list[int]:
+        sizes = sorted(set(self.batches or (limits.min, limits.opt, limits.max)))
+        if sizes[0] < limits.min or sizes[-1] > limits.max:
+            raise InputError(f"--batch must be within the graph's input.batch, {limits}. Export with a wider one.")
+        return sizes
+
+
+@dataclass
+class Contenders:
+    runs: dict[str, Run] = field(default_factory=dict)
+    not_run: dict[str, str] = field(default_factory=dict)  # with the reason
+
+
+class Rivals:
+    """What else is timed on the same batches. For a converted model alone, nothing."""
+
+    def on_cpu(self, batches: list[Frames]) -> Contenders:
+        return Contenders()
+
+    def on_gpu(self, batches: list[Frames]) -> Contenders:
+        return Contenders()
+
+
+@dataclass
+class Benchmark:
+    hardware: dict[str, str]
+    versions: dict[str, str]
+    precision: str
+    frame: tuple[int, int]
+    repeats: int
+    host: HostCost
+    timings: list[Timing] = field(default_factory=list)
+    not_run: dict[str, str] = field(default_factory=dict)
+    profile: list[StageCost] = field(default_factory=list)  # on ONNX Runtime, at the smallest batch
+    plan: Plan | None = None
+
+    def to_json(self) -> str:
+        return json.dumps(dataclasses.asdict(self), indent=2) + "\n"
+
+
+def run_benchmark(source: Source, request: Request, progress: Progress, rivals: Rivals | None = None) -> Benchmark:
+    contract, rivals = source.contract, rivals or Rivals()
+    sizes, frames = request.sizes(contract.input.batch), benchmark_frames(request.images, contract)
+    host = measure_host_cost(frames[0], contract, request.runs)
+    result = Benchmark(hardware(), library_versions(), contract.precision, size_of(frames[0]), request.runs, host)
+    for size in sizes:
+        inputs = full_batches(frames, size)
+        with progress.stage(f"Batch {size}") as stage:
+            # In two groups: beside the CPU's long runs, a GPU would drop to its idle clock.
+            for name, others in ((OUR_ONNX, rivals.on_cpu), (ENGINE, rivals.on_gpu)):
+                stage.update("preparing")
+                with ExitStack() as stack:
+                    group = others(inputs)
+                    try:
+                        runner = (
+                            open_engine(source, specialise_at_once=True) if name == ENGINE else OnnxRunner(source.model)
+                        )
+                        group.runs[name] = stack.enter_context(whole_batches(runner, contract)).detect
+                    except NoEngineError as error:
+                        group.not_run[name] = error.reason
+                    result.not_run |= group.not_run
+                    result.timings += time_in_turn(group.runs, inputs, size, request.runs, stage)
+                    del group  # before the next group's memory is taken
+            stage.result = f"{request.runs} runs of each, in turn"
+    if request.profile:
+        _profile(result, source, full_batches(frames, sizes[0]), progress)
+    return result
+
+
+def whole_batches(runner: Runner, contract: Contract) -> Detector:
+    detector = Detector(runner, contract, color=contract.input.color)
+    detector.batch_size = contract.input.batch.max
+    return detector
+
+
+def benchmark_frames(images: str | Path | None, contract: Contract) -> Frames:
+    """All of the first one's size, because torchvision's export and a CUDA graph each take one shape."""
+    if images is None:
+        pictures = built_in_pictures(contract.input.size, contract.channels)
+    else:
+        pictures = find_images(Path(images)).read(contract.pixels)
+    frames = [each.frame for each in islice(pictures, _MOST_IMAGES)]
+    size = contract.input.size or size_of(frames[0])
+    return [np.atleast_3d(cv2.resize(frame, size[::-1])) for frame in frames]
+
+
+def _profile(result: Benchmark, source: Source, batches: list[Frames], progress: Progress) -> None:
+    feeds = [make_feed(batch, source.contract) for batch in batches]
+    with progress.stage("Profile") as stage:
+        result.profile = profile_stages(source.model, feeds, result.repeats)
+        stage.result = f"{result.repeats} runs at batch {len(batches[0])}"
+    try:
+        result.plan = plan_of(source.model, progress)
+    except StageError as error:
+        result.not_run["the plan's work"] = describe(error)

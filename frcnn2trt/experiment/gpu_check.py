@@ -1,0 +1,121 @@
+"""Building, running, verifying and timing every kind of engine, for one report."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from frcnn2trt.artefact.folder import Folder
+from frcnn2trt.artefact.source import Source
+from frcnn2trt.base.batching import full_batches
+from frcnn2trt.base.errors import Frcnn2TrtError, InputError, StageError, describe
+from frcnn2trt.base.files import write_text
+from frcnn2trt.base.ownership import clear_for_writing
+from frcnn2trt.base.progress import Progress
+from frcnn2trt.base.templates import render
+from frcnn2trt.engine import cuda
+from frcnn2trt.engine.machine import check_up
+from frcnn2trt.engine.targets import rtx_misses
+from frcnn2trt.experiment import contenders
+from frcnn2trt.experiment.benchmark import ENGINE, benchmark_frames, whole_batches
+from frcnn2trt.experiment.ties import tie_problems
+from frcnn2trt.experiment.timing import Timing, time_in_turn
+from frcnn2trt.exporter import pipeline
+from frcnn2trt.runtime.loading import open_engine
+from frcnn2trt.runtime.onnx_runner import OnnxRunner
+from frcnn2trt.spec.config import Config
+from frcnn2trt.spec.config_file import load_config
+from frcnn2trt.verify.evidence import Evidence
+from frcnn2trt.verify.report import Report
+from frcnn2trt.verify.run import verify_prepared
+
+_REPEATS = 50
+_PLAIN_INPUT = ("input.dtype=float32", "input.layout=nchw", "input.color=rgb")
+_VARIANTS = {
+    "fp32": ["precision=fp32"],
+    "fp16": ["precision=fp16"],
+    "int8": ["precision=int8"],
+    "fp16-any-size": ["precision=fp16", "input.size=any", *_PLAIN_INPUT],
+    "fp16-camera": ["precision=fp16", "input.dtype=uint8", "input.layout=nhwc"],
+    "fp16-native-roi-align": ["precision=fp16", "graph.roi_align=native"],
+    "fp16-efficientnms": ["precision=fp16", "graph.nms=efficientnms", "graph.exact_output=false", "graph.candidates="],
+}
+
+
+@dataclass
+class Check:
+    backend: str
+    variant: str
+    outcome: str = "skipped"  # or passed, or FAILED
+    messages: list[str] = field(default_factory=list)
+    report: Report | None = None
+    timings: dict[str, Timing] = field(default_factory=dict)
+    activation_megabytes: float | None = None  # far larger where pooling is not fused
+
+
+def check_gpu(config: Path, overrides: Sequence[str], images: Path, out: Path, progress: Progress) -> list[Check]:
+    try:
+        cuda.current_gpu()
+    except cuda.NoGpuError as why:
+        raise StageError(f"gpu-check needs an NVIDIA GPU, and {why}. `frcnn2trt doctor` says more.") from why
+    clear_for_writing(out / "report.md", b"# frcnn2trt GPU check")
+    checks = run_checks(config, overrides, images, out, progress)
+    write_text(out / "report.md", render_checks(checks, config.name))
+    return checks
+
+
+def run_checks(
+    config_path: Path,
+    overrides: Sequence[str],
+    images: Path,
+    out: Path,
+    progress: Progress,
+    variants: Sequence[str] = tuple(_VARIANTS),
+) -> list[Check]:
+    """INT8 is calibrated on the config's own calibration images, or else on `images`."""
+    calibration = load_config(config_path, overrides).calibration.images or images.absolute()
+    checks = []
+    for backend in check_up().backends:
+        if not backend.usable:
+            checks.append(Check(backend.title, "all", messages=[backend.detail]))
+            continue
+        for variant in variants:
+            checks.append(check := Check(backend.title, variant))
+            settings = [f"engine.backend={backend.name}", f"calibration.images={json.dumps(str(calibration))}"]
+            progress.notice(f"Checking {variant} on {check.backend}.")
+            try:
+                config = load_config(config_path, [*overrides, *settings, *_VARIANTS[variant]])
+                _run(check, config, Folder(out / f"{backend.name}-{variant}"), images, progress)
+            except Exception as error:  # the report is the point, so one failure must not cost the rest
+                # Bad input means that this variant does not apply to this config, backend or GPU.
+                check.outcome = "skipped" if isinstance(error, InputError) and check.report is None else "FAILED"
+                check.messages.append(str(error) if isinstance(error, Frcnn2TrtError) else describe(error))
+    return checks
+
+
+def render_checks(checks: list[Check], config_name: str) -> str:
+    machine = check_up()
+    facts = machine.hardware | machine.versions | {each.title: each.detail for each in machine.backends}
+    columns = (ENGINE, contenders.CUDA_GRAPH, contenders.AUTOCAST, contenders.EAGER_CUDA)
+    values = {"checks": checks, "config": config_name, "facts": facts, "columns": columns, "repeats": _REPEATS}
+    return render("experiment/gpu_check.md.j2", **values)
+
+
+def _run(check: Check, config: Config, folder: Folder, images: Path, progress: Progress) -> None:
+    backend, gpu = pipeline.backend_for(config), cuda.find_gpu()
+    if gpu and backend.is_rtx and (problem := rtx_misses(gpu, config.engine.targets)):
+        raise InputError(f"The engine would not load here: {problem}")
+    prepared, artefacts = pipeline.produce(config, folder, backend, progress)
+    static, source = prepared.static, Source.of(folder, artefacts)
+    check.report = verify_prepared(prepared, source, Evidence.gather(images, require_engine=True), progress)
+    check.messages += check.report.failures
+    size, runner = config.input.batch.min, open_engine(source, specialise_at_once=True)
+    check.activation_megabytes = runner.activation_bytes / 1e6
+    inputs = full_batches(benchmark_frames(images, static.contract), size)
+    with progress.stage("Time") as stage, whole_batches(runner, static.contract) as engine:
+        graph = whole_batches(OnnxRunner(source.model), static.contract)
+        check.messages += tie_problems(engine, graph, inputs[0][0], static.wrapper.detections.settings)
+        runs = contenders.Torchvision(prepared.built.model, static).on_gpu(inputs).runs | {ENGINE: engine.detect}
+        check.timings = {timing.name: timing for timing in time_in_turn(runs, inputs, size, _REPEATS, stage)}
+        stage.result = f"{len(runs)} ways of running, {_REPEATS} runs of each"
+    check.outcome = "FAILED" if check.messages else "passed"

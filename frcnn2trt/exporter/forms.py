@@ -1,0 +1,104 @@
+"""The two forms of pooling and the two of suppression, each with all that follows from choosing it."""
+
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+import torch
+from torch import nn
+
+from frcnn2trt.artefact.plugin import PLUGIN_INPUTS, PLUGIN_MIN_SCORE, append_plugin
+from frcnn2trt.base.errors import InputError, UnsupportedModelError
+from frcnn2trt.rules import causes
+from frcnn2trt.spec.config import GraphConfig
+from frcnn2trt.spec.contract import Contract
+from frcnn2trt.static.detections import MatrixScorer, PluginScorer, Scorer, Scoring
+from frcnn2trt.static.pooling import GatherPooler, NativePooler
+from frcnn2trt.static.settings import DetectionSettings, PoolerSettings
+
+
+class Form:
+    plugin_setting: str | None = None  # set where only classic TensorRT builds it
+    excused_from: tuple[causes.Cause, ...] = ()
+
+    def rewrite_traced(self, graph: ir.Graph) -> None:
+        """Before the graph is simplified."""
+
+    def finish(self, model: onnx.ModelProto, contract: Contract, settings: DetectionSettings) -> None:
+        """After it is simplified and quantised."""
+
+
+class GatherPooling(Form):
+    def module(self, settings: PoolerSettings, scales: list[float], max_batch: int, dtype: torch.dtype) -> nn.Module:
+        if settings.sampling_ratio <= 0:
+            raise UnsupportedModelError(
+                f"The pooler's sampling_ratio is {settings.sampling_ratio}, so its sample count depends on each "
+                "box, and that has no static form. Use graph.roi_align: native (classic TensorRT only), or give the "
+                "model a sampling_ratio of 2 and check its accuracy."
+            )
+        return GatherPooler(settings, scales, max_batch, dtype)
+
+    def rewrite_traced(self, graph: ir.Graph) -> None:
+        """The exporter widens an FP16 sum, and TensorRT then stores the pooled features twice. Ours cannot overflow."""
+        for node in graph:
+            if node.op_type == "ReduceSum" and "pooling" in (node.name or ""):
+                cast, total = node.predecessors()[0], node.outputs[0]
+                terms = cast.inputs[0] if cast.op_type == "Cast" else None
+                if terms is not None and terms.dtype == ir.DataType.FLOAT16:
+                    node.replace_input_with(0, terms)
+                    total.dtype = terms.dtype
+
+
+class NativePooling(Form):
+    plugin_setting = "graph.roi_align: native"
+    excused_from = (causes.ROI_ALIGN,)
+
+    def module(self, settings: PoolerSettings, scales: list[float], max_batch: int, dtype: torch.dtype) -> nn.Module:
+        return NativePooler(settings, scales)
+
+
+class MatrixSuppression(Form):
+    def module(self, scoring: Scoring, graph: GraphConfig, dtype: torch.dtype) -> Scorer:
+        return MatrixScorer(scoring, graph.candidates, graph.nms_rounds, dtype)
+
+    def traced_outputs(self, contract: Contract) -> list[str]:
+        return [tensor.name for tensor in contract.outputs]
+
+
+class PluginSuppression(Form):
+    plugin_setting = "graph.nms: efficientnms"
+    excused_from = (causes.CUSTOM_OPERATOR,)
+
+    def module(self, scoring: Scoring, graph: GraphConfig, dtype: torch.dtype) -> Scorer:
+        if scoring.settings.score_thresh < PLUGIN_MIN_SCORE:
+            raise InputError(
+                f"With a box_score_thresh under {PLUGIN_MIN_SCORE}, EfficientNMS can count rejected rows as "
+                f"detections. Raise the threshold from {scoring.settings.score_thresh:g}, or use graph.nms: matrix."
+            )
+        return PluginScorer(scoring)
+
+    def traced_outputs(self, contract: Contract) -> list[str]:
+        if len(contract.kinds) > 1:
+            raise InputError(
+                f"EfficientNMS does not say which proposals it kept, so it cannot give {contract.kinds[1].name}. "
+                "Use graph.nms: matrix."
+            )
+        return list(PLUGIN_INPUTS)
+
+    def finish(self, model: onnx.ModelProto, contract: Contract, settings: DetectionSettings) -> None:
+        names = [tensor.name for tensor in contract.outputs]
+        append_plugin(model, names, settings.score_thresh, settings.nms_thresh, contract.detections)
+
+
+class Forms:
+    """Those that a config's `graph` section chooses."""
+
+    def __init__(self, graph: GraphConfig) -> None:
+        self.pooling: GatherPooling | NativePooling = _POOLING[graph.roi_align]()
+        self.suppression: MatrixSuppression | PluginSuppression = _SUPPRESSION[graph.nms]()
+        self.both: list[Form] = [self.pooling, self.suppression]
+        self.plugin_settings = [form.plugin_setting for form in self.both if form.plugin_setting]
+
+
+_POOLING: dict[str, Any] = {"gather": GatherPooling, "native": NativePooling}
+_SUPPRESSION: dict[str, Any] = {"matrix": MatrixSuppression, "efficientnms": PluginSuppression}

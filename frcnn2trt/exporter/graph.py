@@ -1,0 +1,59 @@
+"""The static model as a finished, checked ONNX graph."""
+
+import onnx
+
+from frcnn2trt.artefact.onnx_file import write_contract
+from frcnn2trt.base.errors import StageError, describe
+from frcnn2trt.base.progress import Progress, megabytes
+from frcnn2trt.data.images import find_images
+from frcnn2trt.exporter.assemble import StaticModel
+from frcnn2trt.exporter.forms import Forms
+from frcnn2trt.exporter.simplify import simplify
+from frcnn2trt.exporter.trace import trace
+from frcnn2trt.rules import causes
+from frcnn2trt.rules.checks import check_rules
+from frcnn2trt.spec.config import GraphConfig, Target
+
+
+def export_graph(static: StaticModel, target: Target, progress: Progress) -> onnx.ModelProto:
+    contract = static.contract
+    calibration = (
+        find_images(target.calibration.images) if target.precision == "int8" and target.calibration.images else None
+    )
+    with progress.stage("Export") as stage:
+        model = trace(static)
+        traced_nodes = len(model.graph.node)
+        stage.result = f"{traced_nodes:,} nodes, {contract.inputs[0]}"
+    with progress.stage("Simplify") as stage:
+        model = simplify(model)
+        stage.result = f"{traced_nodes:,} -> {len(model.graph.node):,} nodes"
+    handovers = set(static.wrapper.handover_names)
+    for output in [each for each in model.graph.output if each.name in handovers]:
+        model.graph.value_info.append(output)
+        model.graph.output.remove(output)
+    if calibration:
+        from frcnn2trt.exporter.quantize import quantize  # a second to import
+
+        for note in calibration.notes:
+            progress.notice(note)
+        with progress.stage("Quantise") as stage:
+            model = quantize(model, contract, calibration, stage)
+            stage.result = f"INT8, calibrated on {len(calibration.paths)} images"
+    for form in Forms(target.graph).both:
+        form.finish(model, contract, static.wrapper.detections.settings)
+    write_contract(model, contract)
+    with progress.stage("Check graph") as stage:
+        check_graph(model, target.graph)
+        stage.result = f"all rules hold, {megabytes(model.ByteSize())}"
+    return model
+
+
+def check_graph(model: onnx.ModelProto, graph: GraphConfig) -> None:
+    # Every profile of ours starts at 1, so a dynamic axis is never empty.
+    allowed = {causes.WILDCARD_BESIDE_DYNAMIC, *(cause for form in Forms(graph).both for cause in form.excused_from)}
+    if findings := [finding for finding in check_rules(model) if finding.cause not in allowed]:
+        raise StageError("The exported graph breaks these rules:\n" + "\n".join(each.explain() for each in findings))
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise StageError(f"ONNX's checker refuses the exported graph: {describe(error)}") from error

@@ -1,0 +1,85 @@
+"""Showing that a user's own code changes nothing at inference, by running it against the static form."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from frcnn2trt.base.errors import UnsupportedModelError, describe
+from frcnn2trt.data.images import built_in_pictures
+from frcnn2trt.exporter.assemble import assemble
+from frcnn2trt.exporter.eager import EagerRunner, to_tensor
+from frcnn2trt.model.support import LEFT_OUT, UserModel
+from frcnn2trt.runtime.detector import Detector
+from frcnn2trt.spec.config import GraphForm
+from frcnn2trt.spec.kinds.kind import Detections
+
+_SIZES = ((240, 320), (333, 250))
+_MOST_PROPOSALS = 100  # enough to tell, and quick
+_MOST_APART = 0.05  # rounding can tip a few of an untrained model's near-tied boxes
+
+
+def prove_harmless(user: UserModel) -> list[str]:
+    """A note that says what was accepted, if there was anything to accept."""
+    if not user.overrides:
+        return []
+    subject, trial = "; ".join(user.overrides), user.copy()
+    core, compared = trial.core, 0
+    # With no thresholds, any picture gives detections.
+    core.roi_heads.score_thresh = core.rpn.score_thresh = 0.0
+    core.rpn._post_nms_top_n["testing"] = min(core.rpn._post_nms_top_n["testing"], _MOST_PROPOSALS)
+    stock_scores = _watch_stock_scores(core)
+    static = assemble(core, GraphForm.model_validate({"input": {"size": "any"}}))
+    detector = Detector(EagerRunner(static), static.contract)
+    for size in _SIZES:
+        frame = next(built_in_pictures(size, static.contract.channels)).frame
+        for pooler in (each for each in core.roi_heads.children() if hasattr(each, "map_levels")):
+            pooler.scales = None
+        try:
+            with torch.no_grad():
+                (theirs,) = trial.whole([to_tensor(frame, static.contract)])
+            scores, arrays = theirs["scores"], {key: theirs[key].numpy() for key in ("boxes", "labels", "scores")}
+        except Exception as error:  # the user's code can raise anything
+            problem = f"it cannot be called like torchvision's model ({describe(error)})"
+            raise UnsupportedModelError(_refusal(user, subject, problem)) from error
+        # A filter that happens to pass every box of these pictures still makes a new tensor.
+        untouched = scores.data_ptr() in {each.data_ptr() for each in stock_scores}
+        if not len(scores) or not untouched or _share_apart(arrays, detector.detect([frame])[0]) > _MOST_APART:
+            problem = "that changes its detections" if len(scores) else "it detects nothing, so nothing can be compared"
+            raise UnsupportedModelError(_refusal(user, subject, problem))
+        compared += len(scores)
+    return [
+        f"Your own code is not in the graph: {subject}. It was run against the static form, and {compared} detections "
+        "agreed. `verify` runs it on your images too."
+    ]
+
+
+def _watch_stock_scores(core: Any) -> list[torch.Tensor]:
+    stock, seen = core.roi_heads.postprocess_detections, list[torch.Tensor]()
+
+    def watched(*arguments: Any, **options: Any) -> Any:
+        boxes, scores, labels = stock(*arguments, **options)
+        seen.extend(scores)
+        return boxes, scores, labels
+
+    core.roi_heads.postprocess_detections = watched
+    return seen
+
+
+def _share_apart(theirs: Detections, ours: Detections) -> float:
+    twins = (
+        (theirs["labels"][:, None] == ours["labels"])
+        & (np.abs(theirs["boxes"][:, None] - ours["boxes"]).max(axis=2) <= 0.01)
+        & (np.abs(theirs["scores"][:, None] - ours["scores"]) <= 1e-4)
+    )
+    return 1 - twins.any(axis=1).sum() / max(twins.shape)
+
+
+def _refusal(user: UserModel, subject: str, problem: str) -> str:
+    if not user.core_name:
+        return f"{subject}, and {problem}. {LEFT_OUT}"
+    return (
+        f"In this model {subject}, and {problem}. The engine would leave that code out. To convert the detector "
+        f"inside and run the rest yourself, pass `model.{user.core_name}`, or for a pickled wrapper set "
+        f"model.weights_key: {user.core_name} (for init, --weights-key)."
+    )

@@ -1,0 +1,1 @@
+"""What TensorRT refuses, and why."""

@@ -1,0 +1,102 @@
+"""A loaded engine: TensorRT's objects, made in one order and released in the other."""
+
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from frcnn2trt.base.errors import Frcnn2TrtError, StageError
+from frcnn2trt.base.files import write_files
+from frcnn2trt.engine import cuda
+from frcnn2trt.engine.backend import Backend
+
+
+class EngineSession:
+    """It holds the only references to them, because Python's collector would free them in any order."""
+
+    def __init__(self, backend: Backend, gpu: cuda.Gpu, cache_path: Path | None) -> None:
+        self.backend, self.device, self._cache_path = backend, cuda.Device(gpu.ordinal), cache_path
+        self.contexts: list[Any] = []
+        self.engine: Any = None
+        self._runtime: Any = None
+        self._config: Any = None
+        self._cache: Any = None
+        self._saved, self._scratch = b"", 0
+
+    @property
+    def activation_bytes(self) -> int:
+        name = "device_memory_size_v2" if hasattr(self.engine, "device_memory_size_v2") else "device_memory_size"
+        return int(getattr(self.engine, name))
+
+    @property
+    def shares_memory(self) -> bool:
+        """From TensorRT 10 on, contexts can share a profile and their activation memory."""
+        return not self.backend.is_rtx and self.backend.is_strongly_typed
+
+    def load(self, plan: bytes, specialise_at_once: bool) -> None:
+        self._runtime = self.backend.start("Runtime")
+        self.engine = self._runtime.deserialize_cuda_engine(plan)
+        if self.engine is None:
+            raise self.failure("load the engine")
+        if self.backend.is_rtx:
+            self._configure_rtx(specialise_at_once)
+        elif self.shares_memory:
+            self._scratch = self.device.allocate(self.activation_bytes)
+
+    def add_context(self) -> int:
+        """Returns its index in `contexts`."""
+        if self.shares_memory:
+            arguments = [self.backend.trt.ExecutionContextAllocationStrategy.USER_MANAGED]
+        else:
+            arguments = [self._config] if self.backend.is_rtx else []
+        context = self.engine.create_execution_context(*arguments)
+        del arguments  # a traceback must not keep the config alive
+        if context is None:
+            raise self.failure("make a context for the engine")
+        if self.shares_memory and hasattr(context, "set_device_memory"):
+            context.set_device_memory(self._scratch, self.activation_bytes)
+        elif self.shares_memory:  # TensorRT 10.0
+            context.device_memory = self._scratch
+        self.contexts.append(context)
+        return len(self.contexts) - 1
+
+    def failure(self, action: str) -> StageError:
+        said = " ".join(self.backend.logger.take().errors) or "it gave no reason"
+        return StageError(f"{self.backend} cannot {action}: {said}")
+
+    def close(self) -> None:
+        try:
+            with self.device.active():
+                with suppress(cuda.CudaError):  # after a fault on the GPU, there is still memory to give back
+                    self.device.synchronise()
+                ran = bool(self.contexts)
+                self.contexts.clear()
+                if ran:  # only now has TensorRT-RTX stopped compiling better kernels in the background
+                    self._save_cache()
+                self._config = None
+                self._cache = None  # it must outlive every context
+                self.engine = None
+                self._runtime = None
+        finally:
+            self.device.close()
+
+    def _configure_rtx(self, specialise_at_once: bool) -> None:
+        trt = self.backend.trt
+        self._config = self.engine.create_runtime_config()
+        self._config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+        if specialise_at_once:
+            strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
+            self._config.dynamic_shapes_kernel_specialization_strategy = strategy
+        self._cache = self._config.create_runtime_cache()
+        self._saved = self._cache_path.read_bytes() if self._cache_path and self._cache_path.is_file() else b""
+        if self._saved and not self._cache.deserialize(self._saved):
+            warnings.warn(f"{self._cache_path} does not fit this GPU or version. Compiling afresh.", stacklevel=2)
+        self._config.set_runtime_cache(self._cache)
+
+    def _save_cache(self) -> None:
+        if self._cache is None or self._cache_path is None or (data := bytes(self._cache.serialize())) == self._saved:
+            return
+        try:
+            write_files({self._cache_path: data})
+        except Frcnn2TrtError as error:  # a read-only model folder is no reason to fail
+            warnings.warn(f"Kernels will be compiled again at the next start. {error}", stacklevel=2)

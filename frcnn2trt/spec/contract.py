@@ -1,0 +1,130 @@
+"""A graph's inputs and outputs, declared once for the export, the engine's profile, the runners and servers.
+
+The contract shares no schema with the config, and a reader passes over keys that it does not know. A key that a reader
+must obey raises `version` in the files that use it, and in no others.
+"""
+
+from functools import cached_property
+from typing import Annotated, NamedTuple
+
+from pydantic import BaseModel, BeforeValidator
+
+from frcnn2trt.spec.kinds.boxes import Boxes
+from frcnn2trt.spec.kinds.kind import Kind
+from frcnn2trt.spec.sizes import Resize, Size, Sizes
+
+METADATA_KEY = "frcnn2trt"
+NEWEST_VERSION = 2
+
+Shape = tuple[int, ...]
+Profile = dict[str, tuple[Shape, Shape, Shape]]
+
+
+class TensorSpec(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]  # a name stands for a dynamic axis
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.dtype} [{','.join(map(str, self.shape))}]"
+
+
+class BatchRange(BaseModel, frozen=True):
+    min: int
+    opt: int
+    max: int
+
+    @property
+    def fixed(self) -> bool:
+        return self.min == self.max
+
+    def __str__(self) -> str:
+        return str(self.max) if self.fixed else f"{self.min} to {self.max}"
+
+
+class InputFormat(BaseModel, frozen=True):
+    size: Annotated[Size | None, BeforeValidator(lambda size: None if size == "any" else size)]
+    batch: BatchRange
+    dtype: str
+    layout: str
+    color: str
+    bit_depth: int | None = None
+
+
+class GraphOptions(BaseModel, frozen=True, extra="allow"):
+    """The config's `graph` section as it was exported. Running a graph needs only this much of it."""
+
+    exact_output: bool = False
+
+
+class Pixels(NamedTuple):
+    """How a picture's samples become the model's floats."""
+
+    channels: int
+    raw: bool = False  # the model takes integers as they are stored, not scaled to 0..1
+    bit_depth: int | None = None  # of the data in 16-bit files
+
+    @property
+    def byte_divisor(self) -> float:
+        return 1.0 if self.raw else 255.0
+
+
+class Contract(BaseModel, frozen=True):
+    """All that is needed to run a graph without its model. It travels in the ONNX file's metadata."""
+
+    version: int = 1  # of the oldest reader that runs this graph rightly
+    input: InputFormat
+    precision: str
+    graph: GraphOptions
+    channels: int
+    detections: int
+    resize: Resize
+    classes: list[str]
+    raw_pixels: bool = False
+
+    @property
+    def pixels(self) -> Pixels:
+        return Pixels(self.channels, self.raw_pixels, self.input.bit_depth)
+
+    def with_needed_version(self) -> "Contract":
+        needs_2 = self.raw_pixels or self.resize.keeps_size or self.input.bit_depth or len(self.kinds) > 1
+        return self.model_copy(update={"version": 2 if needs_2 else 1})
+
+    @cached_property
+    def kinds(self) -> list[Kind]:
+        return [Boxes()]
+
+    @property
+    def inputs(self) -> list[TensorSpec]:
+        size: tuple[int | str, ...] = self.input.size or ("height", "width")
+        shape = (self.channels, *size) if self.input.layout == "nchw" else (*size, self.channels)
+        images = TensorSpec("images", self.input.dtype, (self._batch_axis, *shape))
+        return [images] if self.input.size else [images, TensorSpec("image_sizes", "int32", (self._batch_axis, 2))]
+
+    @property
+    def outputs(self) -> list[TensorSpec]:
+        batch = self._batch_axis
+        outputs = [TensorSpec("num_dets", "int32", (batch, 1))]
+        for kind in self.kinds:
+            outputs += [TensorSpec(row.name, row.dtype, (batch, self.detections, *row.shape)) for row in kind.rows]
+        return [*outputs, TensorSpec("det_exact", "int32", (batch, 1))] if self.graph.exact_output else outputs
+
+    def profile(self, narrowed: Sizes | None = None) -> Profile:
+        """The min, opt and max shape of each input."""
+        sizes = narrowed or self.resize.padded_range()
+
+        def shape(tensor: TensorSpec, end: str) -> Shape:
+            height, width = self.resize.padded(getattr(sizes, end))
+            axes = {"batch": getattr(self.input.batch, end), "height": height, "width": width}
+            return tuple(axes[axis] if isinstance(axis, str) else axis for axis in tensor.shape)
+
+        return {each.name: (shape(each, "min"), shape(each, "opt"), shape(each, "max")) for each in self.inputs}
+
+    @property
+    def _batch_axis(self) -> int | str:
+        return self.input.batch.max if self.input.batch.fixed else "batch"
+
+
+def expects_raw_pixels(mean: list[float], std: list[float]) -> bool:
+    """No pictures in 0..1 have such statistics."""
+    return max(mean) > 2 or min(std) > 2

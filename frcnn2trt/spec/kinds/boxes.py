@@ -1,0 +1,51 @@
+"""Boxes, with their labels and scores. A box is x1, y1, x2, y2."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from frcnn2trt.spec.kinds.kind import Colour, Detections, Kind, Row
+
+
+class Boxes(Kind):
+    name = "boxes"
+
+    @property
+    def rows(self) -> list[Row]:
+        return [Row("det_boxes", "float32", (4,)), Row("det_scores", "float32", ()), Row("det_classes", "int32", ())]
+
+    def decode(self, tensors: Mapping[str, np.ndarray]) -> Detections:
+        labels = tensors["det_classes"].astype(np.int64)
+        return {"boxes": tensors["det_boxes"], "labels": labels, "scores": tensors["det_scores"]}
+
+    def rescale(self, found: Detections, ratio: np.ndarray) -> Detections:
+        return {"boxes": found["boxes"] * np.tile(ratio, 2)}
+
+    def errors(self, theirs: Detections, ours: Detections) -> np.ndarray:
+        """The largest of the four coordinates' errors, in pixels."""
+        return np.abs(theirs["boxes"] - ours["boxes"]).max(axis=-1)
+
+    def draw(self, picture: Image.Image, one: Detections, colour: Colour) -> None:
+        ImageDraw.Draw(picture).rectangle(one["boxes"].tolist(), outline=colour, width=max(2, min(picture.size) // 300))
+
+    def coco(self, one: Detections, size: tuple[int, int]) -> dict[str, Any]:
+        bbox = [round(value, 3) for value in corner_and_size(one["boxes"]).tolist()]
+        return {"bbox": bbox, "score": round(float(one["scores"]), 6)}
+
+
+def sides(boxes: np.ndarray) -> np.ndarray:
+    return boxes[..., 2:] - boxes[..., :2]
+
+
+def corner_and_size(boxes: np.ndarray) -> np.ndarray:
+    return np.concatenate([boxes[..., :2], sides(boxes)], axis=-1)
+
+
+def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Intersection over union: [N,4], [M,4] -> [N,M]. Two empty boxes give 0."""
+    low, high = np.maximum(first[:, None, :2], second[:, :2]), np.minimum(first[:, None, 2:], second[:, 2:])
+    shared = (high - low).clip(min=0).prod(axis=2)
+    union = sides(first).prod(axis=1)[:, None] + sides(second).prod(axis=1) - shared
+    return np.divide(shared, union, out=np.zeros_like(shared), where=union > 0)

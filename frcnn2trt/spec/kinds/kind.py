@@ -1,0 +1,52 @@
+"""What every kind of output provides. D is the graph's number of rows, and N the number in use."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+# One image's results under torchvision's keys, each with N rows, by descending score.
+Detections = dict[str, np.ndarray]
+Colour = tuple[int, ...]
+
+
+class Row(NamedTuple):
+    """An output tensor [B,D,*shape]."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Kind(ABC):
+    name: str
+
+    @property
+    @abstractmethod
+    def rows(self) -> list[Row]: ...
+
+    @abstractmethod
+    def decode(self, tensors: Mapping[str, np.ndarray]) -> Detections:
+        """From one image's N rows of each tensor."""
+
+    def rescale(self, found: Detections, ratio: np.ndarray) -> Detections:
+        """What changes when x and y are multiplied by `ratio`."""
+        return {}
+
+    @abstractmethod
+    def errors(self, theirs: Detections, ours: Detections) -> np.ndarray:
+        """How far apart the same rows of two results are: [N], or [N,parts]."""
+
+    def draw(self, picture: Image.Image, one: Detections, colour: Colour) -> None:
+        """`one` is a single detection, without the N axis."""
+        return
+
+    def coco(self, one: Detections, size: tuple[int, int]) -> dict[str, Any]:
+        """Its fields of a COCO result."""
+        return {}
+
+
+def select(found: Detections, rows: Any) -> Detections:
+    return {key: values[rows] for key, values in found.items()}

@@ -1,0 +1,18 @@
+"""Every node is named `stage/...`, so that profiles, INT8 and diagnoses can tell the stages apart."""
+
+STAGES = ("preprocess", "backbone", "proposals", "pooling", "box_head", "detections")
+
+# What each stage hands to the next keeps its name in the file, which is how `verify` finds a stage that departs.
+BATCH = "preprocess/batch"
+PROPOSALS, LIVE = "proposals/boxes", "proposals/live"
+POOLED = "pooling/pooled"
+LOGITS, DELTAS = "box_head/logits", "box_head/deltas"
+
+
+def level_name(level: int) -> str:
+    return f"backbone/level_{level}"
+
+
+def stage_of(name: str) -> str | None:
+    prefix = name.partition("/")[0]
+    return prefix if prefix in STAGES else None

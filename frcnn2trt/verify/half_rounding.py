@@ -1,0 +1,55 @@
+"""An FP16 graph that really rounds. ONNX Runtime's CPU provider computes chains of FP16 layers in FP32."""
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from frcnn2trt.rules.analysis import attribute, without_weights
+from frcnn2trt.spec.stages import stage_of
+
+# These only move or choose values, so they have nothing to round.
+_EXACT_OPS = {
+    *("Concat", "Constant", "ConstantOfShape", "Expand", "Flatten", "Gather", "GatherElements", "Identity"),
+    *("MaxPool", "Pad", "Relu", "Reshape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze", "Where"),
+}
+
+
+def with_half_rounding(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The same graph in FP32, with each FP16 layer's result rounded to half and back."""
+    inferred = onnx.shape_inference.infer_shapes(without_weights(model)).graph
+    halves = {each.name for each in inferred.value_info if each.type.tensor_type.elem_type == TensorProto.FLOAT16}
+    nodes = []
+    for original in model.graph.node:
+        nodes.append(node := _widened_node(original))
+        if _rounds(node):
+            for index, name in enumerate(node.output):
+                if name in halves:
+                    node.output[index] = f"{name}/exact"
+                    nodes.append(helper.make_node("Cast", [f"{name}/exact"], [f"{name}/half"], to=TensorProto.FLOAT16))
+                    nodes.append(helper.make_node("Cast", [f"{name}/half"], [name], to=TensorProto.FLOAT))
+    graph = model.graph
+    widened = helper.make_graph(nodes, graph.name, graph.input, graph.output, list(map(_widened, graph.initializer)))
+    return onnx.ModelProto(graph=widened, opset_import=model.opset_import, ir_version=model.ir_version)
+
+
+def _rounds(node: onnx.NodeProto) -> bool:
+    # Pooling's products are never stored: TensorRT sums them in the kernel that makes them.
+    is_corner = node.op_type == "Mul" and "pooling" in str(stage_of(node.name))
+    return node.op_type not in _EXACT_OPS and not is_corner
+
+
+def _widened_node(original: onnx.NodeProto) -> onnx.NodeProto:
+    node = onnx.NodeProto()
+    node.CopyFrom(original)
+    for each in node.attribute:
+        if each.type == onnx.AttributeProto.TENSOR:
+            each.t.CopyFrom(_widened(each.t))
+        elif node.op_type == "Cast" and each.name == "to" and attribute(node, "to") == TensorProto.FLOAT16:
+            each.i = TensorProto.FLOAT
+    return node
+
+
+def _widened(tensor: TensorProto) -> TensorProto:
+    if tensor.data_type != TensorProto.FLOAT16:
+        return tensor
+    return numpy_helper.from_array(numpy_helper.to_array(tensor).astype(np.float32), tensor.name)

@@ -1,0 +1,88 @@
+"""Whether an artefact differs from torchvision as rounding does: a little, either way, and in every class alike."""
+
+import math
+from collections.abc import Iterator
+
+from frcnn2trt.base.errors import first_few
+from frcnn2trt.verify.drift import BOX_MEASURES
+from frcnn2trt.verify.failures import Failure, FailureKind
+from frcnn2trt.verify.tally import FAINT_WITNESSES, Tally
+from frcnn2trt.verify.tolerances import Tolerance, by_chance
+
+Problems = Iterator[tuple[FailureKind, str]]
+
+_FEW_OF_A_CLASS = 3
+_TRACELESS_SHARE = 0.1  # of the tolerance's unmatched share
+_PLAIN_DRIFT = 0.01  # a pass is weak where it could not have seen this much
+
+
+def disagreements(artefact: str, tally: Tally, tolerance: Tolerance, classes: list[str]) -> list[Failure]:
+    checks = (_overall(tally, tolerance), _classes(tally, tolerance, classes), _drift(tally, tolerance))
+    problems = [problem for check in (*checks, _cut(tally, tolerance), _parts(tally, tolerance)) for problem in check]
+    return [Failure(kind, f"{artefact}: {message}", artefact) for kind, message in problems]
+
+
+def blind_spots(tally: Tally, tolerance: Tolerance, classes: list[str]) -> list[str]:
+    """What these images were too few to show."""
+    spots = []
+    counts = {label: each.reference for label, each in tally.by_label.items()}
+    enough = _FEW_OF_A_CLASS if tolerance.rounded else 1
+    thin = [name for label, name in enumerate(classes) if label and counts.get(label, 0) < enough]
+    if thin and tally.reference:
+        spots.append(f"Too few detections to judge these classes: {first_few(thin)}.")
+    reach = max((each.high - each.low for name, each in tally.drift.items() if name in BOX_MEASURES), default=math.inf)
+    if tolerance.rounded and tally.reference and reach / 2 + tolerance.box_drift > _PLAIN_DRIFT:
+        spots.append(f"Too few detections ({tally.reference}) to rule out a shift or scale of {_PLAIN_DRIFT:.0%}.")
+    return spots
+
+
+def _overall(tally: Tally, tolerance: Tolerance) -> Problems:
+    if tally.unmatched > (allowed := tolerance.unmatched_allowed(tally.reference)):
+        yield FailureKind.UNMATCHED, f"{tally.unmatched:,} detections are unmatched, and {allowed:,} may be."
+    elif not tally.matched and (tally.detections or tally.reference):
+        yield FailureKind.UNMATCHED, "no detection matches torchvision's."
+
+
+def _classes(tally: Tally, tolerance: Tolerance, classes: list[str]) -> Problems:
+    wrong, share = [], tolerance.unmatched_share
+    for label, each in sorted(tally.by_label.items()):
+        name = classes[label] if 0 <= label < len(classes) else f"label {label}"
+        traceless = by_chance(share * _TRACELESS_SHARE * each.confident)
+        if each.lost > traceless or 0 < each.confident == each.lost:
+            wrong.append(f"{name} ({each.lost} of {each.confident} confident boxes are gone)")
+        elif each.invented > traceless:
+            wrong.append(f"{name} ({each.invented} confident boxes are not torchvision's)")
+        elif each.unmatched > max(by_chance(2 * share * each.reference), tolerance.unmatched_allowed(0)):
+            wrong.append(f"{name} ({each.unmatched} of {each.reference} are unmatched)")
+    if wrong:
+        yield FailureKind.CLASS, f"these classes differ: {first_few(wrong)}."
+
+
+def _drift(tally: Tally, tolerance: Tolerance) -> Problems:
+    drifting = [
+        f"{name} by {each.median:+.2%}"
+        for name, each in tally.drift.items()
+        if tolerance.rounded and each.exceeds(tolerance.box_drift if name in BOX_MEASURES else tolerance.score_drift)
+    ]
+    if drifting:
+        yield FailureKind.DRIFT, f"detections differ in one direction, which rounding does not: {', '.join(drifting)}."
+
+
+def _cut(tally: Tally, tolerance: Tolerance) -> Problems:
+    if tally.duplicates:
+        yield FailureKind.SUPPRESSION, f"{tally.duplicates} boxes overlap a better one by more than box_nms_thresh."
+    if tally.below_threshold:
+        yield FailureKind.THRESHOLD, f"{tally.below_threshold} scores are below box_score_thresh."
+    if len(tally.faintest_lost) == FAINT_WITNESSES and tally.faintest_lost[-1] < tally.lowest_score < 1:
+        yield FailureKind.THRESHOLD, f"no score is below {tally.lowest_score:.2f}, and several of torchvision's are."
+    # Rounding tips scores across the cut both ways.
+    dropped, added = tally.borderline_missing, tally.borderline - tally.borderline_missing
+    if abs(dropped - added) > 3 * math.sqrt(tally.borderline) + tolerance.unmatched_share / 4 * tally.reference:
+        yield FailureKind.THRESHOLD, f"at the score threshold, {dropped} boxes are lost and {added} are gained."
+
+
+def _parts(tally: Tally, tolerance: Tolerance) -> Problems:
+    for name, part in tally.parts.items():
+        if part.outside > (allowed := by_chance(tolerance.parts[name].outside_share * part.compared)):
+            counts = f"{part.outside:,} of {part.compared:,} {name} are outside the tolerance"
+            yield FailureKind(name), f"{counts}, and {allowed:,} may be."

@@ -1,0 +1,48 @@
+"""What rounding may do in each precision. docs/verification.md has the measurements behind these."""
+
+import math
+from dataclasses import dataclass, field
+
+FP16_MAX = 65504.0
+MAX_CLIPPED = 0.05  # of an INT8 activation's Euclidean norm
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A box may be off by `box_px`, or by `box_share` of its longer side if that is more."""
+
+    box_px: float
+    box_share: float
+    score: float
+    unmatched_share: float
+    rounded: bool  # lower precision, in which some decisions are expected to tip
+    box_drift: float = 0.0  # a shift or scale common to all boxes, as a share of their sides
+    score_drift: float = 0.0  # a factor common to all scores, less one
+    parts: dict[str, "PartTolerance"] = field(default_factory=dict)  # for each other kind of output
+
+    def unmatched_allowed(self, reference_count: int) -> int:
+        share = self.unmatched_share * reference_count
+        # Tipped decisions come by chance, so a small sample gets two standard deviations of room.
+        return max(1, int(share + 2 * math.sqrt(share) if self.rounded else share))
+
+
+@dataclass(frozen=True)
+class PartTolerance:
+    error: float  # in the units of that kind's `errors`
+    outside_share: float
+
+
+TOLERANCES = {
+    "fp32": Tolerance(box_px=0.01, box_share=1e-5, score=1e-4, unmatched_share=0.002, rounded=False),
+    "fp16": Tolerance(
+        box_px=1.0, box_share=0.01, score=0.02, unmatched_share=0.05, rounded=True, box_drift=0.001, score_drift=0.002
+    ),
+    "int8": Tolerance(
+        box_px=4.0, box_share=0.1, score=0.15, unmatched_share=0.2, rounded=True, box_drift=0.004, score_drift=0.02
+    ),
+}
+
+
+def by_chance(expected: float) -> int:
+    """A count that rare, independent events with this mean pass about once in a thousand times."""
+    return int(expected + 3 * math.sqrt(expected) + min(1, 20 * expected))

@@ -1,0 +1,208 @@
+"""Stand-ins for the CUDA driver and for TensorRT's runtime, in host memory.
+
+They test our own logic: buffers, shapes, capture and the order of release. They are no evidence that an engine runs.
+"""
+
+import ctypes
+import math
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import onnx
+from cuda.bindings import driver as real
+
+from frcnn2trt.artefact.onnx_file import read_contract
+from frcnn2trt.engine import cuda
+from frcnn2trt.runtime.onnx_runner import OnnxRunner
+
+OK = real.CUresult.CUDA_SUCCESS
+
+
+class Driver:
+    """Each call goes to NVIDIA's own binding first, which checks its name and arguments before it misses the driver."""
+
+    def __init__(self, capability=(8, 6), version=13000):
+        self.capability, self.version = capability, version
+        self.calls, self.memory, self.graphs, self.depth = [], {}, [], 0
+        self.capturing, self.refuses_capture = None, False
+
+    def __getattr__(self, name):
+        if not name.startswith("cu"):
+            return getattr(real, name)
+
+        def call(*arguments):
+            with suppress(RuntimeError):
+                getattr(real, name)(*arguments)
+            self.calls.append(name)
+            if name.startswith(("cuMem", "cuStream", "cuGraph")):
+                assert self.depth > 0, f"{name} needs a current context"
+            result = getattr(type(self), f"_{name}", lambda *_: None)(self, *arguments)
+            return (result,) if isinstance(result, real.CUresult) else (OK,) if result is None else (OK, result)
+
+        return call
+
+    def enqueue(self, work):
+        return work() if self.capturing is None else self.capturing.append(work)
+
+    def _cuCtxGetCurrent(self):
+        return real.CUcontext(0)
+
+    def _cuDeviceGet(self, ordinal):
+        return real.CUdevice(ordinal)
+
+    def _cuDeviceGetAttribute(self, attribute, device):
+        return self.capability["MINOR" in attribute.name]
+
+    def _cuDeviceGetName(self, length, device):
+        return b"Stand-in\0".ljust(length)
+
+    def _cuDriverGetVersion(self):
+        return self.version
+
+    def _cuDevicePrimaryCtxRetain(self, device):
+        return real.CUcontext(1)
+
+    def _cuCtxPushCurrent(self, context):
+        self.depth += 1
+
+    def _cuCtxPopCurrent(self):
+        self.depth -= 1
+
+    def _cuStreamCreate(self, flags):
+        return real.CUstream(7)
+
+    def _cuMemHostAlloc(self, size, flags):
+        block = ctypes.create_string_buffer(size)
+        self.memory[ctypes.addressof(block)] = block
+        return ctypes.addressof(block)
+
+    def _cuMemAlloc(self, size):
+        return real.CUdeviceptr(self._cuMemHostAlloc(size, 0))
+
+    def _cuMemFree(self, address):
+        del self.memory[int(address)]
+
+    def _cuMemcpyAsync(self, target, source, size, stream):
+        assert size <= len(self.memory[target])
+        ctypes.memmove(target, source, size)
+
+    _cuMemFreeHost, _cuMemcpyHtoDAsync, _cuMemcpyDtoHAsync = _cuMemFree, _cuMemcpyAsync, _cuMemcpyAsync
+
+    def _cuStreamBeginCapture(self, stream, mode):
+        assert mode == real.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        self.capturing = []
+
+    def _cuStreamEndCapture(self, stream):
+        self.graphs.append(self.capturing)
+        self.capturing = None
+        failed = real.CUresult.CUDA_ERROR_STREAM_CAPTURE_INVALIDATED
+        return failed if self.refuses_capture else real.CUgraph(len(self.graphs))
+
+    def _cuGraphInstantiate(self, graph, flags):
+        return real.CUgraphExec(int(graph))
+
+    def _cuGraphLaunch(self, graph, stream):
+        for work in self.graphs[int(graph) - 1]:
+            work()
+
+
+def with_gpu(monkeypatch, **properties):
+    driver = Driver(**properties)
+    monkeypatch.setattr(cuda, "driver", lambda: driver)
+    return driver
+
+
+def runtime_module(driver):
+    """A module like tensorrt, whose "engine" is an ONNX file run by ONNX Runtime. It logs to `driver.calls`."""
+    import tensorrt_rtx
+
+    class Logged(SimpleNamespace):
+        def __del__(self):
+            driver.calls.append(f"free {type(self).__name__}")
+
+    class Cache(Logged):
+        def serialize(self):
+            driver.calls.append("save Cache")
+            return b"kernels"
+
+        def deserialize(self, data):
+            return data == b"kernels"
+
+    class Config(Logged):
+        def create_runtime_cache(self):
+            return Cache()
+
+        def set_runtime_cache(self, cache):
+            """Like the real one, it keeps no reference."""
+
+    class Context(Logged):
+        def set_input_shape(self, name, shape):
+            low, _, high = self.contract.profile()[name]
+            self.shapes[name] = shape
+            return all(a <= b <= c for a, b, c in zip(low, shape, high, strict=True))
+
+        def get_tensor_shape(self, name):
+            return self.shapes.get(name) or (self.shapes["images"][0], *self.specs[name].shape[1:])
+
+        def set_tensor_address(self, name, address):
+            self.addresses[name] = address
+
+        def set_device_memory(self, address, size):
+            assert size <= len(driver.memory[address])
+
+        def execute_async_v3(self, stream):
+            assert stream == 7
+            driver.calls.append("enqueue")
+            driver.enqueue(partial(_run, self.runner, self._views()))
+            return True
+
+        def _views(self):
+            shapes = {name: self.get_tensor_shape(name) for name in self.specs}
+            return {
+                name: np.frombuffer(driver.memory[self.addresses[name]], spec.dtype, math.prod(shapes[name])).reshape(
+                    shapes[name]
+                )
+                for name, spec in self.specs.items()
+            }
+
+    class Engine(Logged):
+        device_memory_size_v2 = 1000
+
+        def __init__(self, plan):
+            model = onnx.load_model_from_string(plan)
+            self.contract, self.runner = read_contract(model), OnnxRunner(model)
+            self.specs = {each.name: each for each in [*self.contract.inputs, *self.contract.outputs]}
+            self.num_io_tensors, self.create_runtime_config = len(self.specs), Config
+
+        def get_tensor_name(self, index):
+            return list(self.specs)[index]
+
+        def get_tensor_mode(self, name):
+            return getattr(tensorrt_rtx.TensorIOMode, "INPUT" if name in self.contract.profile() else "OUTPUT")
+
+        def get_tensor_dtype(self, name):
+            return getattr(tensorrt_rtx, self.specs[name].dtype)
+
+        def get_tensor_profile_shape(self, name, index):
+            return self.contract.profile()[name]
+
+        def create_execution_context(self, config=None):
+            return Context(contract=self.contract, runner=self.runner, specs=self.specs, shapes={}, addresses={})
+
+    class Runtime(Logged):
+        def __init__(self, logger):
+            self.deserialize_cuda_engine = Engine
+
+    class Module:
+        def __getattr__(self, name):
+            own = {"Runtime": Runtime, "init_libnvinfer_plugins": lambda *_: True}
+            return own.get(name) or getattr(tensorrt_rtx, name)
+
+    return Module()
+
+
+def _run(runner, views):
+    for name, values in runner({name: view for name, view in views.items() if name.startswith("image")}).items():
+        views[name][...] = values
