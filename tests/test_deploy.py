@@ -1,0 +1,132 @@
+"""The deploy package, installed for real: Python 3.10, NumPy 1, and no torch."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import tomli
+import torch
+from packaging.requirements import Requirement
+from support import (
+    BCCD,
+    IMAGES,
+    ROOT,
+    assert_same_detections,
+    example_model,
+    needs_bccd,
+    read_tensor,
+    torchvision_detections,
+)
+
+import frcnn2trt
+from frcnn2trt.model.build import build_model
+
+PYTHON_310 = os.environ.get("PYTHON_310")
+DETECT = """
+import json, sys, cv2, numpy, frcnn2trt
+assert sys.version_info[:2] == (3, 10) and numpy.__version__.startswith("1.")
+with frcnn2trt.load(sys.argv[1], color="bgr") as detector:
+    results = detector(cv2.imread(path) for path in sys.argv[2:])
+print(json.dumps([{key: values.tolist() for key, values in each.items()} for each in results]))
+"""
+
+
+def run(*command, status=0, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done.stdout + done.stderr * bool(status)
+
+
+def project(folder):
+    return tomli.loads((folder / "pyproject.toml").read_text())["project"]
+
+
+def megabytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file() and not path.is_symlink()) / 1e6
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    if not PYTHON_310:
+        pytest.skip("needs PYTHON_310, the path of a Python 3.10; .ci/run sets it")
+    env = tmp_path_factory.mktemp("deploy")
+    run(PYTHON_310, "-m", "venv", env)
+    run(env / "bin" / "pip", "install", ROOT / "deploy", "numpy<2")
+    assert megabytes(env / "lib") <= 600
+    run(env / "bin" / "pip", "install", f"{ROOT / 'deploy'}[rtx]", "numpy<2")
+    assert not {"torch", "torchvision", "onnxscript", "onnxsim"} & set(run(env / "bin" / "pip", "list").split())
+    yield env / "bin"
+    shutil.rmtree(env)
+
+
+def assert_detects_as(model, programs, folder, paths):
+    found = json.loads(run(programs / "python", "-c", DETECT, folder, *paths, cwd=folder))
+    found = [{key: torch.tensor(values) for key, values in each.items()} for each in found]
+    assert_same_detections(found, [torchvision_detections(model, [read_tensor(path)])[0] for path in paths])
+
+
+def test_it_is_the_full_package_less_the_exporter():
+    full, deploy = project(ROOT), project(ROOT / "deploy")
+    assert (deploy["version"], deploy["scripts"]) == (frcnn2trt.__version__, full["scripts"])
+    assert {each for each in deploy["dependencies"] if "aarch64" not in each} < set(full["dependencies"])
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("deploy")
+def test_its_commands_work_and_the_others_say_what_to_install(programs, copy_of, tmp_path):
+    folder, command = copy_of("ranged"), programs / "frcnn2trt"
+    for words, said in [
+        (["doctor"], "TensorRT-RTX  usable"),
+        (["build-engine", folder], "built by TensorRT-RTX"),
+        (["inspect", folder / "model.onnx"], "Blockers: 0"),
+        (["predict", folder, IMAGES], "8 images, 38 detections"),
+        (["package", folder, "--triton", "repository", "--format", "onnx"], "config.pbtxt"),
+        (["benchmark", folder, "--runs", 1, "--profile"], "frcnn2trt ONNX"),
+    ]:
+        assert said in run(command, *words, cwd=tmp_path)
+    config = ROOT / "examples" / "shapes" / "shapes.yaml"
+    for name in ("init", "convert", "export", "verify", "build-engine", "benchmark"):
+        assert "`pip install .` in a checkout" in run(command, name, config, cwd=tmp_path, status=1)
+    assert_detects_as(example_model(), programs, folder, sorted(IMAGES.iterdir()))
+
+
+@needs_bccd
+@pytest.mark.slow
+@pytest.mark.xdist_group("deploy")
+def test_it_builds_bccd_and_gets_torchvisions_detections(programs, tmp_path):
+    config = frcnn2trt.load_config(BCCD / "config.yaml")
+    frcnn2trt.export_config(config, tmp_path / "laptop")
+    run(programs / "frcnn2trt", "build-engine", tmp_path / "laptop" / "model.onnx", "--out", "device", cwd=tmp_path)
+    assert (tmp_path / "device" / "model.engine").stat().st_size > 1e7
+    paths = sorted((BCCD / "images").iterdir())[:12]
+    assert_detects_as(build_model(config.model).model, programs, tmp_path / "device", paths)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["sdist and wheel", "git"])
+def test_it_can_be_had_as_a_wheel_and_from_git(tmp_path, source):
+    if source == "git":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", f"git+{ROOT.as_uri()}#subdirectory=deploy", cwd=tmp_path)
+    else:
+        run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT / "deploy")
+    (wheel,) = tmp_path.glob("frcnn2trt_deploy-*.whl")
+    names = set(zipfile.ZipFile(wheel).namelist())
+    assert {"frcnn2trt/runtime/detector.py", "frcnn2trt/serve/config.pbtxt.j2"} <= names
+    assert not [name for name in names if name.endswith(".pyc")]
+
+
+@pytest.mark.slow
+def test_its_dependencies_resolve_for_jetpack_6(tmp_path):
+    jetson = {"platform_machine": "aarch64", "sys_platform": "linux"}
+    requirements = map(Requirement, project(ROOT / "deploy")["dependencies"])
+    wanted = [
+        f"{each.name}{each.specifier}" for each in requirements if not each.marker or each.marker.evaluate(jetson)
+    ]
+    platforms = [f"--platform=manylinux_2_{minor}_aarch64" for minor in range(17, 36)]  # Ubuntu 22.04 has glibc 2.35
+    options = ["--python-version=3.10", "--only-binary=:all:", "--platform=manylinux2014_aarch64", *platforms]
+    run(sys.executable, "-m", "pip", "download", *options, *wanted, cwd=tmp_path)
+    assert list(tmp_path.glob("cuda_bindings-12.*aarch64.whl"))
