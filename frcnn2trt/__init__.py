@@ -27,6 +27,7 @@ if TYPE_CHECKING:
         verify_model,
     )
     from frcnn2trt.runtime.detector import Detector
+    from frcnn2trt.spec.kinds.masks import paste_masks
     from frcnn2trt.verify.report import Report
 
 __all__ = [
@@ -51,11 +52,12 @@ __all__ = [
     "load",
     "load_config",
     "package",
+    "paste_masks",
     "predict",
     "verify_config",
     "verify_model",
 ]
-_OUTSIDE_THE_API = {"Detector": "runtime.detector", "Report": "verify.report"}
+_OUTSIDE_THE_API = {"Detector": "runtime.detector", "Report": "verify.report", "paste_masks": "spec.kinds.masks"}
 
 
 def __getattr__(name: str) -> Any:

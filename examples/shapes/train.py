@@ -1,4 +1,4 @@
-"""Train the example detector on generated shapes, and write its weights, images and annotations.
+"""Train the example detectors on generated shapes, and write their weights, images and annotations.
 
 Run it from the project's root: python examples/shapes/train.py
 """
@@ -6,52 +6,86 @@ Run it from the project's root: python examples/shapes/train.py
 import json
 from pathlib import Path
 
+import heads
+import model
+import numpy as np
 import torch
-from model import build
+from pycocotools import mask as rle
 from torchvision.transforms.functional import to_tensor
 
-from frcnn2trt.samples import CLASSES, draw_shapes
+from frcnn2trt.data.samples import CLASSES, KEYPOINTS, Scene, draw_shapes
 
 HERE = Path(__file__).parent
-STEPS, BATCH, SIZE = 1200, 8, (192, 256)
+SIZE = (192, 256)
 FIRST_TRAINING_SEED = 10_000  # lower seeds are held out, for images/ and the tests
+TRAINING = {"rpn_pre_nms_top_n_train": 200, "rpn_post_nms_top_n_train": 100, "box_batch_size_per_image": 48}
 
 
-def train() -> None:
+def train_boxes() -> None:
     torch.manual_seed(0)
-    model = build(rpn_pre_nms_top_n_train=200, rpn_post_nms_top_n_train=100, box_batch_size_per_image=48).train()
-    optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.02)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=STEPS, pct_start=0.1)
-    for step in range(STEPS):
-        samples = [draw_shapes(FIRST_TRAINING_SEED + step * BATCH + i, *SIZE) for i in range(BATCH)]
-        images = [to_tensor(picture) for picture, _, _ in samples]
-        targets = [{"boxes": torch.tensor(b).float(), "labels": torch.tensor(c)} for _, b, c in samples]
-        loss = sum(model(images, targets).values())
+    train(model.build(**TRAINING), "weights.pth", steps=1200, batch=8, rate=3e-3)
+
+
+def train_heads() -> None:
+    """It starts from the box detector's weights."""
+    torch.manual_seed(0)
+    detector = heads.build(**TRAINING)
+    detector.load_state_dict(torch.load(HERE / "weights.pth")["model"], strict=False)
+    train(detector, "heads.pth", steps=700, batch=4, rate=2e-3)
+
+
+def train(detector: torch.nn.Module, name: str, steps: int, batch: int, rate: float) -> None:
+    optimiser = torch.optim.AdamW(detector.train().parameters(), weight_decay=0.02)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=steps, pct_start=0.1)
+    for step in range(steps):
+        scenes = [draw_shapes(FIRST_TRAINING_SEED + step * batch + i, *SIZE) for i in range(batch)]
+        loss = sum(detector([to_tensor(each.picture) for each in scenes], [target(each) for each in scenes]).values())
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
         schedule.step()
         if step % 100 == 0:
             print(f"step {step}: loss {loss.item():.3f}", flush=True)
-    torch.save({"model": model.state_dict(), "classes": list(CLASSES)}, HERE / "weights.pth")
+    torch.save({"model": detector.state_dict(), "classes": list(CLASSES)}, HERE / name)
+
+
+def target(scene: Scene) -> dict[str, torch.Tensor]:
+    return {
+        "boxes": torch.tensor(scene.boxes).float(),
+        "labels": torch.tensor(scene.labels),
+        "masks": torch.from_numpy(scene.masks).byte(),
+        "keypoints": torch.nn.functional.pad(torch.from_numpy(scene.keypoints), (0, 1), value=1),
+    }
 
 
 def write_images(count: int = 8) -> None:
     (HERE / "images").mkdir(exist_ok=True)
     images, annotations = [], []
     for number in range(1, count + 1):
-        picture, boxes, labels = draw_shapes(100 + number, *SIZE)
-        name = f"shapes_{number}.jpg"
-        picture.save(HERE / "images" / name, quality=95)
+        scene, name = draw_shapes(100 + number, *SIZE), f"shapes_{number}.jpg"
+        scene.picture.save(HERE / "images" / name, quality=95)
         images.append({"id": number, "file_name": name, "height": SIZE[0], "width": SIZE[1]})
-        for (x1, y1, x2, y2), label in zip(boxes, labels, strict=True):
-            box = {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": (x2 - x1) * (y2 - y1), "iscrowd": 0}
-            annotations.append({"id": len(annotations) + 1, "image_id": number, "category_id": label, **box})
-    categories = [{"id": label, "name": name} for label, name in enumerate(CLASSES) if label]
+        for index, (x1, y1, x2, y2) in enumerate(scene.boxes):
+            mask = rle.encode(np.asfortranarray(scene.masks[index], np.uint8))
+            annotations.append(
+                {
+                    "id": len(annotations) + 1,
+                    "image_id": number,
+                    "category_id": scene.labels[index],
+                    "bbox": [x1, y1, x2 - x1, y2 - y1],
+                    "area": (x2 - x1) * (y2 - y1),
+                    "iscrowd": 0,
+                    "segmentation": {"size": mask["size"], "counts": mask["counts"].decode()},
+                    "keypoints": [round(value, 2) for x, y in scene.keypoints[index].tolist() for value in (x, y, 2)],
+                    "num_keypoints": len(KEYPOINTS),
+                }
+            )
+    categories = [{"id": label, "name": name, "keypoints": KEYPOINTS} for label, name in enumerate(CLASSES) if label]
     dataset = {"images": images, "annotations": annotations, "categories": categories}
     (HERE / "annotations.json").write_text(json.dumps(dataset) + "\n")
 
 
 if __name__ == "__main__":
     write_images()
-    train()
+    train_boxes()
+    train_heads()

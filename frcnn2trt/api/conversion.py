@@ -36,7 +36,10 @@ def init(
     checkpoint: PathLike | None,
     out: PathLike,
     *,
+    images: PathLike | None = None,
+    annotations: PathLike | None = None,
     architecture: str | None = None,
+    factory: str | None = None,
     weights_key: str | None = None,
     trust_pickle: bool = False,
     force: bool = False,
@@ -50,13 +53,29 @@ def init(
         raise InputError(f"--out is the checkpoint itself. Name a new file, such as {out.stem}.yaml.")
     if out.exists() and not force:
         raise InputError(f"{out} exists. Pass --force to replace it, or choose another --out.")
+    if (annotations and not images) or (checkpoint is None and (images or factory)):
+        raise InputError("--annotations needs --images, and --images and --factory need a checkpoint.")
     require_full_package("init")
-    from frcnn2trt.model.starter import checkpoint_config, stock_config
+    from frcnn2trt.data.annotations import read_annotations
+    from frcnn2trt.data.images import find_images
+    from frcnn2trt.experiment.find_settings import measure_settings
+    from frcnn2trt.exporter.overrides import prove_harmless
+    from frcnn2trt.model.build import build_model
+    from frcnn2trt.model.starter import draft_config, stock_config
 
-    if checkpoint:
-        text = checkpoint_config(Path(checkpoint), out.parent, architecture, weights_key, trust_pickle)
-    else:
+    if checkpoint is None:
         text = stock_config(str(architecture))
+    else:
+        files = None if images is None else find_images(Path(images))
+        labels = None if annotations is None else read_annotations(Path(annotations))
+        prepare_file(out)
+        draft = draft_config(Path(checkpoint), out.parent, architecture, factory, weights_key, trust_pickle)
+        built = build_model(draft.config(out.parent))
+        for note in [*built.notes, *prove_harmless(built.user)]:
+            progress.notice(note)
+        if files:
+            measure_settings(draft, built, files, labels, progress)
+        text = draft.text()
     write_text(out, text)
     return text
 

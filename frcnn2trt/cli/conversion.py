@@ -34,6 +34,11 @@ from frcnn2trt.spec.config_file import default_folder, load_config, parse_overri
 def init(
     checkpoint: Annotated[Path | None, typer.Argument(help="Your trained weights.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="CONFIG", help="The file to write. Default: <name>.yaml.")] = None,
+    images: Annotated[Path | None, typer.Option(help="A few of your pictures, to find the settings from.")] = None,
+    annotations: Labels = None,
+    factory: Annotated[
+        str | None, typer.Option(metavar="FILE:FUNCTION", help="Your code that builds the model.")
+    ] = None,
     architecture: Annotated[
         str | None, typer.Option(metavar="NAME", help="A stock model, or the checkpoint's.")
     ] = None,
@@ -52,6 +57,9 @@ def init(
         text = api.init(
             checkpoint,
             out,
+            images=images,
+            annotations=annotations,
+            factory=factory,
             architecture=architecture,
             weights_key=weights_key,
             trust_pickle=trust_pickle,
@@ -61,8 +69,9 @@ def init(
         terminal.say(text)
         show_files(terminal, [out])
         if "# assumed" in text:
-            terminal.notice("Check each line marked `assumed` against your training script. No later step can.")
-        show_next(terminal, "convert", out, "--images", "YOUR_IMAGES")
+            hint = "" if images else " With --images, init measures the anchors and the resize limits."
+            terminal.notice(f"Check each line marked `assumed` against your training script.{hint}")
+        show_next(terminal, "convert", out, "--images", images or "YOUR_IMAGES")
 
 
 def export(

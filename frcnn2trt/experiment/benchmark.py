@@ -19,9 +19,9 @@ from frcnn2trt.base.libraries import library_versions
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.data.images import built_in_pictures, find_images
 from frcnn2trt.engine.machine import hardware
-from frcnn2trt.engine.plan import Plan, plan_of
 from frcnn2trt.experiment.host_cost import HostCost, measure_host_cost
 from frcnn2trt.experiment.onnx_profile import StageCost, profile_stages
+from frcnn2trt.experiment.plan import Plan, plan_of
 from frcnn2trt.experiment.timing import Timing, time_in_turn
 from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.runtime.feed import make_feed, size_of

@@ -44,7 +44,7 @@ def measure_host_cost(frame: np.ndarray, contract: Contract, repeats: int) -> Ho
     frames, size = [frame] * contract.input.batch.min, graph_size(size_of(frame), contract)
     detector = Detector(_NoGraph(contract), contract, color="bgr")  # as OpenCV gives frames
     steps: dict[str, Callable[[], Any]] = {
-        "added": lambda: detector(frames),
+        "added": lambda: detector(frames, masks="compact"),
         "copy": lambda: [each.copy() for each in frames],
     }
     if size != size_of(frame):

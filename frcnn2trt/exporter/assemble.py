@@ -17,9 +17,12 @@ from frcnn2trt.spec.config import MAX_COUNT, MAX_SIDE, GraphConfig, GraphForm
 from frcnn2trt.spec.contract import Contract, GraphOptions, InputFormat, expects_raw_pixels
 from frcnn2trt.spec.sizes import Resize
 from frcnn2trt.static.detections import MatrixScorer, Scoring
+from frcnn2trt.static.keypoints import KeypointHead
 from frcnn2trt.static.layers import BoxHead, borrow
+from frcnn2trt.static.masks import MaskHead
 from frcnn2trt.static.preprocess import AnySizePreprocess, FixedSizePreprocess
 from frcnn2trt.static.proposals import Proposals
+from frcnn2trt.static.rpn_head import JoinedHead
 from frcnn2trt.static.settings import Settings, keeps_size, read_settings
 from frcnn2trt.static.wrapper import StaticFasterRCNN
 
@@ -37,9 +40,16 @@ class StaticModel:
 
 def assemble(model: FasterRCNN, target: GraphForm, classes: Sequence[str] | None = None) -> StaticModel:
     """The wrapper works on copies of the layers, so `model` is left as it is."""
-    settings, resize = read_settings(model), read_resize(model)
+    try:
+        settings, resize = read_settings(model), read_resize(model)
+    except AttributeError as error:
+        raise UnsupportedModelError(
+            f"The model lacks a part of today's torchvision ({error}), most likely because an older version pickled "
+            "it. Save its state_dict() with that version, and run `frcnn2trt init` on that file."
+        ) from error
     _check_counts(settings)
     probe = probe_model(model, settings, resize, target)
+    widths = {"probabilities": probe.classes, "features": probe.head_width}
     contract = Contract(
         input=InputFormat(**target.input.model_dump()),
         precision=target.precision,
@@ -49,6 +59,9 @@ def assemble(model: FasterRCNN, target: GraphForm, classes: Sequence[str] | None
         resize=resize,
         classes=class_names(classes, probe.classes),
         raw_pixels=expects_raw_pixels(settings.image_mean, settings.image_std),
+        mask_size=(probe.masks.output[1], probe.masks.output[2]) if probe.masks else None,
+        keypoints=probe.keypoints.output[0] if probe.keypoints else None,
+        vectors={name: width for name, width in widths.items() if name in target.graph.also_output},
     ).with_needed_version()
     if target.input.color == "bgr" and probe.channels < 3:
         raise InputError(f"input.color: bgr needs three channels or more, and the model has {probe.channels}.")
@@ -87,39 +100,50 @@ def read_resize(model: FasterRCNN) -> Resize:
 def _wrapper(
     model: FasterRCNN, settings: Settings, contract: Contract, graph: GraphConfig, probe: Probe
 ) -> StaticFasterRCNN:
-    frames, forms = contract.input, Forms(graph)
+    heads, size, forms = model.roi_heads, contract.input.size, Forms(graph)
     # An INT8 graph starts as FP32, which is what the quantiser takes. Its pooling and suppression use FP16.
     layers = torch.float16 if contract.precision == "fp16" else torch.float32
     bulk = torch.float32 if contract.precision == "fp32" else torch.float16
+    resized = size and contract.resize.resized(size)
+    to_input = torch.tensor(size[::-1] * 2) / torch.tensor(resized[::-1] * 2) if size and resized else torch.ones(4)
 
-    preprocess: nn.Module = AnySizePreprocess(settings, layers)
-    to_input = torch.ones(4)
-    if frames.size:
-        resized = contract.resize.resized(frames.size)
-        preprocess = FixedSizePreprocess(
-            settings,
-            resized,
-            contract.resize.padded(resized),
-            layers,
-            white=contract.pixels.byte_divisor if frames.dtype == "uint8" else 1.0,
-            channels_last=frames.layout == "nhwc",
-            bgr=frames.color == "bgr",
-        )
-        to_input = torch.tensor(frames.size[::-1] * 2) / torch.tensor(resized[::-1] * 2)
-
-    proposals = Proposals(borrow(model.rpn.head, layers), settings.proposals, probe.most_cells, graph.nms_rounds, bulk)
+    proposals = Proposals(JoinedHead(model.rpn.head, layers), settings.proposals, probe.most_cells, graph, bulk)
     scoring = Scoring(settings.detections, proposals.count, probe.classes, to_input)
-    return StaticFasterRCNN(
-        preprocess=preprocess,
-        backbone=borrow(model.backbone, layers),
-        proposals=proposals,
-        pooling=forms.pooling.module(settings.pooler, probe.scales, frames.batch.max, bulk),
-        box_head=BoxHead(model.roi_heads.box_head, model.roi_heads.box_predictor, probe.feature_channels, layers),
-        detections=forms.suppression.module(scoring, graph, bulk),
-        level_names=probe.level_names,
-        pooled_levels=probe.pooled_levels,
-        output_names=forms.suppression.traced_outputs(contract),
-    ).eval()
+    parts: dict[str, nn.Module] = {
+        "preprocess": _preprocess(settings, contract, layers),
+        "backbone": borrow(model.backbone, layers),
+        "proposals": proposals,
+        "box_head": BoxHead(heads.box_head, heads.box_predictor, probe.feature_channels, layers),
+        "detections": forms.suppression.module(scoring, graph, bulk),
+    }
+    poolings = {"pooling": probe.pooling}
+    if probe.masks:
+        poolings["mask_pooling"] = probe.masks.pooling
+        parts["masks"] = MaskHead(heads.mask_head, heads.mask_predictor, layers)
+    if probe.keypoints:
+        poolings["keypoint_pooling"] = probe.keypoints.pooling
+        longest = max(resized or ([MAX_SIDE] if contract.resize.keeps_size else contract.resize.padded_range().max))
+        parts["keypoints"] = KeypointHead(heads.keypoint_head, heads.keypoint_predictor, longest, layers)
+    for stage, each in poolings.items():
+        parts[stage] = forms.pooling.module(each.settings, each.scales, contract.input.batch.max, bulk)
+    reads = {"proposals": probe.proposing_levels} | {stage: each.levels for stage, each in poolings.items()}
+    return StaticFasterRCNN(parts, probe.level_names, reads, forms.suppression.traced_outputs(contract)).eval()
+
+
+def _preprocess(settings: Settings, contract: Contract, dtype: torch.dtype) -> nn.Module:
+    frames = contract.input
+    if frames.size is None:
+        return AnySizePreprocess(settings, dtype)
+    resized = contract.resize.resized(frames.size)
+    return FixedSizePreprocess(
+        settings,
+        resized,
+        contract.resize.padded(resized),
+        dtype,
+        white=contract.pixels.byte_divisor if frames.dtype == "uint8" else 1.0,
+        channels_last=frames.layout == "nhwc",
+        bgr=frames.color == "bgr",
+    )
 
 
 def _check_counts(settings: Settings) -> None:
@@ -145,6 +169,11 @@ def _check_tensor_sizes(wrapper: StaticFasterRCNN, settings: Settings, contract:
         "the box head": proposals.count * probe.classes * 4,
         "detection suppression": detections.budget**2 if isinstance(detections, MatrixScorer) else 0,
     }
+    for name, head in (("masks", probe.masks), ("keypoints", probe.keypoints)):
+        # Decoding keypoints reads four taps for each cell.
+        per_image[f"the head for {name}"] = (
+            contract.detections * max(head.largest_activation, 4 * math.prod(head.output)) if head else 0
+        )
     stage, elements = max(per_image.items(), key=lambda item: item[1])
     if elements * contract.input.batch.max > MAX_TENSOR_ELEMENTS:
         fits = MAX_TENSOR_ELEMENTS // elements

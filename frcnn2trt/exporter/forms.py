@@ -12,6 +12,7 @@ from frcnn2trt.base.errors import InputError, UnsupportedModelError
 from frcnn2trt.rules import causes
 from frcnn2trt.spec.config import GraphConfig
 from frcnn2trt.spec.contract import Contract
+from frcnn2trt.spec.stages import stage_of
 from frcnn2trt.static.detections import MatrixScorer, PluginScorer, Scorer, Scoring
 from frcnn2trt.static.pooling import GatherPooler, NativePooler
 from frcnn2trt.static.settings import DetectionSettings, PoolerSettings
@@ -41,7 +42,7 @@ class GatherPooling(Form):
     def rewrite_traced(self, graph: ir.Graph) -> None:
         """The exporter widens an FP16 sum, and TensorRT then stores the pooled features twice. Ours cannot overflow."""
         for node in graph:
-            if node.op_type == "ReduceSum" and "pooling" in (node.name or ""):
+            if node.op_type == "ReduceSum" and str(stage_of(node.name or "")).endswith("pooling"):
                 cast, total = node.predecessors()[0], node.outputs[0]
                 terms = cast.inputs[0] if cast.op_type == "Cast" else None
                 if terms is not None and terms.dtype == ir.DataType.FLOAT16:
@@ -59,7 +60,7 @@ class NativePooling(Form):
 
 class MatrixSuppression(Form):
     def module(self, scoring: Scoring, graph: GraphConfig, dtype: torch.dtype) -> Scorer:
-        return MatrixScorer(scoring, graph.candidates, graph.nms_rounds, dtype)
+        return MatrixScorer(scoring, graph, dtype)
 
     def traced_outputs(self, contract: Contract) -> list[str]:
         return [tensor.name for tensor in contract.outputs]

@@ -1,5 +1,6 @@
 """Showing that a user's own code changes nothing at inference, by running it against the static form."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,7 @@ def prove_harmless(user: UserModel) -> list[str]:
     # With no thresholds, any picture gives detections.
     core.roi_heads.score_thresh = core.rpn.score_thresh = 0.0
     core.rpn._post_nms_top_n["testing"] = min(core.rpn._post_nms_top_n["testing"], _MOST_PROPOSALS)
-    stock_scores = _watch_stock_scores(core)
+    stock_results = _watch_stock_results(core)
     static = assemble(core, GraphForm.model_validate({"input": {"size": "any"}}))
     detector = Detector(EagerRunner(static), static.contract)
     for size in _SIZES:
@@ -43,7 +44,7 @@ def prove_harmless(user: UserModel) -> list[str]:
             problem = f"it cannot be called like torchvision's model ({describe(error)})"
             raise UnsupportedModelError(_refusal(user, subject, problem)) from error
         # A filter that happens to pass every box of these pictures still makes a new tensor.
-        untouched = scores.data_ptr() in {each.data_ptr() for each in stock_scores}
+        untouched = _are_stock(theirs, stock_results)
         if not len(scores) or not untouched or _share_apart(arrays, detector.detect([frame])[0]) > _MOST_APART:
             problem = "that changes its detections" if len(scores) else "it detects nothing, so nothing can be compared"
             raise UnsupportedModelError(_refusal(user, subject, problem))
@@ -54,16 +55,29 @@ def prove_harmless(user: UserModel) -> list[str]:
     ]
 
 
-def _watch_stock_scores(core: Any) -> list[torch.Tensor]:
-    stock, seen = core.roi_heads.postprocess_detections, list[torch.Tensor]()
+def _watch_stock_results(core: Any) -> dict[str, Any]:
+    """The latest result of the step that chooses the detections, and of torchvision's last step."""
+    seen: dict[str, Any] = {}
 
-    def watched(*arguments: Any, **options: Any) -> Any:
-        boxes, scores, labels = stock(*arguments, **options)
-        seen.extend(scores)
-        return boxes, scores, labels
+    def watch(part: Any, method: str, copied: Callable[[Any], Any]) -> None:
+        stock = getattr(part, method)
 
-    core.roi_heads.postprocess_detections = watched
+        def watched(*arguments: Any, **options: Any) -> Any:
+            result = stock(*arguments, **options)
+            seen[method] = copied(result)
+            return result
+
+        setattr(part, method, watched)
+
+    watch(core.roi_heads, "postprocess_detections", lambda result: result[1][0])
+    watch(core.transform, "postprocess", lambda result: {key: values.clone() for key, values in result[0].items()})
     return seen
+
+
+def _are_stock(found: dict[str, torch.Tensor], seen: dict[str, Any]) -> bool:
+    if len(seen) < 2 or found["scores"].data_ptr() != seen["postprocess_detections"].data_ptr():
+        return False
+    return all(key in found and torch.equal(found[key], values) for key, values in seen["postprocess"].items())
 
 
 def _share_apart(theirs: Detections, ours: Detections) -> float:

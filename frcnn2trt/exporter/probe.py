@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,21 +12,39 @@ from torchvision.models.detection import FasterRCNN
 from frcnn2trt.base.errors import InputError, UnsupportedModelError, describe
 from frcnn2trt.exporter.fingerprint import Fingerprint
 from frcnn2trt.spec.config import MAX_CHANNELS, MAX_COUNT, GraphForm
-from frcnn2trt.spec.sizes import Resize
+from frcnn2trt.spec.sizes import Resize, Size
 from frcnn2trt.static.copying import private_copy
-from frcnn2trt.static.settings import Settings
+from frcnn2trt.static.proposal_levels import proposing
+from frcnn2trt.static.settings import PoolerSettings, Settings, read_pooler
 from frcnn2trt.static.wrapper import as_levels
+
+
+class Pooling(NamedTuple):
+    settings: PoolerSettings
+    levels: list[str]
+    scales: list[float]
+
+
+class Head(NamedTuple):
+    """Of masks or keypoints."""
+
+    pooling: Pooling
+    output: tuple[int, ...]  # for one detection: channels, height, width
+    largest_activation: int  # elements per detection
 
 
 @dataclass(frozen=True)
 class Probe:
     channels: int
     feature_channels: int
+    head_width: int
     classes: int
     level_names: list[str]
-    pooled_levels: list[str]
-    scales: list[float]
-    most_cells: int  # of any level, at the largest input
+    proposing_levels: list[str]
+    pooling: Pooling
+    masks: Head | None
+    keypoints: Head | None
+    most_cells: int  # of any level that proposes, at the largest input
     largest_activation: int  # elements per image, at the largest input
     fingerprint: str
 
@@ -35,61 +54,90 @@ def probe_model(model: FasterRCNN, settings: Settings, resize: Resize, target: G
     usual = resize.resized(target.input.size) if target.input.size else resize.usual
     largest = resize.padded(usual) if target.input.size else resize.padded_range().max
     model = private_copy(model)
-    fingerprint = Fingerprint(model)
-    sizes: list[int] = []
-    for layer in model.backbone.modules():
-        layer.register_forward_hook(lambda _, __, out: sizes.append(out.numel()) if isinstance(out, Tensor) else None)
+    heads, fingerprint, sizes = model.roi_heads, Fingerprint(model), _watch_sizes(model.backbone)
     try:
         with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad(), fingerprint:
-            at_size = {
-                size: as_levels(model.backbone(torch.empty(1, channels, *size)))
-                for size in sorted({largest, resize.padded(usual)})
-            }
+            shapes = sorted({largest, resize.padded(usual)})
+            at_size = {size: as_levels(model.backbone(torch.empty(1, channels, *size))) for size in shapes}
             features = at_size[resize.padded(usual)]
-            objectness, _ = model.rpn.head(list(features.values()))
+            proposing_levels = proposing(model, list(features))
+            objectness, _ = model.rpn.head([features[name] for name in proposing_levels])
             width = next(iter(features.values())).shape[1]
-            pooled = torch.empty(2, width, *settings.pooler.output_size)
-            logits, _ = model.roi_heads.box_predictor(model.roi_heads.box_head(pooled))
+            hidden = heads.box_head(torch.empty(2, width, *settings.pooler.output_size))
+            logits, _ = heads.box_predictor(hidden)
+            masks, keypoints = (
+                None if f"{task}s" in target.graph.leave_out else _head(heads, task, features, usual)
+                for task in ("mask", "keypoint")
+            )
+    except InputError:
+        raise
     except Exception as error:  # the user's layers can raise anything
         raise UnsupportedModelError(
             f"The model's layers do not run on a {largest[0]}×{largest[1]} placeholder image: {describe(error)}. "
-            "Check that they fit together, and that none branches on its input's values."
+            f"Check that they fit together, that they take the {channels} channel(s) that image_mean and image_std "
+            "suggest, and that none branches on its input's values."
         ) from error
-    _check_anchors(settings, len(features), objectness[0].shape[1])
-    pooled_levels = [name for name in features if name in settings.pooler.featmap_names]
-    if not pooled_levels:
-        raise InputError(f"The pooler reads {settings.pooler.featmap_names}, but the backbone gives {list(features)}.")
-    # torchvision infers the scales from the unpadded height, once, and keeps them.
-    scales = model.roi_heads.box_roi_pool.scales or [
-        2.0 ** round(math.log2(features[name].shape[2] / usual[0])) for name in pooled_levels
-    ]
-    if scales[0] < scales[-1]:
-        raise UnsupportedModelError("The backbone lists its levels coarsest first. torchvision needs the finest first.")
-    cells = [level.shape[2] * level.shape[3] for level in at_size[largest].values()]
-    largest_activation = max(*sizes, sum(cells) * width)
+    _check_anchors(settings, len(proposing_levels), objectness[0].shape[1])
+    cells = {name: level.shape[2] * level.shape[3] for name, level in at_size[largest].items()}
+    unbounded = resize.keeps_size and not target.input.size
     return Probe(
         channels=channels,
         feature_channels=width,
+        head_width=math.prod(hidden.shape[1:]),
         classes=logits.shape[1],
         level_names=list(features),
-        pooled_levels=pooled_levels,
-        scales=list(scales),
-        most_cells=MAX_COUNT if resize.keeps_size and not target.input.size else max(cells),
-        largest_activation=largest_activation,
+        proposing_levels=proposing_levels,
+        pooling=_pooling(heads.box_roi_pool, features, usual),
+        masks=masks,
+        keypoints=keypoints,
+        most_cells=MAX_COUNT if unbounded else max(cells[name] for name in proposing_levels),
+        largest_activation=max(*sizes, sum(cells.values()) * width),
         fingerprint=fingerprint.digest.hexdigest(),
     )
+
+
+def _watch_sizes(layers: nn.Module) -> list[int]:
+    sizes: list[int] = []
+    for layer in layers.modules():
+        layer.register_forward_hook(lambda _, __, out: sizes.append(out.numel()) if isinstance(out, Tensor) else None)
+    return sizes
+
+
+def _head(heads: Any, task: str, features: dict[str, Tensor], usual: Size) -> Head | None:
+    if not getattr(heads, f"has_{task}")():
+        return None
+    pooling = _pooling(getattr(heads, f"{task}_roi_pool"), features, usual)
+    layers = nn.Sequential(getattr(heads, f"{task}_head"), getattr(heads, f"{task}_predictor"))
+    pooled, sizes = (
+        torch.empty(2, features[pooling.levels[0]].shape[1], *pooling.settings.output_size),
+        _watch_sizes(layers),
+    )
+    return Head(pooling, tuple(layers(pooled).shape[1:]), max(pooled.numel(), *sizes) // 2)
+
+
+def _pooling(pooler: Any, features: dict[str, Tensor], usual: Size) -> Pooling:
+    levels = [name for name in features if name in pooler.featmap_names]
+    if not levels:
+        raise InputError(f"The pooler reads {list(pooler.featmap_names)}, but the backbone gives {list(features)}.")
+    # torchvision infers the scales from the unpadded height, once, and keeps them.
+    scales = pooler.scales or [2.0 ** round(math.log2(features[name].shape[2] / usual[0])) for name in levels]
+    if scales[0] < scales[-1]:
+        raise UnsupportedModelError("The backbone lists its levels coarsest first. torchvision needs the finest first.")
+    return Pooling(read_pooler(pooler), levels, list(scales))
 
 
 def _input_channels(model: FasterRCNN, settings: Settings) -> int:
     stem = next((layer for layer in model.backbone.modules() if isinstance(layer, nn.Conv2d)), None)
     means, deviations = len(settings.image_mean), len(settings.image_std)
-    channels = stem.in_channels if stem is not None and stem.in_channels <= MAX_CHANNELS else means
+    # A backbone may rearrange pixels before its first convolution, whose width then says nothing.
+    is_stem = stem is not None and (stem.in_channels <= 4 or max(means, deviations) == 1)
+    channels = stem.in_channels if stem is not None and is_stem else max(means, deviations)
     if channels > MAX_CHANNELS:
         raise InputError(f"The model takes {channels} channels, and the limit is {MAX_CHANNELS}.")
     if {means, deviations} - {1, channels}:
         raise InputError(
             f"The backbone takes {channels} channel(s), but image_mean has {means} value(s) and image_std "
-            f"{deviations}. Set both in model.options, with one value for each channel."
+            f"{deviations}. Set both in model.options, with one value for all channels or one for each."
         )
     return channels
 

@@ -16,7 +16,7 @@ from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.model.build import BuiltModel
 from frcnn2trt.model.weights import inference_state
 from frcnn2trt.spec.config import GRAPH_SHAPING_KEYS, Config
-from frcnn2trt.static.settings import read_settings
+from frcnn2trt.static.settings import read_pooler, read_settings
 
 _TITLES = {
     "weights": "the weights",
@@ -58,7 +58,9 @@ def changes(manifest: Manifest, sources: dict[str, Any]) -> list[str]:
     same_tracer = all(manifest.versions.get(name) == versions[name] for name in ("frcnn2trt", "torch", "torchvision"))
     ignored = {"frcnn2trt"} if same_tracer else {"frcnn2trt", "layers"}
     changed = [key for key, value in stored.items() if key not in ignored and sources.get(key) != value]
-    changed += [key for key, value in sources.items() if key not in stored and "." in key and value]  # a newer key
+    changed += [
+        key for key, value in sources.items() if key not in stored and "." in key and value not in (None, [])
+    ]  # a newer key
     if set(changed) != {"layers"}:  # it follows from most others
         changed = [key for key in changed if key != "layers"]
     return list(dict.fromkeys(_TITLES.get(key, key) for key in changed))
@@ -87,8 +89,12 @@ def _files_hash(files: Iterable[Path]) -> str:
 def _settings_hash(built: BuiltModel) -> str:
     transform = built.model.transform
     sizes = [transform.min_size[-1], transform.max_size, transform.size_divisible, transform.fixed_size]
+    others = (built.model.roi_heads.mask_roi_pool, built.model.roi_heads.keypoint_roi_pool)
+    poolers = [dataclasses.asdict(read_pooler(each)) for each in others if each is not None]
     epsilons = [layer.eps for layer in built.model.modules() if hasattr(layer, "eps")]
-    return sha256(json.dumps([dataclasses.asdict(read_settings(built.model)), sizes, epsilons], default=float).encode())
+    return sha256(
+        json.dumps([dataclasses.asdict(read_settings(built.model)), sizes, epsilons, *poolers], default=float).encode()
+    )
 
 
 def _calibration_hash(config: Config) -> str | None:

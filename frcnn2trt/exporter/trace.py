@@ -35,7 +35,10 @@ def trace(static: StaticModel) -> onnx.ModelProto:
             opset_version=EXPORTER_OPSET,
             input_names=[tensor.name for tensor in contract.inputs],
             dynamic_shapes=dynamic if any(dynamic) else None,
-            custom_translation_table={torch.ops.aten.div.Tensor_mode: _divide},
+            custom_translation_table={
+                torch.ops.aten.div.Tensor_mode: _divide,
+                torch.ops.frcnn2trt.run_rounds.default: _rounds,
+            },
             verbose=False,
         )
     except torch.onnx.OnnxExporterError as error:
@@ -83,6 +86,13 @@ def _divide(self: Any, other: Any, rounding_mode: str | None = None) -> Any:
     if rounding_mode == "trunc" and self.dtype.is_integer():
         return opset18.Div(self, other)
     return aten_div_mode(self, other, rounding_mode)
+
+
+def _rounds(start: Any, matrix: Any, rounds: int) -> tuple[Any, Any]:
+    before = after = start
+    for _ in range(rounds):
+        before, after = after, opset18.Relu(opset18.Sub(start, opset18.MatMul(after, matrix)))
+    return opset18.Identity(before), after
 
 
 def _name_by_stage(graph: ir.Graph) -> None:

@@ -9,10 +9,13 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
-from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
+from torchvision.ops import MultiScaleRoIAlign
 
 from frcnn2trt.base.errors import InputError, StageError, describe
-from frcnn2trt.spec.config import RESNETS, STOCK_ARCHITECTURES, TUTORIAL_ARCHITECTURE, ModelConfig, Pooler
+from frcnn2trt.model.classifiers import classifier_backbone
+from frcnn2trt.model.heads import add_heads
+from frcnn2trt.spec.architectures import ONE_LEVEL_ARCHITECTURES, RESNETS, STOCK_ARCHITECTURES, ZERO_EPS_ARCHITECTURES
+from frcnn2trt.spec.config import ModelConfig, Pooler
 
 COCO_CLASS_COUNT = 91
 
@@ -24,10 +27,11 @@ def build_architecture(config: ModelConfig, class_count: int | None) -> FasterRC
     if config.weights_name:
         model = _pretrained(name, config, options)
     else:
-        options = {"num_classes": class_count or COCO_CLASS_COUNT} | options
+        options = {"num_classes": class_count or _stock_class_count(name)} | options
         model = _untrained(name, config.fpn_layers, options)
         _reshape_layers(model, config)
-    _apply_settings(model, config)
+        add_heads(model, config)
+    _set_pooler(model, config)
     return model
 
 
@@ -38,33 +42,37 @@ def named_weights(config: ModelConfig) -> Any:
     return choices[config.weights_name]
 
 
+def _stock_class_count(name: str) -> int:
+    return 2 if name.startswith("keypointrcnn") else COCO_CLASS_COUNT
+
+
 def _pretrained(name: str, config: ModelConfig, options: dict[str, Any]) -> FasterRCNN:
     weights = named_weights(config)
-    if config.channels or config.fpn_layers or config.head_width or (config.pooler and config.pooler.output_size != 7):
+    reshaped = (config.channels, config.fpn_layers, config.head_width, config.mask_head, config.keypoint_head)
+    if any(reshaped) or (config.pooler and config.pooler.output_size != 7):
         raise InputError(f"{config.weights} weights fit only the stock layers. Remove the keys that reshape the model.")
-    if options.get("num_classes", COCO_CLASS_COUNT) != COCO_CLASS_COUNT:
-        raise InputError(f"{config.weights} weights have {COCO_CLASS_COUNT} classes. Remove model.options.num_classes.")
+    if options.get("num_classes", count := _stock_class_count(name)) != count:
+        raise InputError(f"{config.weights} weights have {count} classes. Remove model.options.num_classes.")
     try:
         return torchvision.models.get_model(name, weights=weights, weights_backbone=None, **options)
     except Exception as error:  # the network's errors, and those of a half-downloaded file
         raise StageError(
             f"Could not download or read {config.weights} ({describe(error)}). Check the connection, or fetch "
             f"{weights.url} elsewhere and put its path in model.weights."
-            + (" Add model.batch_norm_eps: 0 with it." if name == STOCK_ARCHITECTURES[0] else "")
+            + (" Add model.batch_norm_eps: 0 with it." if name in ZERO_EPS_ARCHITECTURES else "")
         ) from error
 
 
 def _untrained(name: str, fpn_layers: Sequence[int] | None, options: dict[str, Any]) -> FasterRCNN:
     backbone_name = name.removeprefix("fasterrcnn_").removesuffix("_fpn")
-    if fpn_layers and backbone_name not in RESNETS:
+    if fpn_layers and (backbone_name not in RESNETS or name in ONE_LEVEL_ARCHITECTURES):
         raise InputError(f"model.fpn_layers does not apply to {name}. Remove it, or use model.factory.")
     if name in STOCK_ARCHITECTURES and not fpn_layers:
         return torchvision.models.get_model(name, weights=None, weights_backbone=None, **options)
-    if name != TUTORIAL_ARCHITECTURE:
+    if name not in ONE_LEVEL_ARCHITECTURES:
         backbone = resnet_fpn_backbone(backbone_name=backbone_name, weights=None, returned_layers=fpn_layers)
         return FasterRCNN(backbone, **options)
-    backbone = torchvision.models.mobilenet_v2(weights=None).features
-    backbone.out_channels = 1280
+    backbone = classifier_backbone(backbone_name)
     anchors = AnchorGenerator(((32, 64, 128, 256, 512),), ((0.5, 1.0, 2.0),))
     return FasterRCNN(backbone, rpn_anchor_generator=anchors, box_roi_pool=MultiScaleRoIAlign(["0"], 7, 2), **options)
 
@@ -73,10 +81,12 @@ def _reshape_layers(model: FasterRCNN, config: ModelConfig) -> None:
     channels = model.backbone.out_channels
     if config.channels:
         name, stem = next(each for each in model.backbone.named_modules() if isinstance(each[1], nn.Conv2d))
-        stem = nn.Conv2d(config.channels, stem.out_channels, stem.kernel_size, stem.stride, stem.padding, bias=False)
+        stem = nn.Conv2d(
+            config.channels, stem.out_channels, stem.kernel_size, stem.stride, stem.padding, bias=stem.bias is not None
+        )
         model.backbone.set_submodule(name, stem)
     if config.anchors:
-        per_cell = len(config.anchors.sizes[0]) * len(config.anchors.aspect_ratios)
+        per_cell = config.anchors.per_location
         model.rpn.head.cls_logits = nn.Conv2d(channels, per_cell, 1)
         model.rpn.head.bbox_pred = nn.Conv2d(channels, per_cell * 4, 1)
     if config.head_width or config.pooler:
@@ -90,15 +100,7 @@ def _reshape_layers(model: FasterRCNN, config: ModelConfig) -> None:
         heads.box_predictor = FastRCNNPredictor(width, scores.out_features)
 
 
-def _apply_settings(model: FasterRCNN, config: ModelConfig) -> None:
-    if anchors := config.anchors:
-        model.rpn.anchor_generator = AnchorGenerator(
-            tuple(map(tuple, anchors.sizes)), (tuple(anchors.aspect_ratios),) * len(anchors.sizes)
-        )
+def _set_pooler(model: FasterRCNN, config: ModelConfig) -> None:
     if pooler := config.pooler:
         names = model.roi_heads.box_roi_pool.featmap_names
         model.roi_heads.box_roi_pool = MultiScaleRoIAlign(names, pooler.output_size, pooler.sampling_ratio)
-    if config.batch_norm_eps is not None:
-        for layer in model.modules():
-            if isinstance(layer, nn.BatchNorm2d | FrozenBatchNorm2d):
-                layer.eps = config.batch_norm_eps

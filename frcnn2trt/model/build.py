@@ -5,14 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from torchvision.models.detection import FasterRCNN
 
 from frcnn2trt.base.errors import InputError
+from frcnn2trt.model.adjust import adjust, set_options
 from frcnn2trt.model.architectures import build_architecture, named_weights
 from frcnn2trt.model.checkpoint import Checkpoint, read_checkpoint
 from frcnn2trt.model.factory import call_factory
+from frcnn2trt.model.old_pickles import modernise
 from frcnn2trt.model.support import UserModel, examine
 from frcnn2trt.model.weights import load_weights
+from frcnn2trt.spec.architectures import ZERO_EPS_ARCHITECTURES
 from frcnn2trt.spec.classes import BACKGROUND
 from frcnn2trt.spec.config import ModelConfig
 
@@ -42,7 +46,9 @@ def build_model(config: ModelConfig) -> BuiltModel:
                 build_architecture(config, len(config.classes) if config.classes else class_count(checkpoint))
             )
         elif checkpoint and checkpoint.whole_model is not None:
+            notes += _modernised(checkpoint.whole_model)
             user = examine(checkpoint.whole_model)
+            set_options(user.core, config.options)
         else:
             raise InputError(f"{config.weights} holds weights only. Give model.architecture, or run `frcnn2trt init`.")
     user.whole.cpu().float().eval()
@@ -52,6 +58,7 @@ def build_model(config: ModelConfig) -> BuiltModel:
         classes = classes or stored_class_names(checkpoint)
     elif config.weights_name:
         classes = classes or list(named_weights(config).meta["categories"])
+    adjust(user.core, config)
     if config.weights == "random":
         notes.append("The weights are random, as the config asks. The detections will mean nothing.")
     if checkpoint and config.batch_norm_eps is None and may_need_zero_eps(config, checkpoint):
@@ -59,11 +66,17 @@ def build_model(config: ModelConfig) -> BuiltModel:
     return BuiltModel(user, classes, factory, imported, notes)
 
 
+def _modernised(model: nn.Module) -> list[str]:
+    filled = modernise(model)
+    note = f"The model was pickled by an older torchvision. These are set as it behaved: {', '.join(filled)}."
+    return [note] if filled else []
+
+
 def may_need_zero_eps(config: ModelConfig, checkpoint: Checkpoint) -> bool:
     """torchvision zeroes eps in a ResNet-50 with COCO_V1 weights. Its batch norm is frozen, so it has no counters."""
     state = checkpoint.state
     return (
-        config.architecture == "fasterrcnn_resnet50_fpn"
+        config.architecture in ZERO_EPS_ARCHITECTURES
         and not config.fpn_layers
         and not any(key.endswith("num_batches_tracked") for key in state)
         and all(value.min() > 0 for key, value in state.items() if key.endswith("running_var"))

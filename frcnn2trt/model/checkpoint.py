@@ -3,7 +3,7 @@
 import argparse
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
 from frcnn2trt.base.errors import InputError, first_few
+from frcnn2trt.model.foreign import foreign_kind
 from frcnn2trt.model.unpickle import open_checkpoint
 
 MODEL_PARTS = ("backbone.", "rpn.", "roi_heads.")
@@ -21,6 +22,7 @@ _CLASS_NAME_KEYS = {"classes", "class_names", "classnames", "categories", "label
 _OLD_NAMES = (
     (re.compile(r"^(rpn\.head\.conv)\.(weight|bias)$"), r"\1.0.0.\2"),
     (re.compile(r"^(backbone\.fpn\.(?:inner|layer)_blocks\.\d+)\.(weight|bias)$"), r"\1.0.\2"),
+    *((re.compile(rf"^(roi_heads\.mask_head)\.mask_fcn{n + 1}\.(weight|bias)$"), rf"\1.{n}.0.\2") for n in range(9)),
 )
 
 
@@ -30,6 +32,7 @@ class Checkpoint:
     state: dict[str, Tensor]  # keys as in a bare FasterRCNN
     whole_model: nn.Module | None
     name_lists: list[list[str]]  # anything in the file that could be class names
+    recorded: dict[str, Any] = field(default_factory=dict)  # its other entries, by the last part of their names
 
 
 def read_checkpoint(path: Path, key: str | None = None, trust_pickle: bool = False) -> Checkpoint:
@@ -42,7 +45,22 @@ def read_checkpoint(path: Path, key: str | None = None, trust_pickle: bool = Fal
     state = {name: value for name, value in state.items() if name.startswith(MODEL_PARTS)}
     models = {name.replace("_orig_mod.", ""): value for name, value in entries if isinstance(value, nn.Module)}
     names = [_as_names(value) for name, value in entries if name.rpartition(".")[2].lower() in _CLASS_NAME_KEYS]
-    return Checkpoint(path, state, _whole_model(models, prefix, key), [each for each in names if each])
+    return Checkpoint(
+        path, state, _whole_model(models, prefix, key), [each for each in names if each], _recorded(entries)
+    )
+
+
+def _recorded(entries: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A name that stands for different values in different places says nothing."""
+    values: dict[str, list[Any]] = {}
+    for name, value in entries:
+        if _is_plain(value):
+            values.setdefault(name.rpartition(".")[2].lower(), []).append(value)
+    return {name: found[0] for name, found in values.items() if all(each == found[0] for each in found)}
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, str | int | float)
 
 
 def _whole_model(modules: dict[str, nn.Module], prefix: str, key: str | None) -> nn.Module | None:
@@ -74,6 +92,8 @@ def _walk(value: Any, name: str = "", depth: int = 0) -> Iterator[tuple[str, Any
 
 
 def _choose(path: Path, prefixes: list[str], key: str | None, tensor_names: list[str]) -> str:
+    if not prefixes and (kind := foreign_kind(tensor_names)):
+        raise InputError(f"{path} holds no torchvision Faster R-CNN, but {kind}")
     if not prefixes:
         found = f"Its tensors are {first_few(tensor_names, 3)}" if tensor_names else "It has no tensors"
         raise InputError(

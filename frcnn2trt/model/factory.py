@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from frcnn2trt.base.errors import InputError, describe, suggest
 from frcnn2trt.base.files import sha256
+from frcnn2trt.model.adjust import set_options
 from frcnn2trt.model.support import UserModel, examine
 from frcnn2trt.model.user_code import importing_from
-from frcnn2trt.spec.config import Options
+from frcnn2trt.spec.config import ADJUSTABLE_OPTIONS, Options
 
 
 class FactoryResult(NamedTuple):
@@ -34,14 +35,25 @@ def call_factory(factory: str, options: dict[str, Any]) -> FactoryResult:
             if not callable(function):
                 functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
                 raise InputError(f"model.factory: {source} has no function {name!r}. {suggest(name, functions)}")
-            model = function(**options)
+            model = function(**_taken_by(function, options))
     except InputError:
         raise
     except (Exception, SystemExit) as error:  # a training script may parse arguments on import
         raise InputError(f"model.factory {factory} failed: {describe(error)}. --verbose shows where.") from error
     result = FactoryResult(examine(model), function, list(imported.values()))
     _refuse_mistyped_options(function, options)
+    # A function may lack `**options`, or fail to pass them on. One that names an option has dealt with it.
+    named = inspect.signature(function).parameters
+    set_options(result.model.core, {key: value for key, value in options.items() if key not in named})
     return result
+
+
+def _taken_by(function: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {
+        key: value for key, value in options.items() if takes_any or key in parameters or key not in ADJUSTABLE_OPTIONS
+    }
 
 
 def _refuse_mistyped_options(function: Callable[..., Any], options: dict[str, Any]) -> None:

@@ -1,23 +1,28 @@
-"""The commented config that `init` writes."""
+"""A first config for a checkpoint, from what its weights and its other entries say."""
 
-import io
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
-from ruamel.yaml import YAML
 
 from frcnn2trt.base.errors import InputError, suggest
 from frcnn2trt.base.templates import render
+from frcnn2trt.model.adjust import get_option
 from frcnn2trt.model.architectures import build_architecture
 from frcnn2trt.model.build import class_count, may_need_zero_eps, stored_class_names
-from frcnn2trt.model.checkpoint import read_checkpoint
+from frcnn2trt.model.checkpoint import Checkpoint, read_checkpoint
+from frcnn2trt.model.draft import ASSUMED, READ, Draft
+from frcnn2trt.model.fit import Guess
 from frcnn2trt.model.recognise import recognise
-from frcnn2trt.model.support import examine
-from frcnn2trt.spec.config import ARCHITECTURES, STOCK_ARCHITECTURES, ModelConfig
+from frcnn2trt.model.recorded import recorded_anchors, recorded_architectures, recorded_options
+from frcnn2trt.model.settings_found import anchor_values
+from frcnn2trt.spec.architectures import ARCHITECTURES, STOCK_ARCHITECTURES
+from frcnn2trt.spec.config import ADJUSTABLE_OPTIONS, ModelConfig
+from frcnn2trt.spec.config_file import inline_yaml
 
 _GREY_MEAN, _GREY_STD = 0.449, 0.226  # ImageNet's, averaged over its channels
+_WRITTEN_OPTIONS = [name for name in ADJUSTABLE_OPTIONS if name not in ("fixed_size", "size_divisible")]
 
 
 def stock_config(architecture: str) -> str:
@@ -25,63 +30,79 @@ def stock_config(architecture: str) -> str:
         raise InputError(
             f"torchvision has no weights for {architecture!r}. {suggest(architecture, STOCK_ARCHITECTURES)}"
         )
-    config = ModelConfig(architecture=architecture, weights="COCO_V1")
-    return _render(source="stock", model=config, weights=config.weights, options=_default_options(config))
+    options = default_options(ModelConfig(architecture=architecture, weights="random"))
+    return render("model/stock.yaml.j2", architecture=architecture, options=options, yaml=inline_yaml)
 
 
-def checkpoint_config(path: Path, folder: Path, architecture: str | None, key: str | None, trust_pickle: bool) -> str:
+def draft_config(
+    path: Path, folder: Path, architecture: str | None, factory: str | None, key: str | None, trust_pickle: bool
+) -> Draft:
     """`folder` is where the config will be saved."""
+    if architecture and factory:
+        raise InputError("Give --architecture or --factory, not both.")
     if architecture is not None and architecture not in ARCHITECTURES:
         raise InputError(f"Unknown architecture {architecture!r}. {suggest(architecture, ARCHITECTURES)}")
     checkpoint = read_checkpoint(path, key, trust_pickle)
-    relative = Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve()))
-    common = {
-        "weights": relative.as_posix() if relative.suffix else f"./{relative.as_posix()}",  # a file may be named random
-        "weights_key": key,
-        "trust_pickle": trust_pickle,
-        "classes": stored_class_names(checkpoint),
-        "class_count": class_count(checkpoint),
-    }
-    if checkpoint.whole_model is not None and architecture is None:
-        examine(checkpoint.whole_model)
-        return _render(source="pickle", **common)
-    config = recognise(checkpoint, [architecture] if architecture else ARCHITECTURES)
-    return _render(
-        source="checkpoint",
-        model=config,
-        options=_default_options(config),
-        variant_assumed=architecture is None and "mobilenet_v3" in str(config.architecture),
-        eps=0 if may_need_zero_eps(config, checkpoint) else 1e-5,
-        **common,
-    )
+    draft = Draft(class_count=class_count(checkpoint))
+    config = None if factory or (checkpoint.whole_model and not architecture) else recognise(checkpoint, architecture)
+    if config:
+        is_known = architecture or config.architecture in recorded_architectures(checkpoint.recorded)
+        has_twin = config.architecture == "fasterrcnn_mobilenet_v3_large_fpn"  # the 320 variant has the same layers
+        draft.set({"architecture": config.architecture}, ASSUMED if has_twin and not is_known else READ)
+    elif factory:
+        source, colon, function = factory.rpartition(":")
+        draft.set(
+            {"factory": f"{_relative(Path(source), folder) if source.endswith('.py') else source}{colon}{function}"},
+            READ,
+        )
+    draft.set({"weights": _relative(path, folder), "weights_key": key, "trust_pickle": trust_pickle or None}, READ)
+    draft.set({"classes": stored_class_names(checkpoint)}, READ)
+    if config:
+        _describe(draft, config, checkpoint)
+    return draft
 
 
-def _default_options(config: ModelConfig) -> dict[str, Any]:
+def default_options(config: ModelConfig) -> dict[str, Any]:
     with torch.device("meta"):
-        model = build_architecture(config.model_copy(update={"weights": "random"}), None)
-    transform, channels = model.transform, config.channels or 3
-    return {
-        "min_size": transform.min_size[-1],
-        "max_size": transform.max_size,
-        "image_mean": [*transform.image_mean, _GREY_MEAN][:channels] if channels > 2 else [_GREY_MEAN] * channels,
-        "image_std": [*transform.image_std, _GREY_STD][:channels] if channels > 2 else [_GREY_STD] * channels,
-        "rpn_pre_nms_top_n_test": model.rpn._pre_nms_top_n["testing"],
-        "rpn_post_nms_top_n_test": model.rpn._post_nms_top_n["testing"],
-        "rpn_nms_thresh": model.rpn.nms_thresh,
-        "rpn_score_thresh": model.rpn.score_thresh,
-        "box_score_thresh": model.roi_heads.score_thresh,
-        "box_nms_thresh": model.roi_heads.nms_thresh,
-        "box_detections_per_img": model.roi_heads.detections_per_img,
-    }
+        model = build_architecture(config, None)
+    options, channels = {name: get_option(model, name) for name in _WRITTEN_OPTIONS}, config.channels or 3
+    for name, grey in (("image_mean", _GREY_MEAN), ("image_std", _GREY_STD)):
+        options[name] = [*options[name], grey][:channels] if channels in (3, 4) else [grey]
+    return options
 
 
-def _render(**values: Any) -> str:
-    return render("model/starter.yaml.j2", yaml=_inline_yaml, **values)
+def _describe(draft: Draft, config: ModelConfig, checkpoint: Checkpoint) -> None:
+    assert config.anchors is not None
+    assert config.pooler is not None
+    draft.set({key: getattr(config, key) for key in ("channels", "fpn_layers", "head_width")}, READ)
+    anchors = config.anchors
+    likely = Guess(tuple(map(tuple, anchors.sizes)), tuple(map(tuple, anchors.ratios_by_level)), None)
+    draft.set(anchor_values(likely), ASSUMED)
+    draft.set({f"anchors.{key}": value for key, value in recorded_anchors(checkpoint.recorded, anchors).items()}, READ)
+    draft.set({"pooler.output_size": config.pooler.output_size}, READ)
+    draft.set({"pooler.sampling_ratio": config.pooler.sampling_ratio}, ASSUMED)
+    for name, head in (("mask_head", config.mask_head), ("keypoint_head", config.keypoint_head)):
+        for key, value in head or ():
+            draft.set({f"{name}.{key}": value}, ASSUMED if key == "pool_size" else READ)
+    _describe_eps(draft, config, checkpoint)
+    draft.set({"options.num_classes": draft.class_count}, READ)
+    draft.set({f"options.{name}": value for name, value in default_options(config).items()}, ASSUMED)
+    draft.set({f"options.{name}": value for name, value in recorded_options(checkpoint.recorded).items()}, READ)
 
 
-def _inline_yaml(value: Any) -> str:
-    """Quoted wherever YAML would read it as anything but this value."""
-    writer, text = YAML(typ="safe", pure=True), io.StringIO()
-    writer.default_flow_style, writer.width = True, 10**9
-    writer.dump([value], text)
-    return text.getvalue().strip()[1:-1]
+def _describe_eps(draft: Draft, config: ModelConfig, checkpoint: Checkpoint) -> None:
+    if may_need_zero_eps(config, checkpoint):
+        # torchvision's training script records which weights it started from.
+        from_coco, from_imagenet = (bool(checkpoint.recorded.get(key)) for key in ("weights", "weights_backbone"))
+        eps = 1e-5 if from_imagenet and not from_coco else 0
+        draft.set({"batch_norm_eps": eps}, READ if from_imagenet and not from_coco else ASSUMED)
+        return
+    with torch.device("meta"):
+        layers = build_architecture(config, None).modules()
+    if len(own := {layer.eps for layer in layers if "BatchNorm" in type(layer).__name__}) == 1:
+        draft.set({"batch_norm_eps": own.pop()}, ASSUMED)
+
+
+def _relative(path: Path, folder: Path) -> str:
+    relative = Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve()))
+    return relative.as_posix() if relative.suffix else f"./{relative.as_posix()}"  # a file may be named random

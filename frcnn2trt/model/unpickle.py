@@ -16,6 +16,16 @@ OPT_IN = (
     "If you trust the file, set model.trust_pickle: true (for init, pass --trust-pickle). "
     "Otherwise save the weights alone: torch.save(model.state_dict(), path)."
 )
+_SCRIPTED_SETTINGS = {
+    "transform": {name: name for name in ("min_size", "max_size", "image_mean", "image_std")},
+    "anchor_generator": {"sizes": "anchor_sizes", "aspect_ratios": "aspect_ratios"},
+    "rpn": {
+        "_pre_nms_top_n": "rpn_pre_nms_top_n_test",
+        "_post_nms_top_n": "rpn_post_nms_top_n_test",
+        **{name: f"rpn_{name}" for name in ("nms_thresh", "score_thresh")},
+    },
+    "roi_heads": {name: f"box_{name}" for name in ("score_thresh", "nms_thresh", "detections_per_img")},
+}
 
 
 class _Inert:
@@ -42,6 +52,8 @@ def open_checkpoint(path: Path, trust_pickle: bool) -> Any:
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
+        if _is_torchscript(path):
+            return _load_torchscript(path, trust_pickle)
         if trust_pickle:
             return torch.load(path, map_location="cpu", weights_only=False)
         return _load_weights_only(path)
@@ -59,6 +71,26 @@ def open_checkpoint(path: Path, trust_pickle: bool) -> Any:
             f"{path} is truncated, damaged or not a PyTorch checkpoint ({path.stat().st_size:,} bytes; "
             f"{describe(error).split('. ')[0]}). Copy or save it again."
         ) from error
+
+
+def _is_torchscript(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith("/constants.pkl") for name in archive.namelist())
+
+
+def _load_torchscript(path: Path, trusted: bool) -> dict[str, Any]:
+    """Its weights, and the settings that scripting keeps, under torchvision's keywords."""
+    if not trusted:
+        raise InputError(f"{path} is a TorchScript file, and loading one can run code from it. {OPT_IN}")
+    script = torch.jit.load(path, map_location="cpu")
+    settings = {}
+    for name, module in script.named_modules():
+        for attribute, keyword in _SCRIPTED_SETTINGS.get(name.rpartition(".")[2], {}).items():
+            value = getattr(module, attribute, None)
+            settings[keyword] = value["testing"] if isinstance(value, dict) else value
+    return {"model": script.state_dict(), "settings": settings}
 
 
 def _load_weights_only(path: Path) -> Any:

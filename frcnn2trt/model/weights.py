@@ -1,6 +1,7 @@
 """Loading a checkpoint strictly, and saying why when it does not fit."""
 
 import re
+from collections.abc import Container
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ _CAUSES = (
     (r"rpn\.head\.(cls_logits|bbox_pred)", "another number of anchors per location (model.anchors)"),
     (r"roi_heads\.box_head\.fc", "another box head width (model.head_width) or pooled size (model.pooler)"),
     (r"roi_heads\.box_predictor", "another number of classes (model.classes, which counts the background)"),
+    (r"roi_heads\.mask_", "another mask head, or none (model.mask_head; graph.leave_out drops a head's output)"),
+    (r"roi_heads\.keypoint_", "another keypoint head, or none (model.keypoint_head)"),
     (r"", "a custom head, which needs model.factory"),
 )
 
@@ -25,9 +28,8 @@ def inference_state(model: nn.Module) -> dict[str, Tensor]:
 
 def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     wanted = inference_state(model)
-    given = {
-        key if key in wanted else modern_name(key): value for key, value in used_in_inference(checkpoint.state).items()
-    }
+    stored = with_pruning_applied(used_in_inference(checkpoint.state), wanted)
+    given = {key if key in wanted else modern_name(key): value for key, value in stored.items()}
     reshaped = [key for key in wanted if key in given and given[key].shape != wanted[key].shape]
     missing = [key for key in wanted if key not in given]
     unexpected = [key for key in given if key not in wanted]
@@ -46,6 +48,15 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     with torch.no_grad():
         for key, value in given.items():
             wanted[key].copy_(value)
+
+
+def with_pruning_applied(state: dict[str, Tensor], kept: Container[str] = ()) -> dict[str, Tensor]:
+    """torch's pruning saves a weight as `weight_orig` and `weight_mask`. Keys in `kept` stay so."""
+    state = dict(state)
+    for key in [key for key in state if key.endswith("_orig") and key not in kept]:
+        if (name := key.removesuffix("_orig")) + "_mask" in state:
+            state[name] = state.pop(key) * state.pop(f"{name}_mask")
+    return state
 
 
 def used_in_inference(state: dict[str, Tensor]) -> dict[str, Tensor]:

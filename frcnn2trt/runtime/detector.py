@@ -1,7 +1,7 @@
 """A converted model that is called like the torchvision one."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from frcnn2trt.base.batching import batches
 from frcnn2trt.base.errors import InputError
@@ -13,6 +13,7 @@ from frcnn2trt.runtime.tensors import as_frame, as_tensors, device_feed, is_tens
 from frcnn2trt.runtime.thresholds import MinScore, above, thresholds_by_label
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections
+from frcnn2trt.spec.kinds.masks import paste_masks
 from frcnn2trt.spec.sizes import Size
 
 
@@ -51,17 +52,26 @@ class Detector:
     def __repr__(self) -> str:
         return f"<Detector: {self.description}>"
 
-    def __call__(self, images: Iterable[Any], min_score: MinScore | None = None) -> list[dict[str, Any]]:
-        """`min_score` is a number, or a dict by class name."""
+    def __call__(
+        self, images: Iterable[Any], min_score: MinScore | None = None, masks: Literal["full", "compact"] = "full"
+    ) -> list[dict[str, Any]]:
+        """`min_score` is a number, or a dict by class name.
+
+        Full `masks` are torchvision's, [N,1,H,W]. Compact ones come as `box_masks`, [N,M,M] within each box.
+        """
+        if masks not in ("full", "compact"):
+            raise InputError(f"masks must be full or compact, not {masks!r}.")
         thresholds = None if min_score is None else thresholds_by_label(min_score, self.classes)
         results = []
         for image, found in self._run(map(self._noticed, checked_images(images, self.contract.channels))):
             found = found if thresholds is None else above(found, thresholds)
+            if masks == "full" and "box_masks" in found:
+                found["masks"] = paste_masks(found.pop("box_masks"), found["boxes"], image_size(image))
             results.append(as_tensors(found, image.device) if is_tensor(image) else found)
         return results
 
     def detect(self, images: Sequence[Any]) -> list[Detections]:
-        """Arrays for any input, without the checks on it or the warnings about it."""
+        """Arrays for any input, with compact masks, and without the checks on it or the warnings about it."""
         return [found for _, found in self._run(images)]
 
     def close(self) -> None:

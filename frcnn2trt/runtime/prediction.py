@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -21,11 +20,11 @@ from frcnn2trt.data.annotations import Annotations, Id
 from frcnn2trt.data.decoding import read_image
 from frcnn2trt.data.drawing import draw
 from frcnn2trt.data.images import ImageFiles, Picture
+from frcnn2trt.data.results import coco_fields
 from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.runtime.feed import graph_size, size_of
 from frcnn2trt.runtime.thresholds import above
-from frcnn2trt.spec.contract import Contract, Pixels
-from frcnn2trt.spec.kinds.kind import Detections, select
+from frcnn2trt.spec.contract import Pixels
 
 _RESULTS_NAME, _RESULTS_SIGNATURE = "results.json", rb'\[\n(\]\n$|\{"image_id": [^\n]*, "file_name": )'
 _QUALITY, _MARK = 92, b"Drawn by frcnn2trt"
@@ -79,13 +78,6 @@ def predict_images(
             f"{stretched} images were stretched to the graph's {size[0]}×{size[1]}, and their boxes mapped back."
         )
     return done
-
-
-def coco_fields(found: Detections, size: tuple[int, int], contract: Contract) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each detection's label, and the rest of its COCO result."""
-    for index, label in enumerate(found["labels"].tolist()):
-        one = select(found, index)
-        yield label, {key: value for kind in contract.kinds for key, value in kind.coco(one, size).items()}
 
 
 def _readable(images: ImageFiles, pixels: Pixels, failures: list[str]) -> Iterator[Picture]:

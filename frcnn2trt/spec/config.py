@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from frcnn2trt.base.errors import suggest
+from frcnn2trt.spec.architectures import ARCHITECTURES, STOCK_ARCHITECTURES
 
 MAX_SIDE = 8192
 MAX_BATCH = 64
@@ -27,23 +28,18 @@ MAX_ROUNDS = 255
 DEFAULT_MAP_DROP = 0.005
 
 BACKEND_TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
-STOCK_ARCHITECTURES = (
-    "fasterrcnn_resnet50_fpn",
-    "fasterrcnn_resnet50_fpn_v2",
-    "fasterrcnn_mobilenet_v3_large_fpn",
-    "fasterrcnn_mobilenet_v3_large_320_fpn",
-)
-RESNETS = (
-    *("resnet18", "resnet34", "resnet50", "resnet101", "resnet152"),
-    *("resnext50_32x4d", "resnext101_32x8d", "resnext101_64x4d", "wide_resnet50_2", "wide_resnet101_2"),
-)
-TUTORIAL_ARCHITECTURE = "fasterrcnn_mobilenet_v2"
-ARCHITECTURES = tuple(
-    dict.fromkeys([*STOCK_ARCHITECTURES, *(f"fasterrcnn_{name}_fpn" for name in RESNETS), TUTORIAL_ARCHITECTURE])
-)
 # Keys that reshape a named architecture. A factory or a pickled model brings its own structure.
-STRUCTURE_KEYS = ("channels", "fpn_layers", "anchors", "pooler", "head_width", "batch_norm_eps")
-GRAPH_SHAPING_KEYS = ("architecture", "options", *STRUCTURE_KEYS)
+STRUCTURE_KEYS = ("channels", "fpn_layers", "pooler", "head_width", "mask_head", "keypoint_head")
+GRAPH_SHAPING_KEYS = (
+    *("architecture", "options", *STRUCTURE_KEYS, "anchors", "batch_norm_eps"),
+    *("resize", "loader_normalize", "color", "proposal_levels"),
+)
+# The keywords of torchvision's that can be set on a model that is already built.
+ADJUSTABLE_OPTIONS = (
+    *("min_size", "max_size", "fixed_size", "size_divisible", "image_mean", "image_std"),
+    *("rpn_pre_nms_top_n_test", "rpn_post_nms_top_n_test", "rpn_nms_thresh", "rpn_score_thresh"),
+    *("box_score_thresh", "box_nms_thresh", "box_detections_per_img"),
+)
 
 
 def _lower(value: Any) -> Any:
@@ -56,11 +52,18 @@ def _not_a_bool(value: Any) -> Any:
     return value
 
 
+def _at(values: Any, dotted_key: str) -> Any:
+    for key in dotted_key.split("."):
+        values = values.get(key) if isinstance(values, dict) else None
+    return values
+
+
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
     return Path((info.context or {}).get("folder", ""), path.expanduser()).absolute()
 
 
 AnyCase = BeforeValidator(_lower)
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | int | float) else value)
 Whole = Annotated[int, BeforeValidator(_not_a_bool)]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, BeforeValidator(_not_a_bool), Field(ge=0, le=1)]
@@ -68,6 +71,9 @@ Side = Annotated[Whole, Field(ge=1, le=MAX_SIDE)]
 Count = Annotated[Whole, Field(ge=1, le=MAX_COUNT)]
 BatchSize = Annotated[Whole, Field(ge=1, le=MAX_BATCH)]
 Size = tuple[Side, Side]
+Positives = Annotated[list[Positive], Field(min_length=1)]
+Widths = Annotated[list[Count], Field(min_length=1)]
+PoolSize = Annotated[Whole, Field(ge=1, le=64)]
 ConfigPath = Annotated[Path, AfterValidator(_beside_config)]
 Precision = Literal["fp32", "fp16", "int8"]
 
@@ -87,12 +93,45 @@ class Section(BaseModel):
 
 
 class Anchors(Section):
-    sizes: list[Annotated[list[Positive], Field(min_length=1)]] = Field(min_length=1)
-    aspect_ratios: list[Positive] = Field(default=[0.5, 1.0, 2.0], min_length=1)
+    sizes: list[Positives] = Field(min_length=1)
+    aspect_ratios: Positives | Annotated[list[Positives], Field(min_length=1)] = [0.5, 1.0, 2.0]
+
+    @model_validator(mode="after")
+    def _a_list_for_each_level(self) -> "Anchors":
+        if len(self.ratios_by_level) != len(self.sizes):
+            raise ValueError(f"aspect_ratios needs one list for all levels, or {len(self.sizes)} as sizes has")
+        return self
+
+    @property
+    def ratios_by_level(self) -> list[list[float]]:
+        ratios: Any = self.aspect_ratios
+        return ratios if isinstance(ratios[0], list) else [ratios] * len(self.sizes)
+
+    @property
+    def per_location(self) -> int:
+        return len(self.sizes[0]) * len(self.ratios_by_level[0])
+
+
+class MaskHead(Section):
+    layers: Widths = [256] * 4
+    hidden: Count = 256
+    batch_norm: bool = False
+    pool_size: PoolSize = 14
+
+
+class KeypointHead(Section):
+    count: Annotated[Whole, Field(ge=1, le=1024)] = 17
+    layers: Widths = [512] * 8
+    pool_size: PoolSize = 14
+
+
+class Normalisation(Section):
+    mean: Annotated[list[FiniteFloat], OneOrMany, Field(min_length=1)]
+    std: Annotated[Positives, OneOrMany]
 
 
 class Pooler(Section):
-    output_size: Annotated[Whole, Field(ge=1, le=64)] = 7
+    output_size: PoolSize = 7
     sampling_ratio: Annotated[Whole, Field(le=16)] = 2
 
 
@@ -100,12 +139,13 @@ class Options(Section):
     """torchvision's keywords. FasterRCNN swallows those it does not know, so they are checked here."""
 
     num_classes: Annotated[Count, Field(ge=2)] | None = None
+    num_keypoints: Count | None = None
     min_size: Side | Annotated[list[Side], Field(min_length=1)] | None = None
     max_size: Side | None = None
     fixed_size: Size | None = None
     size_divisible: Side | None = None
-    image_mean: list[FiniteFloat] | None = None
-    image_std: list[Positive] | None = None
+    image_mean: Annotated[list[FiniteFloat], OneOrMany] | None = None
+    image_std: Annotated[list[Positive], OneOrMany] | None = None
     rpn_pre_nms_top_n_test: Count | None = None
     rpn_post_nms_top_n_test: Count | None = None
     rpn_nms_thresh: Share | None = None
@@ -141,6 +181,13 @@ class ModelConfig(Section):
     pooler: Pooler | None = None
     head_width: Count | None = None
     batch_norm_eps: Annotated[float, Field(ge=0, le=1)] | None = None
+    mask_head: MaskHead | None = None
+    keypoint_head: KeypointHead | None = None
+    resize: bool | None = None
+    loader_normalize: Normalisation | None = None
+    color: Annotated[Literal["rgb", "bgr"] | None, AnyCase] = None
+    assumed: Annotated[dict[str, Any], BeforeValidator(lambda values: values or {})] = {}
+    proposal_levels: Annotated[list[Annotated[Whole, Field(ge=0)]], Field(min_length=1)] | None = None
 
     @field_validator("architecture")
     @classmethod
@@ -190,9 +237,16 @@ class ModelConfig(Section):
         reshaped = [key for key in STRUCTURE_KEYS if getattr(self, key) is not None]
         if reshaped and not self.architecture:
             raise ValueError(f"{reshaped[0]} applies only to an architecture. Remove it, and set it in your own code")
-        if self.options and not (self.architecture or self.factory):
-            raise ValueError("a pickled model brings its own settings. Remove options, or name its architecture")
+        fixed = [key for key in self.options if key not in ADJUSTABLE_OPTIONS]
+        if fixed and not (self.architecture or self.factory):
+            raise ValueError(f"a pickled model's {fixed[0]} cannot be changed. Remove it, or name its architecture")
         return self
+
+    @property
+    def still_assumed(self) -> list[str]:
+        """The keys that have the value which `init` guessed for them."""
+        values = self.model_dump(mode="json")
+        return [key for key, guess in self.assumed.items() if _at(values, key) == guess]
 
     @property
     def checkpoint(self) -> Path | None:
@@ -258,9 +312,12 @@ class InputConfig(Section):
 class GraphConfig(Section):
     nms_rounds: Annotated[Whole, Field(ge=1, le=MAX_ROUNDS)] = 33
     candidates: Count | None = None
+    undecided: Count | None = None
     exact_output: bool = False
     roi_align: Annotated[Literal["gather", "native"], AnyCase] = "gather"
     nms: Annotated[Literal["matrix", "efficientnms"], AnyCase] = "matrix"
+    leave_out: Annotated[list[Annotated[Literal["masks", "keypoints"], AnyCase]], OneOrMany] = []
+    also_output: Annotated[list[Annotated[Literal["probabilities", "features"], AnyCase]], OneOrMany] = []
 
     @field_validator("nms_rounds")
     @classmethod

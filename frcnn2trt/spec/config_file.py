@@ -1,5 +1,6 @@
 """From a YAML file and `--set` overrides to a checked config."""
 
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -76,3 +77,11 @@ def _parse(text: bytes | str, source: str) -> Any:
         raise InputError(f"{place}: not valid YAML: {error.problem}. {hint}") from None
     except (YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{source}: not valid YAML: {error}") from None
+
+
+def inline_yaml(value: Any) -> str:
+    """On one line, and quoted wherever YAML would read it as anything but this value."""
+    writer, text = YAML(typ="safe", pure=True), io.StringIO()
+    writer.default_flow_style, writer.width = True, 10**9
+    writer.dump([value], text)
+    return text.getvalue().strip()[1:-1]

@@ -4,13 +4,15 @@ The contract shares no schema with the config, and a reader passes over keys tha
 must obey raises `version` in the files that use it, and in no others.
 """
 
-from functools import cached_property
 from typing import Annotated, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator
 
 from frcnn2trt.spec.kinds.boxes import Boxes
+from frcnn2trt.spec.kinds.keypoints import Keypoints
 from frcnn2trt.spec.kinds.kind import Kind
+from frcnn2trt.spec.kinds.masks import Masks
+from frcnn2trt.spec.kinds.vectors import Vectors
 from frcnn2trt.spec.sizes import Resize, Size, Sizes
 
 METADATA_KEY = "frcnn2trt"
@@ -81,6 +83,9 @@ class Contract(BaseModel, frozen=True):
     resize: Resize
     classes: list[str]
     raw_pixels: bool = False
+    mask_size: Size | None = None
+    keypoints: int | None = None
+    vectors: dict[str, int] = {}  # the width of each
 
     @property
     def pixels(self) -> Pixels:
@@ -90,9 +95,12 @@ class Contract(BaseModel, frozen=True):
         needs_2 = self.raw_pixels or self.resize.keeps_size or self.input.bit_depth or len(self.kinds) > 1
         return self.model_copy(update={"version": 2 if needs_2 else 1})
 
-    @cached_property
+    @property
     def kinds(self) -> list[Kind]:
-        return [Boxes()]
+        """Boxes first."""
+        masks = [Masks(self.mask_size)] if self.mask_size else []
+        keypoints = [Keypoints(self.keypoints)] if self.keypoints else []
+        return [Boxes(), *masks, *keypoints, *(Vectors(name, width) for name, width in self.vectors.items())]
 
     @property
     def inputs(self) -> list[TensorSpec]:

@@ -1,6 +1,9 @@
 """Every node is named `stage/...`, so that profiles, INT8 and diagnoses can tell the stages apart."""
 
-STAGES = ("preprocess", "backbone", "proposals", "pooling", "box_head", "detections")
+STAGES = (
+    *("preprocess", "backbone", "proposals", "pooling", "box_head", "detections"),
+    *("mask_pooling", "masks", "keypoint_pooling", "keypoints"),
+)
 
 # What each stage hands to the next keeps its name in the file, which is how `verify` finds a stage that departs.
 BATCH = "preprocess/batch"

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from frcnn2trt.artefact.plugin import PLUGIN_INPUTS, PLUGIN_PAIRS
+from frcnn2trt.spec.config import GraphConfig
 
 from . import boxes as box_math
 from .layers import Predictions
 from .proposals import Proposed
-from .ranking import DEAD, is_live, quotient, take_boxes, top_k
+from .ranking import DEAD, is_live, quotient, take_rows, top_k
 from .settings import DetectionSettings
-from .suppression import overlap_matrix, suppress
+from .suppression import Group, Suppression
 
 _MIN_SIZE = 1e-2  # fixed in torchvision's RoIHeads
 
@@ -22,11 +23,19 @@ _MIN_SIZE = 1e-2  # fixed in torchvision's RoIHeads
 class Candidates(NamedTuple):
     """The best box-class pairs, by descending score. Boxes are in the resized image's pixels."""
 
-    boxes: Tensor  # [B,K,4]
+    group: Group  # B groups of K
     scores: Tensor  # [B,K]
     labels: Tensor  # [B,K]
-    valid: Tensor  # [B,K]
+    proposals: Tensor  # [B,K]: which one each came from
     passing: Tensor  # [B,1]: pairs above the threshold, whether or not they fit in K
+
+
+class Chosen(NamedTuple):
+    """The detections, for the heads that follow. Unused rows are zero."""
+
+    boxes: Tensor  # [B,D,4], in the resized image's pixels
+    labels: Tensor  # int64 [B,D]
+    used: Tensor  # bool [B,D]
 
 
 class Scoring(NamedTuple):
@@ -46,6 +55,10 @@ class Scorer(nn.Module):
         self.decode = box_math.Decoder(scoring.settings.coding)
         self.register_buffer("to_input", scoring.to_input)
 
+    def keypoints_to_input(self) -> Tensor:
+        """The same scale for x, y and a score."""
+        return functional.pad(self.to_input[:2], (0, 1), value=1.0)
+
     def scores(self, logits: Tensor, live: Tensor) -> Tensor:
         """[B*R,N] -> [B,R,N], with dead proposals below every threshold."""
         scores = logits.float().reshape(-1, self.proposals, self.classes).softmax(dim=2)
@@ -53,36 +66,42 @@ class Scorer(nn.Module):
 
 
 class MatrixScorer(Scorer):
-    def __init__(self, scoring: Scoring, candidates: int | None, rounds: int, matrix_dtype: torch.dtype) -> None:
+    def __init__(self, scoring: Scoring, graph: GraphConfig, dtype: torch.dtype) -> None:
         super().__init__(scoring)
-        settings, proposals, classes = self.settings, self.proposals, self.classes
-        self.rounds, self.matrix_dtype = rounds, matrix_dtype
+        settings, self.also_output = self.settings, graph.also_output
         # Scores sum to one, so only so many classes of a proposal can pass the threshold.
-        per_proposal = math.ceil(1 / settings.score_thresh) if settings.score_thresh > 1e-9 else classes
-        possible = proposals * min(classes - 1, per_proposal)
-        self.budget = min(candidates or max(2048, 10 * settings.detections_per_img), possible)
+        per_proposal = math.ceil(1 / settings.score_thresh) if settings.score_thresh > 1e-9 else self.classes
+        possible = self.proposals * min(self.classes - 1, per_proposal)
+        self.budget = min(graph.candidates or max(2048, 10 * settings.detections_per_img), possible)
+        self.suppress = Suppression(settings.nms_thresh, self.budget, graph.nms_rounds, graph.undecided, dtype)
 
-    def forward(self, predictions: Predictions, proposals: Proposed, bounds: Tensor) -> dict[str, Tensor]:
+    def forward(
+        self, predictions: Predictions, proposals: Proposed, bounds: Tensor
+    ) -> tuple[dict[str, Tensor], Chosen]:
         found = self.candidates(predictions.logits, predictions.deltas, proposals.boxes, proposals.live, bounds)
-        keep, also_settled = suppress(self.overlaps(found), found.valid, self.rounds, self.matrix_dtype)
+        keep, settled = self.suppress(found.group)
         wanted = self.settings.detections_per_img
-        scores, chosen = top_k(torch.where(keep, found.scores, DEAD), min(wanted, self.budget))
+        scores, rows = top_k(torch.where(keep, found.scores, DEAD), wanted)
         used = is_live(scores)
         count = used.float().sum(dim=1, keepdim=True)
-        boxes = torch.where(used[..., None], take_boxes(found.boxes, chosen) * self.to_input, 0.0)
-        scores = torch.where(used, scores, 0.0)
-        labels = torch.where(used, found.labels.gather(1, chosen).float(), 0.0)
-        if (spare := wanted - self.budget) > 0:
-            boxes = functional.pad(boxes, (0, 0, 0, spare))
-            scores, labels = functional.pad(scores, (0, spare)), functional.pad(labels, (0, spare))
-        exact = proposals.settled & also_settled & ((found.passing < self.budget + 0.5) | (count > wanted - 0.5))
-        return {
+        boxes = torch.where(used[..., None], take_rows(found.group.boxes, rows), 0.0)
+        labels = torch.where(used, found.labels.gather(1, rows).float(), 0.0)
+        exact = proposals.settled & settled & ((found.passing < self.budget + 0.5) | (count > wanted - 0.5))
+        results = {
             "num_dets": count.int(),
-            "det_boxes": boxes,
-            "det_scores": scores,
+            "det_boxes": boxes * self.to_input,
+            "det_scores": torch.where(used, scores, 0.0),
             "det_classes": labels.int(),
             "det_exact": exact.int(),
         }
+        for name in self.also_output:
+            table = predictions.features.flatten(1) if name == "features" else predictions.logits
+            table = table.reshape(-1, self.proposals, table.shape[1])
+            own = take_rows(table, found.proposals.gather(1, rows)).float()
+            results[f"det_{name}"] = torch.where(
+                used[..., None], own if name == "features" else own.softmax(dim=2), 0.0
+            )
+        return results, Chosen(boxes, labels.long(), used)
 
     def candidates(self, logits: Tensor, deltas: Tensor, proposals: Tensor, live: Tensor, bounds: Tensor) -> Candidates:
         """Only the K chosen pairs are decoded."""
@@ -91,14 +110,11 @@ class MatrixScorer(Scorer):
         scores, pair = top_k(pairs, self.budget)
         proposal = quotient(pair, foreground)
         labels = pair - proposal * foreground + 1
-        chosen_deltas = take_boxes(deltas.reshape(-1, self.proposals * self.classes, 4), pair + proposal + 1)
-        boxes = box_math.clip(self.decode(chosen_deltas, take_boxes(proposals, proposal)), bounds)
+        chosen_deltas = take_rows(deltas.reshape(-1, self.proposals * self.classes, 4), pair + proposal + 1)
+        boxes = box_math.clip(self.decode(chosen_deltas, take_rows(proposals, proposal)), bounds)
         valid = (scores > self.settings.score_thresh) & box_math.large_enough(boxes, _MIN_SIZE)
         passing = (pairs > self.settings.score_thresh).float().sum(dim=1, keepdim=True)
-        return Candidates(boxes, scores, labels, valid, passing)
-
-    def overlaps(self, found: Candidates) -> Tensor:
-        return overlap_matrix(found.boxes, self.settings.nms_thresh, found.labels.int())
+        return Candidates(Group(boxes, valid, labels.int()), scores, labels, proposal, passing)
 
 
 class PluginScorer(Scorer):
@@ -106,11 +122,11 @@ class PluginScorer(Scorer):
 
     budget = PLUGIN_PAIRS
 
-    def forward(self, predictions: Predictions, proposals: Proposed, bounds: Tensor) -> dict[str, Tensor]:
+    def forward(self, predictions: Predictions, proposals: Proposed, bounds: Tensor) -> tuple[dict[str, Tensor], None]:
         deltas = predictions.deltas.reshape(-1, self.proposals, self.classes, 4)
         boxes = box_math.clip(self.decode(deltas, proposals.boxes[:, :, None]), bounds[:, :, None])
         scores = torch.where(
             box_math.large_enough(boxes, _MIN_SIZE), self.scores(predictions.logits, proposals.live), DEAD
         )
         # Scaling first is harmless: it does not change how much two boxes overlap.
-        return {PLUGIN_INPUTS.boxes: boxes * self.to_input, PLUGIN_INPUTS.scores: scores}
+        return {PLUGIN_INPUTS.boxes: boxes * self.to_input, PLUGIN_INPUTS.scores: scores}, None

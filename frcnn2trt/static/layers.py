@@ -37,12 +37,12 @@ def foldable_pairs(layers: nn.Module) -> list[tuple[nn.Module, str, str]]:
         for first, second in neighbours:
             conv, norm = parent._modules[first], parent._modules[second]
             is_norm = type(norm) is FrozenBatchNorm2d or (type(norm) is nn.BatchNorm2d and norm.track_running_stats)
-            if type(conv) is nn.Conv2d and is_norm and not _has_hooks(conv) and not _has_hooks(norm):
+            if type(conv) is nn.Conv2d and is_norm and not has_hooks(conv) and not has_hooks(norm):
                 pairs.append((parent, first, second))
     return pairs
 
 
-def _has_hooks(layer: Any) -> bool:
+def has_hooks(layer: Any) -> bool:
     return bool(layer._forward_hooks or layer._forward_pre_hooks)
 
 
@@ -66,8 +66,8 @@ class BoxHead(nn.Module):
     def __init__(self, head: nn.Module, predictor: nn.Module, channels: int, dtype: torch.dtype) -> None:
         super().__init__()
         self.head, self.predictor, self.dtype = borrow(head, dtype), borrow(predictor, dtype), dtype
-        first = self.head.fc6 if type(self.head) is TwoMLPHead and not _has_hooks(self.head) else None
-        self.reads_channels_last = type(first) is nn.Linear and not _has_hooks(first)
+        first = self.head.fc6 if type(self.head) is TwoMLPHead and not has_hooks(self.head) else None
+        self.reads_channels_last = type(first) is nn.Linear and not has_hooks(first)
         if isinstance(first, nn.Linear) and self.reads_channels_last:
             # Reordering these weights once saves transposing every proposal's features on every run.
             reordered = first.weight.unflatten(1, (channels, -1)).transpose(1, 2).flatten(1)

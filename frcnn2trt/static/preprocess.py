@@ -7,9 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from frcnn2trt.spec.config import MAX_CHANNELS
-
 from .settings import Settings
+
+
+def blue_first(images: Tensor) -> Tensor:
+    """[B,C,H,W] with its first and third channels exchanged."""
+    channel = torch.arange(images.shape[1], device=images.device)
+    return images.index_select(1, torch.where(channel < 3, 2 - channel, channel))
 
 
 class _Normaliser(nn.Module):
@@ -30,7 +34,6 @@ class FixedSizePreprocess(_Normaliser):
     """Frames of one size, as a camera or a tensor library gives them. `white` is their value for the model's 1."""
 
     bounds: Tensor
-    channel_order: Tensor
 
     def __init__(
         self,
@@ -47,14 +50,13 @@ class FixedSizePreprocess(_Normaliser):
         self.resized, self.channels_last, self.bgr = resized, channels_last, bgr
         self.padding = (0, padded[1] - resized[1], 0, padded[0] - resized[0])
         self.register_buffer("bounds", torch.tensor([[resized[::-1] * 2]], dtype=torch.float32))
-        self.register_buffer("channel_order", torch.tensor([2, 1, 0, *range(3, MAX_CHANNELS)]))
 
     def forward(self, images: Tensor, image_sizes: None = None) -> tuple[Tensor, Tensor]:
         images = images.float()  # first: TensorRT cannot even transpose uint8
         if self.channels_last:
             images = images.permute(0, 3, 1, 2)
         if self.bgr:
-            images = images.index_select(1, self.channel_order[: images.shape[1]])
+            images = blue_first(images)
         images = self.normalise(images)
         if images.shape[2:] != self.resized:
             images = functional.interpolate(images, self.resized, mode="bilinear", align_corners=False)

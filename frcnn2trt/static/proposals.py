@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from frcnn2trt.spec.config import GraphConfig
+
 from . import boxes as box_math
 from .geometry import map_sizes, size_vector
-from .ranking import DEAD, is_live, quotient, take_boxes, top_k
+from .ranking import DEAD, is_live, quotient, take_rows, top_k
+from .rpn_head import JoinedHead
 from .settings import ProposalSettings
-from .suppression import overlap_matrix, suppress
+from .suppression import Group, Suppression
 
 
 class Proposed(NamedTuple):
@@ -29,42 +32,38 @@ class Proposals(nn.Module):
     cell_anchors: Tensor
 
     def __init__(
-        self, head: nn.Module, settings: ProposalSettings, most_cells: int, rounds: int, matrix_dtype: torch.dtype
+        self, head: JoinedHead, settings: ProposalSettings, most_cells: int, graph: GraphConfig, dtype: torch.dtype
     ) -> None:
         super().__init__()
-        self.head, self.settings, self.rounds, self.matrix_dtype = head, settings, rounds, matrix_dtype
+        self.head, self.settings = head, settings
         self.levels, self.anchors_per_cell = len(settings.cell_anchors), len(settings.cell_anchors[0])
         self.per_level = min(settings.pre_nms_top_n, most_cells * self.anchors_per_cell)
         self.count = min(settings.post_nms_top_n, self.levels * self.per_level)
         self.decode = box_math.Decoder(settings.coding)
+        self.suppress = Suppression(settings.nms_thresh, self.per_level, graph.nms_rounds, graph.undecided, dtype)
         self.register_buffer("cell_anchors", torch.tensor(settings.cell_anchors).view(-1, 4))
 
     def forward(self, features: list[Tensor], batch: Tensor, bounds: Tensor) -> Proposed:
-        objectness, deltas = self.head(features)
-        logits, boxes, valid = self.candidates(objectness, deltas, batch, bounds)
-        keep, settled = suppress(self.overlaps(boxes), valid, self.rounds, self.matrix_dtype)
-        keep = keep.reshape(-1, self.levels * self.per_level)
-        best, chosen = top_k(torch.where(keep, logits, DEAD), self.count)
-        all_settled = settled.reshape(-1, self.levels).float().amin(dim=1, keepdim=True) > 0.5
-        return Proposed(take_boxes(boxes, chosen), is_live(best), all_settled)
+        logits, group = self.candidates(self.head(features), batch, bounds)
+        keep, exact = self.suppress(group)
+        best, chosen = top_k(torch.where(keep.reshape(-1, logits.shape[1]), logits, DEAD), self.count)
+        settled = exact.reshape(-1, self.levels).float().amin(dim=1, keepdim=True) > 0.5
+        return Proposed(take_rows(group.boxes.reshape(-1, logits.shape[1], 4), chosen), is_live(best), settled)
 
-    def candidates(
-        self, objectness: list[Tensor], deltas: list[Tensor], batch: Tensor, bounds: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Each level's best anchors, decoded: logits [B,L*K], boxes [B,L*K,4], and which are valid [B*L,K]."""
-        best = [self._best_of_level(level) for level in objectness]
+    def candidates(self, maps: list[Tensor], batch: Tensor, bounds: Tensor) -> tuple[Tensor, Group]:
+        """From the head's maps [B,5A,H,W], each level's best anchors: logits [B,L*K], and B*L groups of decoded boxes.
+
+        Levels do not suppress each other, so each is a group.
+        """
+        best = [self._best_of_level(level[:, : self.anchors_per_cell]) for level in maps]
         logits = torch.cat([values for values, _ in best], dim=1)
         indices = torch.stack([indices for _, indices in best], dim=1)
-        anchors, chosen_deltas = self._look_up(indices, deltas, batch)
+        anchors, chosen_deltas = self._look_up(indices, maps, batch)
         boxes = box_math.clip(self.decode(chosen_deltas, anchors), bounds)
         valid = is_live(logits) & box_math.large_enough(boxes, self.settings.min_size)
         if self.settings.score_thresh > 0:
             valid = valid & (logits.sigmoid() >= self.settings.score_thresh)
-        return logits, boxes, valid.reshape(-1, self.per_level)
-
-    def overlaps(self, boxes: Tensor) -> Tensor:
-        """Levels do not suppress each other, so each is a group: [B,L*K,4] -> [B*L,K,K]."""
-        return overlap_matrix(boxes.reshape(-1, self.per_level, 4), self.settings.nms_thresh)
+        return logits, Group(boxes.reshape(-1, self.per_level, 4), valid.reshape(-1, self.per_level))
 
     def _best_of_level(self, objectness: Tensor) -> tuple[Tensor, Tensor]:
         """[B,A,H,W] -> logits and flat indices [B,K]. A level with fewer than K anchors is filled with dead rows."""
@@ -73,9 +72,9 @@ class Proposals(nn.Module):
         missing = self.per_level - anchors if isinstance(anchors, int) else self.per_level
         return top_k(functional.pad(logits, (0, missing), value=DEAD) if missing > 0 else logits, self.per_level)
 
-    def _look_up(self, indices: Tensor, deltas: list[Tensor], batch: Tensor) -> tuple[Tensor, Tensor]:
+    def _look_up(self, indices: Tensor, maps: list[Tensor], batch: Tensor) -> tuple[Tensor, Tensor]:
         """The anchors and deltas, each [B,L*K,4], at flat indices [B,L,K]. No other anchor is ever computed."""
-        height, width, cells_before = (size[:, None] for size in map_sizes(deltas))
+        height, width, cells_before = (size[:, None] for size in map_sizes(maps))
         cells = height * width
         indices = torch.minimum(indices, cells * self.anchors_per_cell - 1)  # dead rows must stay in range
         anchor = quotient(indices, cells)
@@ -83,15 +82,15 @@ class Proposals(nn.Module):
         row = quotient(cell, width)
         # torchvision's strides are padded size // grid size, which is not always the nominal stride.
         stride_y, stride_x = (
-            size_vector([batch.shape[axis] // level.shape[axis] for level in deltas], batch.device)[:, None]
+            size_vector([batch.shape[axis] // level.shape[axis] for level in maps], batch.device)[:, None]
             for axis in (2, 3)
         )
         x, y = (cell - row * width) * stride_x, row * stride_y
         first_of_level = torch.arange(self.levels, device=indices.device)[:, None] * self.anchors_per_cell
         anchors = functional.embedding(first_of_level + anchor, self.cell_anchors) + torch.stack([x, y, x, y], 3)
 
-        flat = torch.cat([level.reshape(-1, math.prod(level.shape[1:])) for level in deltas], dim=1)
-        first = (cells_before * self.anchors_per_cell + anchor * cells) * 4 + cell
+        flat = torch.cat([level.reshape(-1, math.prod(level.shape[1:])) for level in maps], dim=1)
+        first = (cells_before * 5 + cells) * self.anchors_per_cell + anchor * cells * 4 + cell
         positions = first[..., None] + cells[..., None] * torch.arange(4, device=indices.device)
         count = self.levels * self.per_level
         return anchors.reshape(-1, count, 4), flat.gather(1, positions.reshape(-1, count * 4)).reshape(-1, count, 4)

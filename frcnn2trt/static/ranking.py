@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 MAX_TOP_K = 3840
 # The score of a masked row. It is finite, because not every runtime sorts infinities.
@@ -10,7 +11,11 @@ _TAKEN = -1e38
 
 
 def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """The best values and their indices, descending: [B,N] -> [B,K] twice, with K <= N."""
+    """The best values and their indices, descending: [B,N] -> [B,K] twice. Where N is less than K, dead rows follow."""
+    count = scores.shape[1]
+    if isinstance(count, int) and count < k:
+        values, indices = top_k(scores, count)
+        return functional.pad(values, (0, k - count), value=DEAD), functional.pad(indices, (0, k - count))
     if k <= MAX_TOP_K:
         values, indices = scores.topk(k)
         return values, indices
@@ -28,7 +33,7 @@ def quotient(indices: Tensor, divisor: Tensor | int) -> Tensor:
     return indices.div(divisor, rounding_mode="trunc")
 
 
-def take_boxes(boxes: Tensor, indices: Tensor) -> Tensor:
-    """[B,N,4], [B,K] -> [B,K,4]"""
+def take_rows(table: Tensor, indices: Tensor) -> Tensor:
+    """[B,N,C], [B,K] -> [B,K,C]"""
     # Adding zeros broadcasts without reading the batch size, which `expand` would.
-    return boxes.gather(1, indices[..., None] + indices.new_zeros(4))
+    return table.gather(1, indices[..., None] + indices.new_zeros(table.shape[2]))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
+from torchvision.ops import MultiScaleRoIAlign
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Settings:
 
 
 def read_settings(model: FasterRCNN) -> Settings:
-    rpn, heads, pooler = model.rpn, model.roi_heads, model.roi_heads.box_roi_pool
+    rpn, heads = model.rpn, model.roi_heads
     rpn_coding, box_coding = (
         BoxCoding(tuple(map(float, coder.weights)), coder.bbox_xform_clip) for coder in (rpn.box_coder, heads.box_coder)
     )
@@ -71,14 +72,18 @@ def read_settings(model: FasterRCNN) -> Settings:
             min_size=rpn.min_size,
             coding=rpn_coding,
         ),
-        pooler=PoolerSettings(
-            featmap_names=list(pooler.featmap_names),
-            output_size=pooler.output_size,
-            sampling_ratio=pooler.sampling_ratio,
-            canonical_scale=pooler.canonical_scale,
-            canonical_level=pooler.canonical_level,
-        ),
+        pooler=read_pooler(heads.box_roi_pool),
         detections=DetectionSettings(heads.score_thresh, heads.nms_thresh, heads.detections_per_img, box_coding),
+    )
+
+
+def read_pooler(pooler: MultiScaleRoIAlign) -> PoolerSettings:
+    return PoolerSettings(
+        featmap_names=list(pooler.featmap_names),
+        output_size=pooler.output_size,
+        sampling_ratio=pooler.sampling_ratio,
+        canonical_scale=pooler.canonical_scale,
+        canonical_level=pooler.canonical_level,
     )
 
 

@@ -1,10 +1,11 @@
 """The whole static model: tensors in, named tensors out."""
 
+import torch
 from torch import Tensor, nn
 
 from frcnn2trt.spec import stages
 
-from .detections import Scorer
+from .detections import Chosen, Scorer
 from .proposals import Proposals
 
 
@@ -14,39 +15,47 @@ def as_levels(features: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 class StaticFasterRCNN(nn.Module):
-    """Rejected boxes are masked, never removed. The children's names label the graph's nodes."""
+    """Rejected boxes are masked, never removed. Its `parts` are named after the stages, and label the graph's nodes."""
+
+    proposals: Proposals
+    detections: Scorer
 
     def __init__(
-        self,
-        *,
-        preprocess: nn.Module,
-        backbone: nn.Module,
-        proposals: Proposals,
-        pooling: nn.Module,
-        box_head: nn.Module,
-        detections: Scorer,
-        level_names: list[str],
-        pooled_levels: list[str],
-        output_names: list[str],
+        self, parts: dict[str, nn.Module], level_names: list[str], reads: dict[str, list[str]], output_names: list[str]
     ) -> None:
+        """`reads` has the levels that the proposals and each pooling take."""
         super().__init__()
-        self.preprocess, self.backbone, self.proposals = preprocess, backbone, proposals
-        self.pooling, self.box_head, self.detections = pooling, box_head, detections
-        self.pooled_levels, self.output_names = pooled_levels, output_names
+        for name, part in parts.items():
+            self.add_module(name, part)
+        self.reads, self.output_names = reads, output_names
         self.level_tensors = {name: stages.level_name(index) for index, name in enumerate(level_names)}
         inner = [stages.PROPOSALS, stages.LIVE, stages.POOLED, stages.LOGITS, stages.DELTAS]
         self.handover_names = [stages.BATCH, *self.level_tensors.values(), *inner]
 
     def forward(self, images: Tensor, image_sizes: Tensor | None = None) -> dict[str, Tensor]:
         """The outputs, then what each stage handed to the next."""
-        batch, bounds = self.preprocess(images, image_sizes)
-        features = as_levels(self.backbone(batch))
-        proposals = self.proposals(list(features.values()), batch, bounds)
-        pooled = self.pooling([features[name] for name in self.pooled_levels], proposals.boxes)
-        predictions = self.box_head(pooled)
-        results = self.detections(predictions, proposals, bounds)
+        part = self.get_submodule
+        batch, bounds = part("preprocess")(images, image_sizes)
+        features = as_levels(part("backbone")(batch))
+        levels = {stage: [features[name] for name in names] for stage, names in self.reads.items()}
+        proposals = self.proposals(levels["proposals"], batch, bounds)
+        pooled = part("pooling")(levels["pooling"], proposals.boxes)
+        predictions = part("box_head")(pooled)
+        results, chosen = self.detections(predictions, proposals, bounds)
+        if "mask_pooling" in levels:
+            masks = part("masks")(part("mask_pooling")(levels["mask_pooling"], chosen.boxes), chosen.labels.flatten())
+            results["det_masks"] = _by_image(masks, chosen)
+        if "keypoint_pooling" in levels:
+            around = part("keypoint_pooling")(levels["keypoint_pooling"], chosen.boxes)
+            keypoints = part("keypoints")(around, chosen.boxes.reshape(-1, 4))
+            results["det_keypoints"] = _by_image(keypoints * self.detections.keypoints_to_input(), chosen)
 
         results |= {tensor: features[name] for name, tensor in self.level_tensors.items()}
         results |= {stages.BATCH: batch, stages.PROPOSALS: proposals.boxes, stages.LIVE: proposals.live}
         results |= {stages.POOLED: pooled, stages.LOGITS: predictions.logits, stages.DELTAS: predictions.deltas}
         return {name: results[name] for name in [*self.output_names, *self.handover_names]}
+
+
+def _by_image(rows: Tensor, chosen: Chosen) -> Tensor:
+    """[B*D,a,b] -> [B,D,a,b], zero past each image's count."""
+    return torch.where(chosen.used[:, :, None, None], rows.reshape(-1, chosen.used.shape[1], *rows.shape[1:]), 0.0)

@@ -1,6 +1,7 @@
 """COCO accuracy for any detector, through pycocotools."""
 
 import io
+import math
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
@@ -14,14 +15,14 @@ from frcnn2trt.base.errors import InputError
 from frcnn2trt.base.progress import Stage
 from frcnn2trt.data.annotations import Annotations, CocoImage
 from frcnn2trt.data.dataset import Dataset
+from frcnn2trt.data.results import coco_fields
 from frcnn2trt.runtime.feed import size_of
 from frcnn2trt.spec.contract import Contract
-from frcnn2trt.spec.kinds.boxes import corner_and_size
 from frcnn2trt.spec.kinds.kind import Detections
 
 Record = dict[str, Any]
 
-_COCO_LIST_LENGTH = 100
+_COCO_LIST_LENGTH, _COCO_KEYPOINTS = 100, 17
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,17 @@ class Scorecard:
 
     def __init__(self, annotations: Annotations, contract: Contract, sigmas: Sequence[float] | None = None) -> None:
         self._annotations, self._contract, self._sigmas = annotations, contract, sigmas
-        self._labels, self.note = annotations.labels_by_category(contract.classes)
+        self._labels, note = annotations.labels_by_category(contract.classes)
         self._images: list[CocoImage] = []
         self._results: list[Record] = []
+        self._tasks, boxes = dict[str, str](), annotations.file.annotations
+        self.notes = [note] if note else []
+        if contract.mask_size and all(box.segmentation for box in boxes):
+            self._tasks["segm"] = "mask AP"
+        elif contract.mask_size:
+            self.notes.append("There is no mask AP, because not every annotation has a segmentation.")
+        if contract.keypoints and self._can_score_keypoints(contract.keypoints):
+            self._tasks["keypoints"] = "keypoint AP"
 
     def add(self, name: str, size: tuple[int, int], found: Detections) -> None:
         image = self._annotations.find(name)
@@ -72,20 +81,23 @@ class Scorecard:
                 f"{image.height}×{image.width}. Use the images that were annotated, with the same rotation."
             )
         self._images.append(image.model_copy(update={"height": size[0], "width": size[1]}))
-        rows = zip(corner_and_size(found["boxes"]).tolist(), found["labels"].tolist(), found["scores"], strict=True)
-        for bbox, label, score in rows:
-            record = {"image_id": len(self._images), "category_id": label, "bbox": bbox, "score": float(score)}
-            self._results.append(record)
+        for label, fields in coco_fields(found, size, self._contract):
+            self._results.append({"image_id": len(self._images), "category_id": label, **fields})
 
     def accuracy(self) -> Accuracy:
         evaluation = self.evaluation()
         precision, labels = precisions(evaluation), evaluation.params.catIds
         by_class = zip(labels, precision.mean(axis=0).tolist(), strict=True)
+        others = {}
+        for task, title in self._tasks.items():
+            if not np.isnan(values := precisions(self.evaluation(task))).all():
+                others |= {title: float(np.nanmean(values)), f"{title}50": float(np.nanmean(values[0]))}
         return Accuracy(
             map=float(np.nanmean(precision)),
             map50=float(np.nanmean(precision[0])),
             per_class={self._contract.classes[label]: value for label, value in by_class if not np.isnan(value)},
             map50_ignoring_class=float(precisions(self.evaluation(by_class=False))[0, 0]),
+            others=others,
         )
 
     def evaluation(self, task: str = "bbox", by_class: bool = True) -> COCOeval:
@@ -99,14 +111,30 @@ class Scorecard:
             options.maxDets = [max(_COCO_LIST_LENGTH, self._contract.detections)]
             options.areaRng, options.areaRngLbl, options.useCats = [[0, np.inf]], ["all"], int(by_class)
             options.iouThrs = options.iouThrs if by_class else options.iouThrs[:1]
+            if self._sigmas:
+                options.kpt_oks_sigmas = np.array(self._sigmas)
             evaluation.evaluate()
         return evaluation
 
+    def _can_score_keypoints(self, count: int) -> bool:
+        lengths = {len(box.keypoints) for box in self._annotations.file.annotations if box.keypoints}
+        if self._sigmas and (len(self._sigmas) != count or not all(0 < each < math.inf for each in self._sigmas)):
+            raise InputError(
+                f"--sigmas needs {count} positive numbers, one for each keypoint, not {list(self._sigmas)}."
+            )
+        if lengths != {3 * count}:
+            self.notes.append(f"There is no keypoint AP, because the annotations do not have {count} keypoints each.")
+        elif not self._sigmas and count != _COCO_KEYPOINTS:
+            self.notes.append("There is no keypoint AP. Pass --sigmas for it, since COCO's own are for its 17.")
+        return lengths == {3 * count} and (bool(self._sigmas) or count == _COCO_KEYPOINTS)
+
     def _truth(self) -> list[Record]:
+        unlabelled = [0] * 3 * (self._contract.keypoints or 0)
         numbers = {image.id: number for number, image in enumerate(self._images, 1)}
         return [
             box.model_dump(exclude_none=True)
             | {"image_id": numbers[box.image_id], "category_id": self._labels[box.category_id], "bbox": list(box.bbox)}
+            | {"keypoints": box.keypoints or unlabelled, "num_keypoints": np.count_nonzero((box.keypoints or [])[2::3])}
             for box in self._annotations.file.annotations
             if box.image_id in numbers
         ]

@@ -5,7 +5,7 @@ import numpy as np
 from frcnn2trt.data.drawing import to_pil
 from frcnn2trt.runtime.feed import size_of
 from frcnn2trt.spec.contract import Contract
-from frcnn2trt.spec.kinds.boxes import overlaps
+from frcnn2trt.spec.kinds.boxes import overlaps, sides
 from frcnn2trt.spec.kinds.kind import Detections, select
 from frcnn2trt.static.settings import DetectionSettings
 from frcnn2trt.verify.drift import DriftMeter
@@ -50,7 +50,6 @@ class Agreement:
         tally.missing += len(missing)
         tally.extra += len(extra)
         tally.borderline += len(pairing.missing) + len(pairing.extra) - len(missing) - len(extra)
-        tally.borderline_missing += len(pairing.missing) - len(missing)
         tally.unmatched += unmatched
         tally.list_rows(name, "missing", theirs, missing)
         tally.list_rows(name, "extra", ours, extra)
@@ -75,13 +74,16 @@ class Agreement:
         if not self._tolerance.rounded:
             return missing, extra
         margin, scores = self._tolerance.score, sample.expected["scores"][missing]
-        # An extra box is excused only if torchvision saw it too, and scored it just too low.
-        strangers = without_neighbour(select(ours, extra), sample.runners_up, MIN_OVERLAP, margin)
-        excused = scores <= self._settings.score_thresh + margin
-        if self._is_full(ours):  # then each excused newcomer has pushed one box off the end
-            pushed_off = np.flatnonzero(scores <= ours["scores"][-1] + margin)[::-1][: int((~strangers).sum())]
-            excused[pushed_off] = True
-        return missing[~excused], extra[strangers]
+        floor = self._settings.score_thresh + margin
+        excused_missing, excused_extra = scores <= floor, ours["scores"][extra] <= floor
+        self._tally.faint_lost += int(excused_missing.sum())
+        self._tally.faint_gained += int(excused_extra.sum())
+        # At the end of a full list, a newcomer is excused only if torchvision saw it too. It pushes one box off.
+        runners_up = ~without_neighbour(select(ours, extra), sample.runners_up, MIN_OVERLAP, margin) & ~excused_extra
+        if self._is_full(ours):
+            at_the_end = np.flatnonzero(~excused_missing & (scores <= ours["scores"][-1] + margin))
+            excused_missing[at_the_end[::-1][: runners_up.sum()]] = True
+        return missing[~excused_missing], extra[~(excused_extra | runners_up)]
 
     def _is_full(self, found: Detections) -> bool:
         return len(found["scores"]) == self._settings.detections_per_img
@@ -111,7 +113,7 @@ class Agreement:
         tally.lowest_score = min([tally.lowest_score, *ours["scores"].tolist()])
         if not self._is_full(ours):
             clear = lost[lost > _CLEAR_OF_THRESHOLD * self._settings.score_thresh]
-            tally.faintest_lost = sorted([*tally.faintest_lost, *clear.tolist()])[:FAINT_WITNESSES]
+            tally.lowest_lost = sorted([*tally.lowest_lost, *clear.tolist()])[:FAINT_WITNESSES]
 
     def _count_errors(self, pairing: Pairing) -> None:
         tally, boxes, scores = self._tally, pairing.box_errors, pairing.score_errors
@@ -126,14 +128,17 @@ class Agreement:
     def _compare_parts(self, name: str, theirs: Detections, ours: Detections, pairing: Pairing) -> int:
         """Returns how many of the matched boxes have a part outside its tolerance."""
         rows, differing = pairing.theirs[pairing.within], 0
+        longer_sides = sides(theirs["boxes"][rows]).max(axis=1, keepdims=True)
         for kind in self._contract.kinds[1:]:
             errors = kind.errors(select(theirs, rows), select(ours, pairing.ours[pairing.within]))
-            outside = ~(errors <= self._tolerance.parts[kind.name].error)
+            errors, limit = errors[:, None] if errors.ndim == 1 else errors, self._tolerance.parts[kind.name]
+            outside = ~(errors <= np.maximum(limit.error, limit.box_share * longer_sides))
             part = self._tally.parts.setdefault(kind.name, PartTally())
             part.compared += errors.size
             part.outside += int(outside.sum())
+            part.outside_by_part = (outside.sum(axis=0) + (part.outside_by_part or 0)).tolist()
             part.worst_error = max(part.worst_error, float(errors.max(initial=0)))
-            wrong_rows = rows[outside.any(axis=1) if outside.ndim > 1 else outside]
+            wrong_rows = rows[outside.any(axis=1)]
             self._tally.list_rows(name, kind.name, theirs, wrong_rows)
             differing += len(wrong_rows)
         return differing

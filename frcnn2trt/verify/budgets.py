@@ -1,5 +1,7 @@
 """How much of the graph's fixed budgets the images need, worked out from torchvision's own intermediate results."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,7 +9,8 @@ from torch.nn import functional
 from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.spec.config import MAX_COUNT, MAX_ROUNDS
 from frcnn2trt.static.detections import MatrixScorer
-from frcnn2trt.static.suppression import rounds_needed
+from frcnn2trt.static.rpn_head import join
+from frcnn2trt.static.suppression import Group, Suppression
 from frcnn2trt.verify.reference import Trace
 from frcnn2trt.verify.report import Budget
 
@@ -20,7 +23,19 @@ class Budgets:
             self.pairs = Budget("graph.candidates", stage.budget, MAX_COUNT)
         else:
             self.pairs = Budget("EfficientNMS_TRT's box-class pairs", stage.budget, 0)
-        self.all = [self.rounds, self.pairs]
+        suppressions = [each for each in static.wrapper.modules() if isinstance(each, Suppression)]
+        self._undecided = {
+            each: Budget("graph.undecided", each.undecided, MAX_COUNT) for each in suppressions if each.undecided
+        }
+
+    @property
+    def all(self) -> list[Budget]:
+        """One setting gives both suppressions their room for undecided boxes, so only the fuller one is shown."""
+        undecided = list(self._undecided.values())
+        if any(each.exceeded for each in undecided):  # the value to set has to do for both
+            most = max(each.used for each in undecided)
+            undecided = [replace(each, used=most) for each in undecided if each.exceeded]
+        return [self.rounds, self.pairs, *sorted(undecided, key=lambda each: each.used / each.available)[-1:]]
 
     def add(self, trace: Trace) -> None:
         counts = [len(proposals) for proposals in trace.proposals]
@@ -32,11 +47,14 @@ class Budgets:
 
     def _add_proposals(self, trace: Trace, image: int, bounds: Tensor) -> None:
         stage = self._wrapper.proposals
-        objectness, deltas = (
-            [level[image : image + 1] for level in levels] for levels in (trace.objectness, trace.anchor_deltas)
-        )
-        _, boxes, valid = stage.candidates(objectness, deltas, trace.images.tensors, bounds)
-        self.rounds.used = max(self.rounds.used, rounds_needed(stage.overlaps(boxes), valid))
+        maps = [level[image : image + 1] for level in join(trace.objectness, trace.anchor_deltas)]
+        self._add_needs(stage.suppress, stage.candidates(maps, trace.images.tensors, bounds)[1])
+
+    def _add_needs(self, suppression: Suppression, group: Group) -> None:
+        needs = suppression.needs(group)
+        self.rounds.used = max(self.rounds.used, needs.rounds)
+        if budget := self._undecided.get(suppression):
+            budget.used = max(budget.used, needs.undecided)
 
     def _add_detections(self, trace: Trace, image: int, logits: Tensor, deltas: Tensor, bounds: Tensor) -> None:
         stage, reported = self._wrapper.detections, trace.detections[image]["scores"]
@@ -50,4 +68,4 @@ class Budgets:
             rows = [functional.pad(each, filler) for each in (logits, deltas, trace.proposals[image][None])]
             live = torch.arange(stage.proposals)[None] < len(logits)
             found = stage.candidates(rows[0], rows[1], rows[2], live, bounds)
-            self.rounds.used = max(self.rounds.used, rounds_needed(stage.overlaps(found), found.valid))
+            self._add_needs(stage.suppress, found.group)

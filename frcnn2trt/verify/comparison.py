@@ -92,8 +92,8 @@ class Comparison:
 
     def _would_scale_otherwise(self, trace: Trace) -> bool:
         """Whether a fresh torchvision model, given this batch first, would infer other pooling scales."""
-        probe, height = self._sides.static.probe, max(size[0] for size in trace.images.image_sizes)
-        return 2.0 ** round(math.log2(trace.features[probe.pooled_levels[0]].shape[2] / height)) != probe.scales[0]
+        pooling, height = self._sides.static.probe.pooling, max(size[0] for size in trace.images.image_sizes)
+        return 2.0 ** round(math.log2(trace.features[pooling.levels[0]].shape[2] / height)) != pooling.scales[0]
 
     def _notes(self) -> list[str]:
         notes, size = [], self.contract.input.size
@@ -112,7 +112,7 @@ class Comparison:
             notes.append("This graph lacks the inner tensors of an export, so only its outputs were compared.")
         if any(getattr(runner, "plugin", None) for runner in self._sides.runners.values()):
             notes.append("The ONNX graph ran up to EfficientNMS_TRT. The plugin's behaviour was then emulated.")
-        return notes + [each.note for each in list(self._scorecards.values())[:1] if each.note]
+        return notes + (self._scorecards[REFERENCE].notes if self._scorecards else [])
 
 
 def _malformed(outputs: Outputs, batch: int, contract: Contract) -> str | None:

@@ -73,16 +73,20 @@ def _cut(tally: Tally, tolerance: Tolerance) -> Problems:
         yield FailureKind.SUPPRESSION, f"{tally.duplicates} boxes overlap a better one by more than box_nms_thresh."
     if tally.below_threshold:
         yield FailureKind.THRESHOLD, f"{tally.below_threshold} scores are below box_score_thresh."
-    if len(tally.faintest_lost) == FAINT_WITNESSES and tally.faintest_lost[-1] < tally.lowest_score < 1:
+    if len(tally.lowest_lost) == FAINT_WITNESSES and tally.lowest_lost[-1] < tally.lowest_score < 1:
         yield FailureKind.THRESHOLD, f"no score is below {tally.lowest_score:.2f}, and several of torchvision's are."
-    # Rounding tips scores across the cut both ways.
-    dropped, added = tally.borderline_missing, tally.borderline - tally.borderline_missing
-    if abs(dropped - added) > 3 * math.sqrt(tally.borderline) + tolerance.unmatched_share / 4 * tally.reference:
+    # Rounding tips scores across the cut both ways, and only so many.
+    dropped, added, share = tally.faint_lost, tally.faint_gained, tolerance.unmatched_share * tally.reference
+    if abs(dropped - added) > 3 * math.sqrt(dropped + added) + share / 2 or dropped + added > by_chance(2 * share):
         yield FailureKind.THRESHOLD, f"at the score threshold, {dropped} boxes are lost and {added} are gained."
 
 
 def _parts(tally: Tally, tolerance: Tolerance) -> Problems:
     for name, part in tally.parts.items():
-        if part.outside > (allowed := by_chance(tolerance.parts[name].outside_share * part.compared)):
+        expected, worst = tolerance.parts[name].outside_share * part.compared, max(part.outside_by_part, default=0)
+        if part.outside > (allowed := by_chance(expected)):
             counts = f"{part.outside:,} of {part.compared:,} {name} are outside the tolerance"
             yield FailureKind(name), f"{counts}, and {allowed:,} may be."
+        elif worst > by_chance(3 * expected / max(len(part.outside_by_part), 1)):
+            number = part.outside_by_part.index(worst) + 1
+            yield FailureKind(name), f"of the {name}, number {number} is outside the tolerance {worst:,} times."

@@ -1,4 +1,4 @@
-"""The user's whole model, untouched, and watched through forward hooks that change nothing."""
+"""The user's whole model, watched through forward hooks. They change nothing but that masks stay compact."""
 
 import copy
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torchvision.models.detection.image_list import ImageList
+from torchvision.ops import clip_boxes_to_image
 
 from frcnn2trt.exporter.eager import to_tensor
 from frcnn2trt.model.support import UserModel
@@ -46,6 +47,7 @@ class Reference:
         self._seen: dict[str, Any] = {}
         for name in _WATCHED:
             self.model.get_submodule(name).register_forward_hook(partial(self._remember, name))
+        self.model.roi_heads.register_forward_hook(self._keep_compact)
         # torchvision keeps the pooling scales of its first call, which a very thin image would distort.
         self.is_primed = contract.input.size is None and self.model.roi_heads.box_roi_pool.scales is None
         if self.is_primed:
@@ -59,8 +61,11 @@ class Reference:
         seen, self._seen = self._seen, {}
         (images, _), (proposals, _) = seen["transform"], seen["rpn"]
         (objectness, anchor_deltas), (logits, deltas) = seen["rpn.head"], seen["roi_heads.box_predictor"]
+        detections = [{key: values.numpy() for key, values in each.items()} for each in results]
+        if self.contract.vectors:
+            self._add_vectors(detections, seen)
         return Trace(
-            detections=[{key: values.numpy() for key, values in each.items()} for each in results],
+            detections=detections,
             images=images,
             features=as_levels(seen["backbone"]),
             objectness=objectness,
@@ -80,6 +85,26 @@ class Reference:
             select(in_frame(found, size, frame, self.contract), slice(len(reported["scores"]), None))
             for found, size, frame, reported in zip(longer, sizes, frames, trace.detections, strict=True)
         ]
+
+    def _add_vectors(self, detections: list[Detections], seen: dict[str, Any]) -> None:
+        """torchvision does not say which proposal a detection came from, so it is found by its score and its box."""
+        (images, _), (proposals, _), (logits, deltas) = seen["transform"], seen["rpn"], seen["roi_heads.box_predictor"]
+        counts = [len(each) for each in proposals]
+        tables = {"probabilities": logits.softmax(dim=1), "features": seen["roi_heads.box_head"].flatten(1)}
+        boxes = self.model.roi_heads.box_coder.decode(deltas, proposals).split(counts)
+        for image, (found, chosen) in enumerate(zip(detections, seen["chosen"], strict=True)):
+            own = {name: table.split(counts)[image] for name, table in tables.items()}
+            decoded = clip_boxes_to_image(boxes[image], images.image_sizes[image])[:, found["labels"]]
+            gaps = (own["probabilities"][:, found["labels"]] - torch.from_numpy(found["scores"])).abs()
+            rows = (gaps + (decoded - chosen).abs().sum(dim=2)).argmin(dim=0) if counts[image] else found["labels"]
+            found |= {name: own[name][rows].numpy() for name in self.contract.vectors}
+
+    def _keep_compact(self, layer: nn.Module, inputs: Any, output: Any) -> None:
+        """Under another key, masks are not pasted, which would take memory for every box times every pixel."""
+        self._seen["chosen"] = [each["boxes"] for each in output[0]]
+        for each in output[0]:
+            if "masks" in each:
+                each["box_masks"] = each.pop("masks")[:, 0]
 
     def _fp16_layers(self, precision: str) -> list[tuple[str, nn.Module]]:
         if precision != "fp16":  # an INT8 graph pools the backbone's features in FP16

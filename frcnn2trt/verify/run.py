@@ -15,6 +15,7 @@ from frcnn2trt.model.support import UserModel
 from frcnn2trt.spec.classes import are_named
 from frcnn2trt.spec.config import Config
 from frcnn2trt.verify.accuracy import Accuracy, evaluate
+from frcnn2trt.verify.assumptions import check_settings
 from frcnn2trt.verify.baseline import model_labelled, torchvision_detector
 from frcnn2trt.verify.comparison import Comparison
 from frcnn2trt.verify.diagnose import diagnose
@@ -30,6 +31,9 @@ def verify_prepared(
 ) -> Report:
     standard = prepare(baseline, progress) if baseline else None
     report = verify_source(prepared.built.user, prepared.static, source, evidence, progress, standard)
+    # Against a baseline, other sizes are the point.
+    own_images = evidence.images if isinstance(evidence.images, ImageFiles) and not baseline else None
+    check_settings(prepared, own_images, report, progress)
     record_verdict(report, source)
     return report
 
@@ -63,7 +67,7 @@ def verify_source(
         judge(report, comparison, evidence, sides.reference.peaks)
         about_accuracy = (FailureKind.MAP_DROP, FailureKind.MAP_LOW)
         if any(each.artefact in (ONNX, ROUNDED) and each.kind not in about_accuracy for each in report.failures):
-            report.diagnosis = diagnose(source.model, sides, comparison.worst_batch)
+            report.diagnosis = diagnose(source.model, sides, comparison.worst_batch, report.failures)
         verdict = "passed" if report.passed else "FAILED"
         stage.result = f"{verdict}: {report.images:,} images, {report.reference_detections:,} torchvision detections"
     return report

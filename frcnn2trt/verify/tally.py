@@ -66,6 +66,7 @@ class PartTally:
 
     compared: int = 0
     outside: int = 0
+    outside_by_part: list[int] = field(default_factory=list)  # one count for each keypoint
     worst_error: float = 0.0
 
 
@@ -79,12 +80,13 @@ class Tally:
     missing: int = 0
     extra: int = 0
     borderline: int = 0  # excused at the score threshold, or at the end of a full list
-    borderline_missing: int = 0
+    faint_lost: int = 0  # those of them that are at the threshold
+    faint_gained: int = 0
     unmatched: int = 0
     duplicates: int = 0  # boxes that suppression should have removed
     below_threshold: int = 0
     lowest_score: float = 1.0
-    faintest_lost: list[float] = field(default_factory=list)  # the lowest scores, clear of the threshold, that it lacks
+    lowest_lost: list[float] = field(default_factory=list)  # the lowest scores, clear of the threshold, that it lacks
     worst_box_error: float = 0.0  # of the matched pairs
     worst_score_error: float = 0.0
     worst_paired_box_error: float = 0.0  # of all pairs, those outside the tolerance included

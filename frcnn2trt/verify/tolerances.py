@@ -30,15 +30,41 @@ class Tolerance:
 class PartTolerance:
     error: float  # in the units of that kind's `errors`
     outside_share: float
+    box_share: float = 0.0  # of its box's longer side, if that is more
+
+
+def _parts(masks: PartTolerance, keypoints: PartTolerance, vectors: PartTolerance) -> dict[str, PartTolerance]:
+    return {"masks": masks, "keypoints": keypoints, "probabilities": vectors, "features": vectors}
 
 
 TOLERANCES = {
-    "fp32": Tolerance(box_px=0.01, box_share=1e-5, score=1e-4, unmatched_share=0.002, rounded=False),
+    "fp32": Tolerance(
+        box_px=0.01,
+        box_share=1e-5,
+        score=1e-4,
+        unmatched_share=0.002,
+        rounded=False,
+        parts=_parts(PartTolerance(1e-3, 0.002), PartTolerance(0.01, 0.03, 1e-5), PartTolerance(1e-3, 0.002)),
+    ),
     "fp16": Tolerance(
-        box_px=1.0, box_share=0.01, score=0.02, unmatched_share=0.05, rounded=True, box_drift=0.001, score_drift=0.002
+        box_px=1.0,
+        box_share=0.01,
+        score=0.02,
+        unmatched_share=0.05,
+        rounded=True,
+        box_drift=0.001,
+        score_drift=0.002,
+        parts=_parts(PartTolerance(0.05, 0.05), PartTolerance(2.0, 0.05, 0.02), PartTolerance(0.03, 0.05)),
     ),
     "int8": Tolerance(
-        box_px=4.0, box_share=0.1, score=0.15, unmatched_share=0.2, rounded=True, box_drift=0.004, score_drift=0.02
+        box_px=4.0,
+        box_share=0.1,
+        score=0.15,
+        unmatched_share=0.2,
+        rounded=True,
+        box_drift=0.004,
+        score_drift=0.02,
+        parts=_parts(PartTolerance(0.3, 0.1), PartTolerance(4.0, 0.1, 0.05), PartTolerance(0.3, 0.2)),
     ),
 }
 

@@ -1,0 +1,43 @@
+"""Keypoints: `keypoints` [N,K,3] of x, y and 1, and `keypoints_scores` [N,K], as torchvision gives them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from frcnn2trt.spec.kinds.kind import Colour, Detections, Kind, Row
+
+
+@dataclass(frozen=True)
+class Keypoints(Kind):
+    count: int
+    name = "keypoints"
+
+    @property
+    def rows(self) -> list[Row]:
+        return [Row("det_keypoints", "float32", (self.count, 3))]
+
+    def decode(self, tensors: Mapping[str, np.ndarray]) -> Detections:
+        points = tensors["det_keypoints"].copy()
+        scores, points[..., 2] = points[..., 2].copy(), 1
+        return {"keypoints": points, "keypoints_scores": scores}
+
+    def rescale(self, found: Detections, ratio: np.ndarray) -> Detections:
+        return {"keypoints": found["keypoints"] * np.append(ratio, np.float32(1))}
+
+    def errors(self, theirs: Detections, ours: Detections) -> np.ndarray:
+        """For each keypoint, the larger of its two coordinates' errors, in pixels."""
+        return np.abs(theirs["keypoints"] - ours["keypoints"])[..., :2].max(axis=2)
+
+    def draw(self, picture: Image.Image, one: Detections, colour: Colour) -> None:
+        pen, radius = ImageDraw.Draw(picture), max(2, min(picture.size) // 160)
+        # A score is a logit. Below zero, the keypoint is most likely hidden.
+        for x, y, _ in one["keypoints"][one["keypoints_scores"] > 0].tolist():
+            pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill="white", outline="black")
+
+    def coco(self, one: Detections, size: tuple[int, int]) -> dict[str, Any]:
+        return {
+            key: [round(value, 3) for value in one[key].ravel().tolist()] for key in ("keypoints", "keypoints_scores")
+        }

@@ -1,0 +1,97 @@
+"""The keypoint head, and the decoding of its heatmaps. N detections, K keypoints, heatmaps of H×W, P places.
+
+torchvision resizes each heatmap to its box, bicubically, and takes the largest pixel: a shape for each box. Here that
+bicubic is evaluated on a fixed grid of those pixels, and then on ever finer windows around the grid's best peaks. A box
+no larger than the heatmap is covered whole by the grid. Boxes are in the resized image's pixels, and all is FP32.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from .boxes import sides
+from .layers import borrow
+from .ranking import DEAD, quotient
+
+_PEAKS, _FINALISTS = 8, 2
+_REACH = 3  # a window spans this many of its steps each way, which is one step of the window before
+_CUBIC = -0.75  # torch's
+
+
+class KeypointHead(nn.Module):
+    """`longest_side` is that of the largest resized image."""
+
+    def __init__(self, head: nn.Module, predictor: nn.Module, longest_side: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.head, self.predictor = borrow(head, dtype), borrow(predictor, dtype)
+        self.longest_side, self.dtype = longest_side, dtype
+
+    def forward(self, pooled: Tensor, boxes: Tensor) -> Tensor:
+        """[N,P,Q,C], [N,4] -> x, y and score, [N,K,3]."""
+        heatmaps = self.predictor(self.head(pooled.to(self.dtype).permute(0, 3, 1, 2)))
+        return decode(heatmaps, boxes, self.longest_side)
+
+
+def decode(heatmaps: Tensor, boxes: Tensor, longest_side: int) -> Tensor:
+    size = sides(boxes).clamp(min=1)
+    pixels = size.ceil()  # [N,2]: width, height
+    cells = torch.cat([torch.full((1,), side, device=boxes.device) for side in heatmaps.shape[:1:-1]])
+    step = (pixels / cells).clamp(min=1)
+    places = _peaks(heatmaps, pixels, step)
+    for _ in range(max(1, math.ceil(math.log(longest_side / min(heatmaps.shape[2:]), _REACH)))):
+        step = (step / _REACH).clamp(min=1)
+        places, scores = _refined(heatmaps, places, pixels, step)
+    position = (places[:, :, 0] + 0.5) * (size / pixels)[:, None] + boxes[:, None, :2]
+    return torch.cat([position, scores[:, :, :1]], dim=2)
+
+
+def _peaks(heatmaps: Tensor, pixels: Tensor, step: Tensor) -> Tensor:
+    """The pixels at the best local maxima of a grid of H×W of them: x and y, [N,K,P,2]."""
+    count, (height, width), grid = heatmaps.shape[1], heatmaps.shape[2:], heatmaps
+    for axis, cells in enumerate((width, height)):
+        index = torch.arange(cells, device=step.device).float()
+        taps, weights = _taps(_on_grid(index, pixels[:, axis, None], step[:, axis, None]), pixels[:, axis, None], cells)
+        lines = grid.transpose(1, 3 - axis)  # this axis first, so that a tap is one row of a table
+        first = torch.arange(lines.shape[0], device=step.device).int()[:, None, None] * cells
+        rows = functional.embedding(first + taps, lines.reshape(-1, lines.shape[2] * lines.shape[3]))
+        grid = (rows.float() * weights[..., None]).sum(dim=2).reshape(-1, *lines.shape[1:]).transpose(1, 3 - axis)
+    is_peak = grid >= functional.max_pool2d(grid, 3, stride=1, padding=1)
+    _, best = torch.where(is_peak, grid, DEAD).reshape(-1, count, height * width).topk(min(_PEAKS, height * width))
+    row = quotient(best, width)
+    return _on_grid(torch.stack([best - row * width, row], dim=3).float(), pixels[:, None, None], step[:, None, None])
+
+
+def _on_grid(index: Tensor, pixels: Tensor, step: Tensor) -> Tensor:
+    return torch.minimum(((index + 0.5) * step).floor(), pixels - 1)
+
+
+def _refined(heatmaps: Tensor, places: Tensor, pixels: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+    """The best pixel near each place. Of those, the best few [N,K,P,2] and their scores [N,K,P], descending."""
+    (count, height, width), side = heatmaps.shape[1:], 2 * _REACH + 1
+    offsets = torch.arange(-_REACH, _REACH + 1, device=step.device).float()
+    limit = pixels[:, None, None, :, None]
+    window = torch.minimum((places[..., None] + (offsets * step[:, None, None, :, None]).round()).relu(), limit - 1)
+    x, y = window[:, :, :, 0], window[:, :, :, 1]  # [N,K,P,side]
+    (columns, weight_x), (rows, weight_y) = _taps(x, limit[:, :, :, 0], width), _taps(y, limit[:, :, :, 1], height)
+    first = torch.arange(heatmaps.shape[0] * count, device=step.device).int().reshape(-1, count, 1, 1, 1) * height
+    cells = ((first + rows) * width)[:, :, :, :, None, :, None] + columns[:, :, :, None, :, None, :]
+    weights = weight_y[:, :, :, :, None, :, None] * weight_x[:, :, :, None, :, None, :]
+    shape = (-1, count, places.shape[2], side * side, 16)
+    values = functional.embedding(cells.reshape(shape), heatmaps.reshape(-1, 1)).reshape(shape)
+    scores, best = (values.float() * weights.reshape(shape)).sum(dim=4).topk(1)
+    row = quotient(best, side)
+    scores, chosen = scores.squeeze(3).topk(min(_FINALISTS, places.shape[2]))
+    found = [each.squeeze(3).gather(2, chosen) for each in (x.gather(3, best - row * side), y.gather(3, row))]
+    return torch.stack(found, dim=3), scores
+
+
+def _taps(pixel: Tensor, pixels: Tensor, cells: int) -> tuple[Tensor, Tensor]:
+    """The cells that the bicubic reads for each pixel along one axis, and their weights: [...] -> [...,4] twice."""
+    source = (torch.full_like(pixels, cells) / pixels * (pixel + 0.5) - 0.5)[..., None]
+    taps = source.floor() + torch.arange(-1, 3, device=pixel.device).float()
+    gap = (source - taps).abs()
+    near = ((_CUBIC + 2) * gap - (_CUBIC + 3)) * gap * gap + 1
+    far = ((_CUBIC * gap - 5 * _CUBIC) * gap + 8 * _CUBIC) * gap - 4 * _CUBIC
+    return taps.int().clamp(0, cells - 1), torch.where(gap <= 1, near, far)

@@ -1,0 +1,50 @@
+"""Checking the config itself against the images. Both sides share it, so their agreement says nothing of it."""
+
+from itertools import islice
+
+from frcnn2trt.base.errors import first_few
+from frcnn2trt.base.progress import Progress
+from frcnn2trt.data.images import ImageFiles
+from frcnn2trt.exporter.eager import to_tensor
+from frcnn2trt.exporter.pipeline import Prepared
+from frcnn2trt.model.fit import Fit, Guess
+from frcnn2trt.model.search import looks_wrong, search_unlabelled
+from frcnn2trt.model.settings_found import KEYS, changed_values
+from frcnn2trt.spec.config_file import inline_yaml
+from frcnn2trt.verify.failures import Failure, FailureKind
+from frcnn2trt.verify.report import Report
+
+SEARCH_IMAGES, _QUICK_IMAGES = 8, 4
+
+
+def check_settings(prepared: Prepared, images: ImageFiles | None, report: Report, progress: Progress) -> None:
+    """Adds a failure, a note or a caveat to `report`."""
+    assumed = prepared.config.model.still_assumed
+    if images and prepared.config.model.weights != "random":
+        fields, values = _contradicted(prepared, images, bool(assumed), progress)
+        fix = "Set " + ", ".join(f"model.{key}: {inline_yaml(value)}" for key, value in values.items())
+        if wrong := [key for name in fields for key in KEYS[name] if key in assumed]:
+            message = f"These images contradict the assumed {' and '.join(wrong)}. {fix}."
+            report.failures.append(Failure(FailureKind.ASSUMED_SETTING, message))
+            return
+        if values:
+            report.notes.append(
+                f"Other settings fit these images clearly better, so check your training script. {fix}."
+            )
+    if assumed:
+        report.caveats.append(f"Still assumed, and so not verified: {first_few(assumed, len(assumed))}.")
+
+
+def _contradicted(
+    prepared: Prepared, images: ImageFiles, thorough: bool, progress: Progress
+) -> tuple[list[str], dict[str, object]]:
+    """The fields of the model's guess that the images contradict, and the values to set."""
+    model, contract = prepared.built.model, prepared.static.contract
+    tensors = [to_tensor(each.frame, contract) for each in images.spread(SEARCH_IMAGES).read(contract.pixels)]
+    start = guess = Guess.of(model)
+    with progress.stage("Check config") as stage:
+        if looks_wrong(Fit(model, list(islice(tensors, _QUICK_IMAGES)), stage), start, thorough):
+            guess = search_unlabelled(Fit(model, tensors, stage), start).guess
+        stage.result = f"the images {'do not contradict' if guess == start else 'CONTRADICT'} its anchors and sizes"
+    fields = [name for name in KEYS if getattr(guess, name) != getattr(start, name)]
+    return fields, changed_values(start, guess, [], [])
