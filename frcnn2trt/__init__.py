@@ -23,6 +23,8 @@ if TYPE_CHECKING:
         load_config,
         package,
         predict,
+        trtexec_command,
+        tune,
         verify_config,
         verify_model,
     )
@@ -54,6 +56,8 @@ __all__ = [
     "package",
     "paste_masks",
     "predict",
+    "trtexec_command",
+    "tune",
     "verify_config",
     "verify_model",
 ]

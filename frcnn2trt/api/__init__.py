@@ -1,10 +1,10 @@
 """One function for each command. Each imports what it needs when it is called, so most work without torch."""
 
 from frcnn2trt.api.conversion import Converted, build_engine, convert, export, export_config, init
-from frcnn2trt.api.deployment import load, package, predict
+from frcnn2trt.api.deployment import load, package, predict, trtexec_command
 from frcnn2trt.api.diagnosis import doctor, inspect
 from frcnn2trt.api.reports import ReportFiles
-from frcnn2trt.api.speed import benchmark, benchmark_folder, gpu_check
+from frcnn2trt.api.speed import benchmark, benchmark_folder, gpu_check, tune
 from frcnn2trt.api.verification import verify_config, verify_model
 from frcnn2trt.spec.config_file import load_config
 
@@ -25,6 +25,8 @@ __all__ = [
     "load_config",
     "package",
     "predict",
+    "trtexec_command",
+    "tune",
     "verify_config",
     "verify_model",
 ]

@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from frcnn2trt.spec.config import PATH_KEYS
 from frcnn2trt.spec.contract import TensorSpec
 
 FORMAT_VERSION = 2
 _FORMAT_1_SOURCES = {"the weights": "weights", "the model's code": "code", "the model's settings": "settings"}
-_PATH_KEYS = (("model", "weights"), ("model", "factory"), ("calibration", "images"), ("engine", "timing_cache"))
 
 
 class GraphRecord(BaseModel):
@@ -59,7 +59,7 @@ def migrated(data: dict[str, Any]) -> Manifest:
 
 def without_folders(config: dict[str, Any]) -> dict[str, Any]:
     """An output folder travels, so it keeps files' names and not where they lay."""
-    for section, key in _PATH_KEYS:
+    for section, key in PATH_KEYS:
         if path := config[section][key]:
             config = config | {section: config[section] | {key: PureWindowsPath(path).name}}  # reads either slash
     return config

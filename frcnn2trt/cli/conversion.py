@@ -82,6 +82,7 @@ def export(
         settings = load_config(config, overrides or ())
         converted = api.export_config(settings, out or default_folder(config), force=force, progress=terminal)
         show_folder(terminal, converted)
+        terminal.say(f"To build it with TensorRT 10 or later alone: {api.trtexec_command(converted.folder)}")
         show_next(terminal, "build-engine", config, out=out, overrides=overrides)
 
 

@@ -18,6 +18,7 @@ from frcnn2trt.cli.summary import show_files
 class Format(str, Enum):
     engine = "engine"
     onnx = "onnx"
+    python = "python"
 
 
 def predict(
@@ -68,14 +69,32 @@ def _scores(words: list[str]) -> dict[str | None, float]:
 
 def package(
     folder: FolderArgument,
-    triton: Annotated[Path, typer.Option(metavar="REPO", help="The Triton model repository to write into.")],
-    name: Annotated[str | None, typer.Option(help="The model's name. Default: DIR's.")] = None,
-    form: Annotated[Format, typer.Option("--format", help="Serve the engine, or the ONNX file.")] = Format.engine,
+    triton: Annotated[Path | None, typer.Option(metavar="REPO", help="The Triton repository to write into.")] = None,
+    deepstream: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="The folder to write for DeepStream.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="The Triton model's name. Default: DIR's.")] = None,
+    form: Annotated[Format | None, typer.Option("--format", help="Triton's backend. Default: engine.")] = None,
+    encoded: Annotated[bool, typer.Option("--encoded", help="Add a model that takes JPEG and PNG files.")] = False,
     force: Force = False,
+    ignore_verdict: Annotated[bool, typer.Option("--ignore-verdict", help="Even if verification failed.")] = False,
     verbose: Verbose = False,
 ) -> None:
-    """Write a model repository for NVIDIA Triton."""
+    """Write a model repository for NVIDIA Triton, or a folder for DeepStream."""
     with command(verbose) as terminal:
-        files = api.package(folder, triton=triton, name=name, format=form.value, force=force, progress=terminal)
+        files = api.package(
+            folder,
+            triton=triton,
+            deepstream=deepstream,
+            name=name,
+            format=form.value if form else None,
+            encoded=encoded,
+            force=force,
+            ignore_verdict=ignore_verdict,
+            progress=terminal,
+        )
         show_files(terminal, files)
-        terminal.say(f"Next: tritonserver --model-repository {shlex.quote(str(triton))}", "cyan")
+        if triton:
+            terminal.say(f"Next: tritonserver --model-repository {shlex.quote(str(triton))}", "cyan")
+        else:
+            terminal.say(f"Next: build the engine and the parser, as the comments in {files[-1]} say", "cyan")

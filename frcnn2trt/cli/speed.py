@@ -9,13 +9,15 @@ from frcnn2trt import api
 from frcnn2trt.api.conversion import is_exported
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.cli.command import command
-from frcnn2trt.cli.options import ConfigFile, Images, JsonFile, Out, Overrides, Verbose
-from frcnn2trt.cli.summary import show_files
+from frcnn2trt.cli.options import ConfigFile, Images, JsonFile, Labels, MaxMapDrop, Out, Overrides, Verbose
+from frcnn2trt.cli.summary import show_files, show_next
 from frcnn2trt.cli.terminal import Terminal
+from frcnn2trt.spec.config import DEFAULT_MAP_DROP
 from frcnn2trt.spec.config_file import default_folder, load_config
 
 if TYPE_CHECKING:
     from frcnn2trt.experiment.benchmark import Benchmark
+    from frcnn2trt.experiment.plan import Plan
 
 
 def benchmark(
@@ -24,7 +26,7 @@ def benchmark(
     images: Images = None,
     batch: Annotated[list[int] | None, typer.Option(help="Repeatable. Default: the config's min, opt, max.")] = None,
     runs: Annotated[int, typer.Option(min=1, max=1000, help="Timed runs of each contender.")] = 20,
-    profile: Annotated[bool, typer.Option("--profile", help="Split our ONNX graph's time by stage.")] = False,
+    profile: Annotated[bool, typer.Option("--profile", help="Give the time and the work of each stage.")] = False,
     json_file: JsonFile = None,
     overrides: Overrides = None,
     verbose: Verbose = False,
@@ -43,6 +45,46 @@ def benchmark(
         if result.profile:
             _show_profile(terminal, result)
         show_files(terminal, files.write(result))
+
+
+def tune(
+    config: ConfigFile,
+    images: Annotated[Path, typer.Option(help="A folder of your pictures: 100 or more, if you can.")],
+    write: Annotated[Path, typer.Option(metavar="TUNED.yaml", help="The config to write.")],
+    annotations: Labels = None,
+    max_map_drop: MaxMapDrop = DEFAULT_MAP_DROP,
+    page: Annotated[Path | None, typer.Option("--report", metavar="FILE.html", help="Default: beside --write.")] = None,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """Find the fastest settings that lose no more mAP than you allow."""
+    with command(verbose) as terminal:
+        files, settings = api.ReportFiles(page=page or write.with_suffix(".html")), load_config(config, overrides or ())
+        if write.resolve() == config.resolve():
+            raise InputError("--write is the config itself, which stays the baseline. Name a new file.")
+        tuning = api.tune(
+            settings, images, write, annotations=annotations, max_map_drop=max_map_drop, progress=terminal
+        )
+        terminal.table(tuning.search_table())
+        terminal.table(tuning.finalist_table())
+        for fact in tuning.facts():
+            terminal.say(fact)
+        terminal.say(tuning.conclusion(), "bold")
+        show_files(terminal, [*files.write(tuning), *([write] if tuning.winner else [])])
+        if tuning.winner:
+            labels = ["--annotations", annotations] if annotations else []
+            show_next(
+                terminal,
+                "convert",
+                write,
+                "--images",
+                images,
+                *labels,
+                "--baseline",
+                config,
+                "--max-map-drop",
+                max_map_drop,
+            )
 
 
 def gpu_check(
@@ -100,6 +142,23 @@ def _show_profile(terminal: Terminal, result: "Benchmark") -> None:
     terminal.table(rows)
     outside = 1 - sum(cost.network_ms for cost in result.profile) / total
     terminal.say(f"Outside convolutions and the head's matrix products: {outside:.1%} of the time, on the CPU.")
-    if plan := result.plan:
-        memory = f"{plan.activation_megabytes:.0f} MB of activations at the largest batch"
-        terminal.say(f"{plan.builder} fuses the graph into {plan.kernels} kernels, with {memory}.")
+    if result.plan:
+        _show_plan(terminal, result.plan, result.engine_ms)
+
+
+def _show_plan(terminal: Terminal, plan: "Plan", engine_ms: dict[str, float]) -> None:
+    rows: list[list[object]] = [
+        ["stage", "kernels", "MB moved", "in the network", "GFLOP", "engine ms" * bool(engine_ms)]
+    ]
+    for each in plan.stages:
+        figures = [f"{value:,.1f}" for value in (each.megabytes, each.network_megabytes, each.giga_operations)]
+        measured = f"{engine_ms.get(each.stage, 0):.2f}" if engine_ms else ""
+        rows.append([each.stage.replace("_", " "), each.kernels, *figures, measured])
+    in_network = sum(each.network_megabytes for each in plan.stages)
+    totals = [f"{value:,.1f}" for value in (plan.megabytes, in_network, plan.giga_operations)]
+    terminal.table([*rows, ["all", plan.kernels, *totals, f"{sum(engine_ms.values()):.2f}" if engine_ms else ""]])
+    terminal.say(
+        f"{plan.builder}'s plan for images {list(plan.shapes['images'])}: {1 - in_network / plan.megabytes:.1%} of its "
+        f"bytes are outside the network, and it needs {plan.activation_megabytes:,.0f} MB of activations. "
+        "Kernels, bytes and operations count work, and are not times."
+    )

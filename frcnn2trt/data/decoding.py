@@ -7,7 +7,7 @@ from typing import Any
 import cv2
 import numpy as np
 import tifffile
-from PIL import Image, ImageOps, ImageSequence
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from frcnn2trt.base.errors import InputError, describe
 from frcnn2trt.spec.contract import Pixels
@@ -38,6 +38,8 @@ def _decode(file: Any, suffix: str, pixels: Pixels, name: str, formats: list[str
             samples = _picture(file, pixels.channels, name, formats)
     except InputError:
         raise
+    except UnidentifiedImageError as error:
+        raise InputError(f"Cannot read the image {name}: it is no {' or '.join(formats or ['image'])} file.") from error
     except Exception as error:  # each decoder has exceptions of its own for a damaged file
         raise InputError(f"Cannot read the image {name} ({describe(error)}). Replace or remove it.") from error
     return _in_range(samples, pixels, name)
@@ -100,7 +102,7 @@ def _channels_last(samples: np.ndarray, channels: int, name: str) -> np.ndarray:
 
 def _check_size(count: int, name: str) -> None:
     if count > MAX_PIXELS:
-        raise InputError(f"{name} is over the limit of {MAX_PIXELS:,} pixels. Scale it down or cut it up.")
+        raise InputError(f"The image {name} is over the limit of {MAX_PIXELS:,} pixels. Scale it down or cut it up.")
 
 
 def _in_range(samples: np.ndarray, pixels: Pixels, name: str) -> np.ndarray:

@@ -2,10 +2,11 @@
 
 import onnx
 
+from frcnn2trt.artefact.manifest import Manifest
 from frcnn2trt.artefact.onnx_file import graph_inputs, read_contract
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.spec.config import Batch, SizeRange
-from frcnn2trt.spec.contract import Profile, TensorSpec
+from frcnn2trt.spec.contract import Contract, Profile, TensorSpec
 from frcnn2trt.spec.sizes import Sizes
 
 
@@ -33,3 +34,9 @@ def profile_for(model: onnx.ModelProto, sizes: SizeRange | None, batch: Batch | 
         return tuple(known[index] if isinstance(axis, str) else axis for index, axis in enumerate(tensor.shape))
 
     return {each.name: (shape(each, "min"), shape(each, "opt"), shape(each, "max")) for each in graph_inputs(model)}
+
+
+def stored_profile(contract: Contract, manifest: Manifest) -> Profile:
+    """As the folder's engine was built, or else as its config would build one."""
+    settings = manifest.engine.settings if manifest.engine else (manifest.config or {}).get("engine", {})
+    return contract.profile(Sizes(**settings["size"]) if settings.get("size") else None)

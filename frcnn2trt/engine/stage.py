@@ -48,6 +48,11 @@ def engine_stage(
     gpu = cuda.find_gpu()
     if gpu and backend.is_rtx and (problem := rtx_misses(gpu, settings.targets) or mismatch(backend.name)):
         progress.notice(f"The engine will not load here: {problem}")
+    if backend.is_rtx and any(node.op_type == "QuantizeLinear" for node in model.graph.node):
+        progress.notice(
+            "On TensorRT-RTX an INT8 engine moves more memory than an FP16 one, because each convolution writes FP32. "
+            "Time both before you choose it."
+        )
     if (old := artefacts.manifest.engine) and old.model_copy(update={"sha256": ""}) == record:
         progress.skip("Build engine", "the graph, settings and backend")
         return artefacts

@@ -19,6 +19,7 @@ from frcnn2trt.base.libraries import library_versions
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.data.images import built_in_pictures, find_images
 from frcnn2trt.engine.machine import hardware
+from frcnn2trt.experiment.engine_profile import profile_engine
 from frcnn2trt.experiment.host_cost import HostCost, measure_host_cost
 from frcnn2trt.experiment.onnx_profile import StageCost, profile_stages
 from frcnn2trt.experiment.plan import Plan, plan_of
@@ -77,7 +78,8 @@ class Benchmark:
     timings: list[Timing] = field(default_factory=list)
     not_run: dict[str, str] = field(default_factory=dict)
     profile: list[StageCost] = field(default_factory=list)  # on ONNX Runtime, at the smallest batch
-    plan: Plan | None = None
+    plan: Plan | None = None  # counts of work, and not times
+    engine_ms: dict[str, float] = field(default_factory=dict)  # by stage
 
     def to_json(self) -> str:
         return json.dumps(dataclasses.asdict(self), indent=2) + "\n"
@@ -135,6 +137,10 @@ def _profile(result: Benchmark, source: Source, batches: list[Frames], progress:
         result.profile = profile_stages(source.model, feeds, result.repeats)
         stage.result = f"{result.repeats} runs at batch {len(batches[0])}"
     try:
-        result.plan = plan_of(source.model, progress)
+        result.plan = plan_of(source.model, progress, {name: each.shape for name, each in feeds[0].items()})
     except StageError as error:
         result.not_run["the plan's work"] = describe(error)
+    try:
+        result.engine_ms = profile_engine(source, feeds, result.repeats, progress)
+    except NoEngineError as error:
+        result.not_run["the engine's time by stage"] = error.reason

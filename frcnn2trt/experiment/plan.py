@@ -23,6 +23,7 @@ from frcnn2trt.spec.config import EngineConfig
 from frcnn2trt.spec.contract import Shape
 from frcnn2trt.spec.stages import STAGES, stage_of
 
+OPERATIONS_PER_BYTE = 200  # roughly what a GPU computes in FP16 while it moves one
 _NOT_KERNELS = {"signal", "wait", "shape_call"}
 _ELEMENT_BYTES = {"Int64": 8, "Float": 4, "Int32": 4, "Half": 2, "BFloat16": 2, "Bool": 1, "Int8": 1, "UInt8": 1}
 _NODE_NAME = re.compile(rf"\b(?:{'|'.join(STAGES)})/\w+?_\d+")
@@ -43,12 +44,18 @@ class Plan:
     shapes: dict[str, Shape]
     kernels: int
     megabytes: float
+    giga_operations: float
     activation_megabytes: float
     stages: list[StageWork]
 
     @property
-    def giga_operations(self) -> float:
-        return sum(each.giga_operations for each in self.stages)
+    def work(self) -> float:
+        return work_of(self.megabytes, self.giga_operations)
+
+
+def work_of(megabytes: float, giga_operations: float) -> float:
+    """One figure to rank by, in MB."""
+    return megabytes + 1000 * giga_operations / OPERATIONS_PER_BYTE
 
 
 def plan_of(model: onnx.ModelProto, progress: Progress, shapes: Mapping[str, Shape] | None = None) -> Plan:
@@ -74,7 +81,9 @@ def plan_of(model: onnx.ModelProto, progress: Progress, shapes: Mapping[str, Sha
         for name in STAGES
         if counts[name]
     ]
-    return Plan(str(backend), shapes, len(kernels), moved.total() / 1e6, int(memory[1]) / 1e6, stages)
+    return Plan(
+        str(backend), shapes, len(kernels), moved.total() / 1e6, work.total() / 1e9, int(memory[1]) / 1e6, stages
+    )
 
 
 def main_stage(nodes: list[str]) -> str | None:

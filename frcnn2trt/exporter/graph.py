@@ -49,8 +49,15 @@ def export_graph(static: StaticModel, target: Target, progress: Progress) -> onn
 
 
 def check_graph(model: onnx.ModelProto, graph: GraphConfig) -> None:
-    # Every profile of ours starts at 1, so a dynamic axis is never empty.
-    allowed = {causes.WILDCARD_BESIDE_DYNAMIC, *(cause for form in Forms(graph).both for cause in form.excused_from)}
+    # Every profile of ours starts at 1, so a dynamic axis is never empty. The others are in a model's own layers,
+    # and trouble only compilers that we do not build with.
+    allowed = {
+        causes.WILDCARD_BESIDE_DYNAMIC,
+        causes.COMPUTED_PADS,
+        causes.SHAPE_TENSOR_RANK,
+        causes.FOLDABLE_SHAPE,
+        *(cause for form in Forms(graph).both for cause in form.excused_from),
+    }
     if findings := [finding for finding in check_rules(model) if finding.cause not in allowed]:
         raise StageError("The exported graph breaks these rules:\n" + "\n".join(each.explain() for each in findings))
     try:

@@ -13,6 +13,8 @@ from torch import Tensor
 from frcnn2trt.base.errors import StageError, describe
 from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.exporter.forms import Forms
+from frcnn2trt.exporter.refusals import refuse_foreign_operators
+from frcnn2trt.exporter.rewrites import replace_cast_like, replace_sequences
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.stages import STAGES
 
@@ -49,11 +51,13 @@ def trace(static: StaticModel) -> onnx.ModelProto:
     assert program is not None
     assert program.exported_program is not None
     graph = program.model.graph
+    replace_sequences(graph)
+    refuse_foreign_operators(graph, _SCOPES_KEY)
     _name_by_stage(graph)
     results = program.exported_program.call_spec.out_spec.context  # the keys of the wrapper's dict
     for value, name in zip(graph.outputs, results, strict=True):
         value.name = name
-    _replace_cast_like(graph)
+    replace_cast_like(graph)
     for form in Forms(static.form.graph).both:
         form.rewrite_traced(graph)
     # The exporter's notes hold stack traces, with the paths of this machine.
@@ -110,12 +114,3 @@ def _name_by_stage(graph: ir.Graph) -> None:
             f"torch {torch.__version__}'s exporter does not say which module each node came from, and INT8, profiles "
             "and verification need that. Use another version of torch."
         )
-
-
-def _replace_cast_like(graph: ir.Graph) -> None:
-    """onnxsim folds a Cast of a constant, but not a CastLike."""
-    for node in graph:
-        if node.op_type == "CastLike" and (like := node.inputs[1]) is not None and like.dtype is not None:
-            node.op_type = "Cast"
-            node.attributes["to"] = ir.AttrInt64("to", like.dtype)
-            node.resize_inputs(1)

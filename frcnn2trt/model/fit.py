@@ -61,7 +61,7 @@ class Agreement(NamedTuple):
     doubt: np.ndarray  # what the surest few fall short of 1; it rises at a wrong size, where `mean` may not
 
 
-class _Stored(nn.Module):
+class StoredHead(nn.Module):
     """Stands in for the RPN's head, whose result does not depend on the anchors."""
 
     result: Any = None
@@ -76,7 +76,7 @@ class Fit:
     def __init__(self, model: FasterRCNN, images: Sequence[Tensor], stage: Stage) -> None:
         self.images, self._model = images, private_copy(model)
         self._stage, self.has_fixed_size = stage, model.transform.fixed_size is not None
-        self._head, self._model.rpn.head = self._model.rpn.head, _Stored()
+        self._head, self._model.rpn.head = self._model.rpn.head, StoredHead()
         self._own_eps = {layer: layer.eps for layer in self._model.modules() if hasattr(layer, "eps")}
         heads = self._model.roi_heads
         heads.mask_roi_pool = heads.keypoint_roi_pool = None

@@ -22,7 +22,7 @@ def recorded_architectures(entries: Mapping[str, Any]) -> list[str]:
 
 def recorded_options(entries: Mapping[str, Any]) -> dict[str, Any]:
     """Under torchvision's own keywords. A value that torchvision would not take is somebody's other setting."""
-    options = {}
+    options: dict[str, Any] = {}
     for name in ADJUSTABLE_OPTIONS:
         with suppress(ValidationError):
             options |= Options.model_validate({name: entries.get(name)}).model_dump(mode="json", exclude_none=True)

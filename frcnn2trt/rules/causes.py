@@ -101,13 +101,24 @@ CUSTOM_OPERATOR = Cause(
     "Build with a TensorRT that has the plugin, or export without it.",
     blocker=False,
 )
+UNPARSED_OPERATOR = Cause(
+    "TensorRT's parser lacks an operator",
+    "every TensorRT",
+    "Write that layer with other operators. A sequence comes from split or chunk, and frcnn2trt's export removes it.",
+)
+PLUGIN_OPERATOR = Cause(
+    "A standard operator needs a plugin",
+    "TensorRT-RTX, which lacks it",
+    "Build with a classic TensorRT that has the plugin, or replace the layer.",
+    blocker=False,
+)
 ANTIALIAS = Cause("Resize uses antialiasing", "every TensorRT", "Resize with antialias=False, or before the graph.")
 UINT8_USE = Cause("uint8 is used before being cast", "every TensorRT", "Cast to float first, even before a transpose.")
 INT64_INTERFACE = Cause(
     "An input or output is int64", "TensorRT 8.6, which narrows it to int32", "Cast it to int32.", blocker=False
 )
 NEW_OPSET = Cause("The opset is above 17", "TensorRT 8.6", "Export at opset 17.", blocker=False)
-NEED_PLUGINS = (ROI_ALIGN, CUSTOM_OPERATOR)
+NEED_PLUGINS = (ROI_ALIGN, CUSTOM_OPERATOR, PLUGIN_OPERATOR)
 
 
 def refusal(step: str, backend: str) -> Cause:

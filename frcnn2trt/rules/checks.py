@@ -9,6 +9,7 @@ from frcnn2trt.artefact.onnx_file import graph_outputs
 from frcnn2trt.rules import causes
 from frcnn2trt.rules.analysis import Analysis, attribute, label, subgraphs
 from frcnn2trt.rules.causes import Cause, Finding
+from frcnn2trt.rules.operators import BY_PLUGIN, UNPARSED
 
 Violations = Iterator[tuple[Cause, str]]
 
@@ -19,6 +20,8 @@ _OPERATOR_CAUSES = {
     "NonMaxSuppression": causes.NON_MAX_SUPPRESSION,
     "RoiAlign": causes.ROI_ALIGN,
     **dict.fromkeys(("If", "Loop", "Scan"), causes.CONTROL_FLOW),
+    **dict.fromkeys(UNPARSED, causes.UNPARSED_OPERATOR),
+    **dict.fromkeys(BY_PLUGIN, causes.PLUGIN_OPERATOR),
 }
 
 

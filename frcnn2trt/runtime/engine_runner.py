@@ -1,5 +1,6 @@
 """Running an engine: buffers allocated once, pinned copies, and a CUDA graph for each usual shape."""
 
+import json
 import math
 import warnings
 import weakref
@@ -96,6 +97,12 @@ class EngineRunner(Runner):
         self._profiler = profiler_for(self._session.backend.trt, times)
         self._session.contexts[_ANY_SHAPE].profiler = self._profiler
         return times
+
+    def describe_layers(self) -> dict[str, str]:
+        """All that the engine says of each, by name."""
+        as_json = self._session.backend.trt.LayerInformationFormat.JSON
+        layers = json.loads(self._session.engine.create_engine_inspector().get_engine_information(as_json))["Layers"]
+        return {layer["Name"]: str(layer.get("Metadata", "")) for layer in layers if isinstance(layer, dict)}
 
     def close(self) -> None:
         self._buffers.clear()

@@ -58,6 +58,8 @@ def predict_images(
     # At any size, padding to a neighbour would make an image's result depend on what else is in the folder.
     group_size = min(contract.input.batch.opt, detector.batch_size) if contract.input.size else 1
     stretched = 0
+    for note in images.notes:
+        progress.notice(note)
     with progress.stage("Predict") as stage, atomic_file(done.results) as results:
         results.write(b"[")
         for group in batches(_readable(images, pixels, done.failures), [group_size]):

@@ -34,6 +34,7 @@ GRAPH_SHAPING_KEYS = (
     *("architecture", "options", *STRUCTURE_KEYS, "anchors", "batch_norm_eps"),
     *("resize", "loader_normalize", "color", "proposal_levels"),
 )
+PATH_KEYS = (("model", "weights"), ("model", "factory"), ("calibration", "images"), ("engine", "timing_cache"))
 # The keywords of torchvision's that can be set on a model that is already built.
 ADJUSTABLE_OPTIONS = (
     *("min_size", "max_size", "fixed_size", "size_divisible", "image_mean", "image_std"),

@@ -1,5 +1,6 @@
 """Letting only some feature levels propose boxes. This changes the model itself, so the reference follows it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torchvision.models.detection import FasterRCNN
@@ -24,10 +25,16 @@ def keep_proposal_levels(model: FasterRCNN, levels: list[int]) -> None:
     anchors, levels = model.rpn.anchor_generator, sorted(set(levels))
     if levels[-1] >= len(anchors.sizes):
         raise InputError(f"model.proposal_levels has {levels[-1]}, but the model's are 0 to {len(anchors.sizes) - 1}.")
-    sizes, ratios = (tuple(each[level] for level in levels) for each in (anchors.sizes, anchors.aspect_ratios))
-    model.rpn.anchor_generator = AnchorGenerator(sizes, ratios)
-    model.rpn.anchor_generator.cell_anchors = [anchors.cell_anchors[level] for level in levels]
+    model.rpn.anchor_generator = anchors_of_levels(anchors, levels)
     model.rpn.register_forward_pre_hook(LevelFilter(levels))
+
+
+def anchors_of_levels(anchors: AnchorGenerator, levels: Sequence[int]) -> AnchorGenerator:
+    fewer = AnchorGenerator(
+        *(tuple(each[level] for level in levels) for each in (anchors.sizes, anchors.aspect_ratios))
+    )
+    fewer.cell_anchors = [anchors.cell_anchors[level] for level in levels]
+    return fewer
 
 
 def proposing(model: FasterRCNN, level_names: list[str]) -> list[str]:

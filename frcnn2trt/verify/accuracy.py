@@ -84,11 +84,14 @@ class Scorecard:
         for label, fields in coco_fields(found, size, self._contract):
             self._results.append({"image_id": len(self._images), "category_id": label, **fields})
 
+    def map(self) -> float:
+        return float(np.nanmean(precisions(self.evaluation())))
+
     def accuracy(self) -> Accuracy:
         evaluation = self.evaluation()
         precision, labels = precisions(evaluation), evaluation.params.catIds
         by_class = zip(labels, precision.mean(axis=0).tolist(), strict=True)
-        others = {}
+        others: dict[str, float] = {}
         for task, title in self._tasks.items():
             if not np.isnan(values := precisions(self.evaluation(task))).all():
                 others |= {title: float(np.nanmean(values)), f"{title}50": float(np.nanmean(values[0]))}

@@ -1,20 +1,24 @@
 """Another config's model as the standard of accuracy."""
 
+import dataclasses
 from collections.abc import Callable
 
 import numpy as np
 
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.base.progress import Stage
+from frcnn2trt.base.progress import Progress, Stage
 from frcnn2trt.data.annotations import Annotations, CocoBox, CocoCategory, CocoFile, CocoImage
 from frcnn2trt.data.dataset import Dataset
 from frcnn2trt.data.images import ImageFiles
+from frcnn2trt.exporter.pipeline import Prepared
 from frcnn2trt.model.support import UserModel
 from frcnn2trt.runtime.feed import fit_to_graph, rescaled, size_of
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.boxes import corner_and_size
 from frcnn2trt.spec.kinds.kind import Detections, select
+from frcnn2trt.verify.accuracy import Accuracy, evaluate
 from frcnn2trt.verify.agreement import CONFIDENT
+from frcnn2trt.verify.evidence import Evidence
 from frcnn2trt.verify.reference import Reference
 
 MODEL_LABELS_NOTE = (
@@ -23,7 +27,21 @@ MODEL_LABELS_NOTE = (
 )
 
 
-def torchvision_detector(user: UserModel, contract: Contract) -> Callable[[np.ndarray], Detections]:
+def measure_baseline(baseline: Prepared, evidence: Evidence, progress: Progress) -> tuple[Evidence, Accuracy]:
+    """The evidence, with labels if it had none, and the baseline's accuracy on it."""
+    if not isinstance(evidence.images, ImageFiles):
+        raise InputError("--baseline compares accuracy on your own pictures. Pass --images too.")
+    contract = baseline.static.contract
+    detector = _torchvision_detector(baseline.built.user, contract)
+    with progress.stage("Baseline") as stage:
+        dataset = evidence.dataset or _model_labelled(detector, evidence.images, contract, stage)
+        accuracy = evaluate(detector, dataset, contract, stage, evidence.sigmas).accuracy()
+        stage.result = f"mAP {accuracy.map:.3f}"
+    notes = list(dict.fromkeys([*evidence.notes, *dataset.notes]))
+    return dataclasses.replace(evidence, dataset=dataset, notes=notes), accuracy
+
+
+def _torchvision_detector(user: UserModel, contract: Contract) -> Callable[[np.ndarray], Detections]:
     """The untouched model on frames as that contract's graph would see them, answering in each frame's pixels."""
     reference = Reference(user, contract.model_copy(update={"precision": "fp32"}))
 
@@ -34,7 +52,7 @@ def torchvision_detector(user: UserModel, contract: Contract) -> Callable[[np.nd
     return detect
 
 
-def model_labelled(
+def _model_labelled(
     detector: Callable[[np.ndarray], Detections], images: ImageFiles, contract: Contract, stage: Stage
 ) -> Dataset:
     listed, boxes = [], []

@@ -29,12 +29,15 @@ class Budgets:
         }
 
     @property
+    def most_undecided(self) -> int:
+        return max((each.used for each in self._undecided.values()), default=0)
+
+    @property
     def all(self) -> list[Budget]:
         """One setting gives both suppressions their room for undecided boxes, so only the fuller one is shown."""
         undecided = list(self._undecided.values())
         if any(each.exceeded for each in undecided):  # the value to set has to do for both
-            most = max(each.used for each in undecided)
-            undecided = [replace(each, used=most) for each in undecided if each.exceeded]
+            undecided = [replace(each, used=self.most_undecided) for each in undecided if each.exceeded]
         return [self.rounds, self.pairs, *sorted(undecided, key=lambda each: each.used / each.available)[-1:]]
 
     def add(self, trace: Trace) -> None:

@@ -14,9 +14,9 @@ from frcnn2trt.exporter.pipeline import Prepared, prepare
 from frcnn2trt.model.support import UserModel
 from frcnn2trt.spec.classes import are_named
 from frcnn2trt.spec.config import Config
-from frcnn2trt.verify.accuracy import Accuracy, evaluate
+from frcnn2trt.verify.accuracy import Accuracy
 from frcnn2trt.verify.assumptions import check_settings
-from frcnn2trt.verify.baseline import model_labelled, torchvision_detector
+from frcnn2trt.verify.baseline import measure_baseline
 from frcnn2trt.verify.comparison import Comparison
 from frcnn2trt.verify.diagnose import diagnose
 from frcnn2trt.verify.evidence import Evidence
@@ -29,7 +29,9 @@ from frcnn2trt.verify.verdict import judge
 def verify_prepared(
     prepared: Prepared, source: Source, evidence: Evidence, progress: Progress, baseline: Config | None = None
 ) -> Report:
-    standard = prepare(baseline, progress) if baseline else None
+    standard = None
+    if baseline:
+        evidence, standard = measure_baseline(prepare(baseline, progress), evidence, progress)
     report = verify_source(prepared.built.user, prepared.static, source, evidence, progress, standard)
     # Against a baseline, other sizes are the point.
     own_images = evidence.images if isinstance(evidence.images, ImageFiles) and not baseline else None
@@ -44,11 +46,8 @@ def verify_source(
     source: Source,
     evidence: Evidence,
     progress: Progress,
-    baseline: Prepared | None = None,
+    baseline: Accuracy | None = None,
 ) -> Report:
-    standard = {}
-    if baseline:
-        evidence, standard[BASELINE] = _measure_baseline(baseline, evidence, progress)
     with progress.stage("Verify") as stage:
         notes = list(evidence.notes)
         sides = open_sides(user, _as_the_file_is(user, static, source, notes), source)
@@ -62,7 +61,7 @@ def verify_source(
             report = comparison.report(notes)
         finally:
             sides.close()
-        report.accuracy = standard | report.accuracy
+        report.accuracy = ({BASELINE: baseline} if baseline else {}) | report.accuracy
         report.failures += _class_name_failures(static, source)
         judge(report, comparison, evidence, sides.reference.peaks)
         about_accuracy = (FailureKind.MAP_DROP, FailureKind.MAP_LOW)
@@ -90,20 +89,6 @@ def record_verdict(report: Report, source: Source) -> None:
         write_verdict(source.folder, verdict)
     except Frcnn2TrtError as error:  # a read-only folder can still be verified
         report.notes.append(f"The verdict is not recorded in the folder. {error}")
-
-
-def _measure_baseline(baseline: Prepared, evidence: Evidence, progress: Progress) -> tuple[Evidence, Accuracy]:
-    """The evidence, with labels if it had none, and the baseline's accuracy on it."""
-    if not isinstance(evidence.images, ImageFiles):
-        raise InputError("--baseline compares accuracy on your own pictures. Pass --images too.")
-    contract = baseline.static.contract
-    detector = torchvision_detector(baseline.built.user, contract)
-    with progress.stage("Baseline") as stage:
-        dataset = evidence.dataset or model_labelled(detector, evidence.images, contract, stage)
-        accuracy = evaluate(detector, dataset, contract, stage, evidence.sigmas).accuracy()
-        stage.result = f"mAP {accuracy.map:.3f}"
-    notes = list(dict.fromkeys([*evidence.notes, *dataset.notes]))
-    return dataclasses.replace(evidence, dataset=dataset, notes=notes), accuracy
 
 
 def _class_name_failures(static: StaticModel, source: Source) -> Iterator[Failure]:

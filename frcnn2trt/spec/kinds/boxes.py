@@ -23,6 +23,9 @@ class Boxes(Kind):
     def rescale(self, found: Detections, ratio: np.ndarray) -> Detections:
         return {"boxes": found["boxes"] * np.tile(ratio, 2)}
 
+    def rescale_tensors(self, outputs: dict[str, np.ndarray], ratios: np.ndarray) -> None:
+        outputs["det_boxes"] *= np.tile(ratios, 2)[:, None]
+
     def errors(self, theirs: Detections, ours: Detections) -> np.ndarray:
         """The largest of the four coordinates' errors, in pixels."""
         return np.abs(theirs["boxes"] - ours["boxes"]).max(axis=-1)

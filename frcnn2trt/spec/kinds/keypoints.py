@@ -27,6 +27,9 @@ class Keypoints(Kind):
     def rescale(self, found: Detections, ratio: np.ndarray) -> Detections:
         return {"keypoints": found["keypoints"] * np.append(ratio, np.float32(1))}
 
+    def rescale_tensors(self, outputs: dict[str, np.ndarray], ratios: np.ndarray) -> None:
+        outputs["det_keypoints"][..., :2] *= ratios[:, None, None]
+
     def errors(self, theirs: Detections, ours: Detections) -> np.ndarray:
         """For each keypoint, the larger of its two coordinates' errors, in pixels."""
         return np.abs(theirs["keypoints"] - ours["keypoints"])[..., :2].max(axis=2)

@@ -35,6 +35,10 @@ class Kind(ABC):
         """What changes when x and y are multiplied by `ratio`."""
         return {}
 
+    def rescale_tensors(self, outputs: dict[str, np.ndarray], ratios: np.ndarray) -> None:
+        """The same on a graph's outputs, in place, with a ratio for each image: [B,2]."""
+        return
+
     @abstractmethod
     def errors(self, theirs: Detections, ours: Detections) -> np.ndarray:
         """How far apart the same rows of two results are: [N], or [N,parts]."""

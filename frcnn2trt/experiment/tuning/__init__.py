@@ -1,0 +1,1 @@
+"""`tune`: the fastest settings that stay within a limit on lost accuracy."""

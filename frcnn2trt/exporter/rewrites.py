@@ -1,0 +1,53 @@
+"""Mending what torch's exporter writes and TensorRT's parser or onnxsim cannot take."""
+
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+
+def replace_cast_like(graph: ir.Graph) -> None:
+    """onnxsim folds a Cast of a constant, but not a CastLike."""
+    for node in graph:
+        if node.op_type == "CastLike" and (like := node.inputs[1]) is not None and like.dtype is not None:
+            node.op_type = "Cast"
+            node.attributes["to"] = ir.AttrInt64("to", like.dtype)
+            node.resize_inputs(1)
+
+
+def replace_sequences(graph: ir.Graph) -> None:
+    """chunk, split and unbind export as a sequence of tensors, which TensorRT lacks. Each part becomes a Slice."""
+    for node in list(graph):
+        split = node.inputs[0].producer() if node.op_type == "SequenceAt" and node.inputs[0] else None
+        if split is not None and split.op_type == "SplitToSequence":
+            part = _part_of(split, node)
+            part.type, part.shape = node.outputs[0].type, node.outputs[0].shape
+            node.outputs[0].replace_all_uses_with(part, replace_graph_outputs=True)
+            graph.remove(node, safe=True)
+            if not split.outputs[0].uses():
+                graph.remove(split, safe=True)
+
+
+def _part_of(split: ir.Node, take: ir.Node) -> ir.Value:
+    def add(op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        node = ir.node(op_type, inputs, attributes, metadata_props=dict(take.metadata_props))
+        take.prepend(node)
+        return node.outputs[0]
+
+    def vector(*values: int) -> ir.Value:
+        return add("Constant", value=ir.tensor(np.array(values, np.int64)))
+
+    whole, sizes = split.inputs[0], split.inputs[1] if len(split.inputs) > 1 else None
+    axis, index = split.attributes.get_int("axis", 0), add("Reshape", take.inputs[1], vector(1))
+    if sizes is None:
+        return add("Gather", whole, index if split.attributes.get_int("keepdims", 1) else take.inputs[1], axis=axis)
+    known = ir.convenience.get_const_tensor(sizes) or sizes
+    if known.shape is not None and len(known.shape) == 0:  # one size for all parts
+        size = add("Reshape", sizes, vector(1))
+        start = add("Mul", index, size)
+    else:
+        size = add("Gather", sizes, index)
+        start = add(
+            "ReduceSum", add("Slice", add("Concat", vector(0), sizes, axis=0), vector(0), add("Add", index, vector(1)))
+        )
+    return add("Slice", whole, start, add("Add", start, size), vector(axis))

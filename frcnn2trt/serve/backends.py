@@ -1,0 +1,110 @@
+"""The models that run in Triton's Python backend. A request that fails does so alone."""
+
+import importlib
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from frcnn2trt.artefact.source import Source
+from frcnn2trt.base.errors import Frcnn2TrtError, InputError
+from frcnn2trt.base.progress import QUIET, megabytes
+from frcnn2trt.data.decoding import decode_image
+from frcnn2trt.runtime.feed import graph_size, make_feed, padded_size, size_of
+from frcnn2trt.runtime.loading import open_detector
+from frcnn2trt.serve.triton_config import FRAME_SIZES, IMAGE, RAW
+from frcnn2trt.spec.contract import Contract
+
+Tensors = dict[str, np.ndarray]
+
+CONVERTED, SETTINGS = "converted", "settings.json"
+MAX_FILE_BYTES = 50_000_000
+
+
+class _Backend:
+    def initialize(self, arguments: dict[str, str]) -> None:
+        self._triton: Any = importlib.import_module("triton_python_backend_utils")  # only the server has it
+        self._home = Path(arguments["model_repository"], arguments["model_version"])
+
+    def _inputs(self, request: Any) -> Tensors:
+        return {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+
+    def _response(self, work: Callable[[], Tensors]) -> Any:
+        triton = self._triton
+        try:
+            return triton.InferenceResponse(
+                [triton.Tensor(name, np.ascontiguousarray(each)) for name, each in work().items()]
+            )
+        except Frcnn2TrtError as error:
+            code = triton.TritonError.INVALID_ARG if isinstance(error, InputError) else triton.TritonError.INTERNAL
+            return triton.InferenceResponse(error=triton.TritonError(str(error), code))
+
+
+class Graph(_Backend):
+    """A converted folder, with its graph's own inputs and outputs."""
+
+    def initialize(self, arguments: dict[str, str]) -> None:
+        super().initialize(arguments)
+        self._detector = open_detector(Source.at(self._home / CONVERTED), "auto", "rgb", QUIET)
+        on_engine = self._detector.runtime == "engine"
+        log = self._triton.Logger.log_info if on_engine else self._triton.Logger.log_warn
+        log(f"{arguments['model_name']} runs {'its engine ' if on_engine else ''}on {self._detector.description}.")
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        """Triton batches only requests whose shapes agree past the first axis."""
+        feeds = [self._inputs(request) for request in requests]
+        try:
+            outputs = self._detector.runner({name: np.concatenate([each[name] for each in feeds]) for name in feeds[0]})
+        except Frcnn2TrtError:  # one at a time, to find whose fault it is
+            return [self._response(partial(self._detector.runner, feed)) for feed in feeds]
+        ends = np.cumsum([len(feed["images"]) for feed in feeds])[:-1]
+        shares = zip(*(np.split(values, ends) for values in outputs.values()), strict=True)
+        return [self._response(partial(dict, zip(outputs, share, strict=True))) for share in shares]
+
+    def finalize(self) -> None:
+        self._detector.close()
+
+
+class _Step(_Backend):
+    """A step of the ensemble, which takes each request on its own."""
+
+    def initialize(self, arguments: dict[str, str]) -> None:
+        super().initialize(arguments)
+        settings = json.loads((self._home / SETTINGS).read_bytes())
+        self._contract, self._range = Contract.model_validate(settings["contract"]), settings["range"]
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        return [self._response(partial(self.run, self._inputs(request))) for request in requests]
+
+    def run(self, inputs: Tensors) -> Tensors:
+        raise NotImplementedError
+
+
+class Decode(_Step):
+    def run(self, inputs: Tensors) -> Tensors:
+        files, contract = inputs[IMAGE].ravel().tolist(), self._contract
+        if not 1 <= len(files) <= contract.input.batch.max:
+            raise InputError(f"A request takes from 1 to {contract.input.batch.max} files, not {len(files)}.")
+        if (largest := max(map(len, files))) > MAX_FILE_BYTES:
+            raise InputError(f"A file of {megabytes(largest)} is over the limit of {megabytes(MAX_FILE_BYTES)}.")
+        frames = [decode_image(data, contract.pixels, f"number {n} in this request") for n, data in enumerate(files, 1)]
+        sizes = [size_of(frame) for frame in frames]
+        padded, (low, _, high) = padded_size(sizes, contract), (shape[2:] for shape in self._range)
+        if not contract.input.size and not all(a <= side <= b for a, side, b in zip(low, padded, high, strict=True)):
+            raise InputError(f"Resized and padded, these pictures are {list(padded)}. The model takes {low} to {high}.")
+        return make_feed(frames, contract, padded) | {FRAME_SIZES: np.array(sizes, np.int32)}
+
+
+class Restore(_Step):
+    def run(self, inputs: Tensors) -> Tensors:
+        sizes, contract = inputs[FRAME_SIZES], self._contract
+        outputs = {each.name: inputs[RAW + each.name][: len(sizes)].copy() for each in contract.outputs}
+        ratios = sizes.astype(np.float32) / np.array(
+            [graph_size(tuple(size), contract) for size in sizes.tolist()], "f"
+        )
+        for kind in contract.kinds:
+            kind.rescale_tensors(outputs, ratios[:, ::-1])
+        return outputs

@@ -1,0 +1,81 @@
+"""The models of a Triton repository, and each one's config.pbtxt."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from frcnn2trt.base.templates import render
+from frcnn2trt.engine.trtexec import shape_arguments
+from frcnn2trt.spec.contract import Contract, Profile, TensorSpec
+
+Format = Literal["engine", "onnx", "python"]
+
+IMAGE, FRAME_SIZES, RAW = "image", "frame_sizes", "raw_"
+_TYPES = {"float32": "TYPE_FP32", "int32": "TYPE_INT32", "uint8": "TYPE_UINT8", "bytes": "TYPE_STRING"}
+_PYTHON = 'backend: "python"'
+
+
+class Step(NamedTuple):
+    """Each of a model's own tensors, with its name in the ensemble."""
+
+    model: str
+    inputs: dict[str, str]
+    outputs: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    runs_on: str = _PYTHON
+    instance_kind: str = "KIND_CPU"  # a Python model opens the GPU itself, if there is one
+    accelerator: dict[str, str] | None = None  # its range of shapes
+    steps: list[Step] = field(default_factory=list)
+
+
+class Ensemble(NamedTuple):
+    decode: Model
+    restore: Model
+    whole: Model
+
+
+def graph_model(name: str, contract: Contract, form: Format, profile: Profile) -> Model:
+    if form == "python":
+        return Model(name, contract.inputs, contract.outputs)
+    platform = f'platform: "{"tensorrt_plan" if form == "engine" else "onnxruntime_onnx"}"'
+    accelerator = shape_arguments(profile) if form == "onnx" else None
+    return Model(name, contract.inputs, contract.outputs, platform, "KIND_GPU", accelerator)
+
+
+def ensemble_around(name: str, contract: Contract) -> Ensemble:
+    """It decodes files for the model `name`, and maps the results back to each picture's pixels."""
+    image, sizes = TensorSpec(IMAGE, "bytes", ("files", 1)), TensorSpec(FRAME_SIZES, "int32", ("files", 2))
+    raw = [each._replace(name=RAW + each.name) for each in contract.outputs]
+    results = [each._replace(shape=("files", *each.shape[1:])) for each in contract.outputs]
+    decode = Model(f"{name}_decode", [image], [*contract.inputs, sizes])
+    restore = Model(f"{name}_restore", [*raw, sizes], results)
+    steps = [
+        Step(decode.name, _as_they_are(decode.inputs), _as_they_are(decode.outputs)),
+        Step(name, _as_they_are(contract.inputs), {each.name: RAW + each.name for each in contract.outputs}),
+        Step(restore.name, _as_they_are(restore.inputs), _as_they_are(restore.outputs)),
+    ]
+    return Ensemble(decode, restore, Model(f"{name}_encoded", [image], results, 'platform: "ensemble"', steps=steps))
+
+
+def render_config(model: Model, contract: Contract) -> str:
+    batches = triton_batches(contract)
+
+    def dims(tensor: TensorSpec) -> list[int]:
+        return [-1 if isinstance(axis, str) else axis for axis in tensor.shape[1 if batches else 0 :]]
+
+    largest = contract.input.batch.max if batches else 0
+    return render("serve/config.pbtxt.j2", model=model, max_batch_size=largest, dims=dims, types=_TYPES)
+
+
+def triton_batches(contract: Contract) -> bool:
+    """Triton may form a batch of any size from 1 up, so the graph has to take them all."""
+    return contract.input.batch.min == 1 and not contract.input.batch.fixed
+
+
+def _as_they_are(tensors: list[TensorSpec]) -> dict[str, str]:
+    return {each.name: each.name for each in tensors}
