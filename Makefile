@@ -1,4 +1,5 @@
 PYTHON ?= python3
+PYTHON_310 ?= python3.10
 VENV ?= .venv
 EXAMPLE := examples/shapes/shapes.yaml
 CONFIG ?= $(EXAMPLE)
@@ -8,7 +9,7 @@ IMAGES ?= $(if $(subst $(EXAMPLE),,$(CONFIG)),,examples/shapes/images)
 CLI := $(VENV)/bin/frcnn2trt
 WITH_IMAGES = $(if $(IMAGES),--images "$(IMAGES)")
 
-.PHONY: run export engine verify bench gpu-check test test-slow lint clean
+.PHONY: run export engine verify bench gpu-check test test-slow test-oldest lint clean
 
 run: $(VENV)/.installed
 	$(CLI) convert "$(CONFIG)" $(WITH_IMAGES) $(ARGS)
@@ -33,6 +34,13 @@ test: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-dev
 	$(VENV)/bin/pytest -n 2 --dist loadgroup -m slow $(ARGS)
+
+# Each dependency at the floor that pyproject.toml gives it.
+test-oldest:
+	$(PYTHON_310) -m venv build/oldest
+	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > build/oldest/floors.txt
+	build/oldest/bin/pip install --editable . -r build/oldest/floors.txt pytest hypothesis
+	build/oldest/bin/pytest tests/test_api.py tests/test_graphs.py tests/test_heads.py tests/test_images.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .

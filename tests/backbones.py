@@ -4,6 +4,9 @@ from collections import OrderedDict
 from functools import partial
 
 import torch
+from timm import layers
+from timm import models as zoo
+from timm.models import _efficientnet_blocks as mobile
 from torch import nn
 from torchvision import models
 from torchvision.models import convnext, densenet, efficientnet, mnasnet, mobilenetv2, mobilenetv3, regnet, resnet
@@ -60,15 +63,11 @@ def torchvision_blocks():
         "vit": OnTokens(models.vision_transformer.EncoderBlock(2, WIDTH, 32, 0.0, 0.0)),
         "swin": channels_last(swin.SwinTransformerBlock(WIDTH, 2, [7, 7], [3, 3])),
         "swin_v2": channels_last(swin.SwinTransformerBlockV2(WIDTH, 2, [7, 7], [3, 3])),
-        "maxvit": maxvit.MaxVitLayer(WIDTH, WIDTH, 0.25, 2, 1, norm, nn.GELU, 8, 2, 0.0, 0.0, 0.0, 4, (16, 20)),
+        "maxvit": maxvit.MaxVitLayer(WIDTH, WIDTH, 0.25, 2, 1, norm, nn.GELU, 8, 2, 0.0, 0.0, 0.0, 4, (16, 16)),
     }
 
 
 def timm_blocks():
-    from timm import layers
-    from timm import models as zoo
-    from timm.models import _efficientnet_blocks as mobile
-
     return {
         "timm resnet-d": zoo.resnet.Bottleneck(WIDTH, 4, attn_layer=layers.SEModule),
         "timm mobilenet_v3": mobile.InvertedResidual(
@@ -102,6 +101,13 @@ class Branches(nn.Module):
 
     def forward(self, maps):
         return sum(block(maps) for block in self.blocks.values()) / len(self.blocks)
+
+
+def blocks_by_group():
+    """MaxViT is alone, because it takes one square size only."""
+    torch.manual_seed(0)
+    own = torchvision_blocks()
+    return {"maxvit": {"maxvit": own.pop("maxvit")}, "torchvision": own, "timm": timm_blocks()}
 
 
 def detector_with(block, **options):

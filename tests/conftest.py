@@ -5,7 +5,7 @@ import filelock
 import pytest
 import torch
 from hypothesis import settings
-from support import CONFIG, VARIANTS, example_model, pictures
+from support import CONFIG, config_of, example_model, pictures
 
 import frcnn2trt
 from frcnn2trt.engine.cuda import find_gpu
@@ -38,7 +38,7 @@ def exported(run_folder):
         folder = run_folder / f"exported-{variant}"
         with filelock.FileLock(f"{folder}.lock"):
             if not (folder / "model.json").exists():
-                frcnn2trt.export_config(frcnn2trt.load_config(CONFIG, VARIANTS[variant]), folder)
+                frcnn2trt.export_config(config_of(variant), folder)
         return folder
 
     return folder_of

@@ -1,5 +1,6 @@
 """Helpers that tests share. The reference is always the untouched torchvision model."""
 
+import re
 import runpy
 from pathlib import Path
 
@@ -13,11 +14,14 @@ from torchvision.models.mobilenetv3 import InvertedResidual
 from torchvision.models.resnet import Bottleneck
 from torchvision.transforms.functional import to_tensor
 from typer.testing import CliRunner
+from wrong_graphs import times, with_faults
 
+import frcnn2trt
 from frcnn2trt.cli.app import app
 from frcnn2trt.data.samples import draw_shapes
 from frcnn2trt.exporter.assemble import assemble
 from frcnn2trt.exporter.eager import EagerRunner
+from frcnn2trt.model.build import build_model
 from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.spec.config import Target
 
@@ -47,6 +51,27 @@ VARIANTS = {
     "plugin-4": ["graph.nms=efficientnms", "input.batch=4"],
     "plugin-ranged": ["graph.nms=efficientnms"],
 }
+_WITH_HEADS = ["model.factory=heads.py:build", "model.weights=heads.pth"]
+_FULL, _INT8 = "model.options.box_detections_per_img=3", ["precision=int8", "calibration.images=images"]
+# Those that only some tests need.
+OTHER_VARIANTS = {
+    "fp32-full": ["input.batch=2", _FULL],
+    "fp16-full": ["input.batch=2", _FULL, "precision=fp16"],
+    "int8-full": ["input.batch=2", _FULL, *_INT8],
+    "int8-pairs": ["input.batch=2", *_INT8],
+    "heads": [*_WITH_HEADS, "input.size=any", "graph.also_output=[probabilities, features]"],
+    "heads-fp16": [*_WITH_HEADS, "input.batch=2", "precision=fp16"],
+    "heads-int8": [*_WITH_HEADS, "input.batch=1", *_INT8],
+}
+
+
+def config_of(variant):
+    return frcnn2trt.load_config(CONFIG, (VARIANTS | OTHER_VARIANTS)[variant])
+
+
+def model_of(variant):
+    return build_model(config_of(variant).model).model
+
 
 build_example = runpy.run_path(str(EXAMPLE / "model.py"))["build"]
 
@@ -131,6 +156,24 @@ def assert_same_detections(ours, theirs, box=0.01, score=1e-4):
         assert twins.any(dim=1).all()
 
 
+def assert_same_heads(ours, theirs, keypoint_share):
+    """Detections, and each one's mask and keypoints."""
+    assert_same_detections(ours, theirs)
+    close = []
+    for found, reference in zip(ours, theirs, strict=True):
+        mine = {key: torch.as_tensor(values) for key, values in found.items()}
+        gaps = (mine["boxes"] - reference["boxes"][:, None]).abs().amax(dim=2) + (
+            mine["labels"] != reference["labels"][:, None]
+        )
+        twins = gaps.argmin(dim=1)
+        torch.testing.assert_close(mine["masks"][twins], reference["masks"], atol=1e-3, rtol=0)
+        near = (mine["keypoints"][twins] - reference["keypoints"]).abs().amax(dim=2) <= 0.01
+        close.append(
+            (near & ((mine["keypoints_scores"][twins] - reference["keypoints_scores"]).abs() < 1e-2)).flatten()
+        )
+    assert torch.cat(close).float().mean() >= keypoint_share
+
+
 def cli(*arguments, overrides=(), status=0):
     """Run a command in this process, check its exit status, and return all that it printed."""
     words = [*map(str, arguments), *(word for each in overrides for word in ("--set", each))]
@@ -139,6 +182,11 @@ def cli(*arguments, overrides=(), status=0):
     assert "Traceback" not in result.output
     assert "Unexpected" not in result.output
     return result.output
+
+
+def documented(page, language):
+    """The lines of a page's first block in that language."""
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1].splitlines()
 
 
 def declared_shapes(path):
@@ -151,10 +199,8 @@ def declared_shapes(path):
 
 def tampered(folder, tmp_path, tensor, factor):
     """The graph, with one tensor multiplied wherever it is used."""
-    model = onnx.load(folder / "model.onnx")
-    index, maker = next((i, node) for i, node in enumerate(model.graph.node) if tensor in node.output)
-    maker.output[list(maker.output).index(tensor)] = "original"
-    model.graph.initializer.append(onnx.numpy_helper.from_array(np.array(factor, np.float32), "factor"))
-    model.graph.node.insert(index + 1, onnx.helper.make_node("Mul", ["original", "factor"], [tensor]))
-    onnx.save(model, tmp_path / "wrong.onnx")
-    return tmp_path / "wrong.onnx"
+    return with_faults(folder, tmp_path / "wrong.onnx", times(tensor, factor))
+
+
+def kinds_of(report):
+    return {failure.kind.value for failure in report.failures}

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -9,13 +10,18 @@ from support import (
     EXAMPLE,
     IMAGES,
     cli,
+    config_of,
     example_model,
+    kinds_of,
     read_tensor,
+    static_model,
     tampered,
     torchvision_detections,
 )
 
 import frcnn2trt
+from frcnn2trt.data.annotations import Annotations, CocoFile
+from frcnn2trt.verify.accuracy import Scorecard
 
 
 def coco_stats(annotations, results):
@@ -117,3 +123,77 @@ def test_predict_writes_results_that_pycocotools_scores_the_same(exported, expec
     )
     cli("predict", exported("ranged"), IMAGES, "--out", tmp_path / "out", "--annotations", annotations)
     assert coco_stats(annotations, str(tmp_path / "out" / "results.json"))[0] == pytest.approx(expected[0], abs=1e-6)
+
+
+def as_some_tools_write_it(data):
+    for box in data["annotations"]:
+        box.update(iscrowd=None, image_id=str(box["image_id"]), category_id=str(box["category_id"]))
+
+
+def as_pascal_voc(tmp_path):
+    data = json.loads(ANNOTATIONS.read_text())
+    for image in data["images"]:
+        objects = [
+            f"<object><name>{data['categories'][box['category_id'] - 1]['name']}</name><bndbox><xmin>{x}</xmin>"
+            f"<ymin>{y}</ymin><xmax>{x + w}</xmax><ymax>{y + h}</ymax></bndbox></object>"
+            for box in data["annotations"]
+            for x, y, w, h in [box["bbox"]]
+            if box["image_id"] == image["id"]
+        ]
+        text = f"<annotation><filename>before renaming.png</filename>{''.join(objects)}</annotation>"
+        (tmp_path / image["file_name"]).with_suffix(".xml").write_text(text)
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    "write", [lambda path: edited(path, as_some_tools_write_it), as_pascal_voc], ids=["coco", "voc"]
+)
+def test_other_spellings_of_the_same_labels(exported, expected, tmp_path, write):
+    report = frcnn2trt.verify_config(CONFIG, exported("ranged"), images=IMAGES, annotations=write(tmp_path))
+    assert report.accuracy["onnx"].map == pytest.approx(expected[0], abs=1e-6)
+
+
+def in_0_to_1(data):
+    for box in data["annotations"]:
+        box["bbox"] = [value / 256 for value in box["bbox"]]
+
+
+def rotate_ids(data):
+    for box in data["annotations"]:
+        box["category_id"] = box["category_id"] % 3 + 1
+
+
+@pytest.mark.parametrize(("edit", "cause"), [(in_0_to_1, "all within 0..1"), (rotate_ids, "under the wrong ids")])
+def test_a_map_near_zero_fails_with_its_cause(copy_of, tmp_path, edit, cause):
+    report = frcnn2trt.verify_config(CONFIG, copy_of("ranged"), images=IMAGES, annotations=edited(tmp_path, edit))
+    assert (kinds_of(report), cause in report.failures[0]) == ({"map_low"}, True)
+    assert any("never found" in caveat for caveat in report.caveats)
+
+
+def test_min_map(copy_of):
+    command = ("verify", CONFIG, "--out", copy_of("ranged"), "--images", IMAGES, "--min-map")
+    cli(*command, 0.9, "--annotations", ANNOTATIONS)
+    assert "below --min-map 0.999" in cli(*command, 0.999, "--annotations", ANNOTATIONS, status=1)
+    assert "needs labels" in cli(*command, 0.9, status=2)
+
+
+@pytest.mark.parametrize("labels", [ANNOTATIONS, None], ids=["labelled", "model-labelled"])
+def test_a_baseline_shows_a_loss_that_both_sides_share(copy_of, labels):
+    folder, options = copy_of("fp32-full"), {"images": IMAGES, "annotations": labels}
+    assert frcnn2trt.verify_config(config_of("fp32-full"), folder, **options).passed
+    report = frcnn2trt.verify_config(config_of("fp32-full"), folder, baseline=CONFIG, **options)
+    assert (kinds_of(report), "below the baseline's" in report.failures[0]) == ({"map_drop"}, True)
+    assert any("stand in as labels" in note for note in report.notes) == (labels is None)
+    assert frcnn2trt.verify_config(config_of("fp32-full"), folder, baseline=CONFIG, max_map_drop=0.9, **options).passed
+
+
+def test_map_counts_as_many_detections_as_the_model_gives():
+    boxes = np.array([[x, y, x + 8, y + 8] for x in range(0, 200, 10) for y in range(0, 150, 10)], np.float32)
+    listed = [{"image_id": 1, "category_id": 1, "bbox": [x, y, 8, 8]} for x, y, _, _ in boxes.tolist()]
+    file = CocoFile(images=[{"id": 1, "file_name": "a"}], annotations=listed, categories=[{"id": 1, "name": "x"}])
+    contract, scores = static_model(example_model(box_detections_per_img=300)).contract, []
+    for kept in (300, 100):
+        scorecard = Scorecard(Annotations(IMAGES, file), contract)
+        scorecard.add("a", (150, 200), {"boxes": boxes[:kept], "labels": np.ones(kept, int), "scores": np.ones(kept)})
+        scores.append(scorecard.map())
+    assert scores == pytest.approx([1, 1 / 3], abs=0.01)

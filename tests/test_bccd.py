@@ -1,66 +1,146 @@
 """Acceptance on a trained detector and real images, which are kept outside the repository."""
 
-import json
+import shutil
 
+import numpy as np
+import onnx
 import pytest
+import torch
 from PIL import Image
-from support import BCCD, assert_same_detections, cli, needs_bccd, read_tensor, torchvision_detections
+from support import (
+    BCCD,
+    assert_same_detections,
+    kinds_of,
+    needs_bccd,
+    read_tensor,
+    static_model,
+    torchvision_detections,
+)
 
 import frcnn2trt
+from frcnn2trt.base.progress import QUIET
 from frcnn2trt.data.images import find_images
+from frcnn2trt.experiment.plan import plan_of
+from frcnn2trt.exporter.eager import EagerRunner
+from frcnn2trt.exporter.pipeline import prepare
 from frcnn2trt.model.build import build_model
+from frcnn2trt.model.heads import add_heads
+from frcnn2trt.spec.config import KeypointHead, MaskHead
+from frcnn2trt.verify.agreement import Agreement
+from frcnn2trt.verify.assumptions import check_settings
+from frcnn2trt.verify.baseline import measure_baseline
+from frcnn2trt.verify.evidence import Evidence
+from frcnn2trt.verify.judge_agreement import disagreements
 
-CONFIG, IMAGES = BCCD / "config.yaml", BCCD / "images"
+CONFIG, IMAGES, ANNOTATIONS = BCCD / "config.yaml", BCCD / "images", BCCD / "annotations.json"
 
 pytestmark = [pytest.mark.slow, needs_bccd]
 
 
-def convert(tmp_path, *overrides):
-    converted = frcnn2trt.convert(frcnn2trt.load_config(CONFIG, overrides), tmp_path, images=IMAGES)
-    assert converted.report.passed, converted.report.failures
-    assert (tmp_path / "model.engine").exists()
-    assert converted.report.reference_detections == pytest.approx(2789, abs=1)  # one sits on a threshold
-    return converted.report.artefacts["onnx"]
+@pytest.fixture
+def convert(tmp_path, monkeypatch):
+    """It also judges sets of 10 images: many at random, and the 10 with most unmatched boxes."""
+    seen, add = {}, Agreement.add
+
+    def remembering(self, sample, ours):
+        small = sample._replace(picture=sample.picture._replace(frame=sample.picture.frame[:8, :8].copy()))
+        seen.setdefault(self, []).append((small, ours, unmatched := add(self, sample, ours)))
+        return unmatched
+
+    monkeypatch.setattr(Agreement, "add", remembering)
+    monkeypatch.setattr("frcnn2trt.verify.run.check_settings", lambda *_: None)  # tested below, once
+
+    def converted(*overrides):
+        config = frcnn2trt.load_config(CONFIG, overrides)
+        report = frcnn2trt.convert(config, tmp_path, images=IMAGES, annotations=ANNOTATIONS).report
+        assert report.passed, report.failures
+        assert (tmp_path / "model.engine").exists()
+        assert report.reference_detections == pytest.approx(2789, abs=1)  # one sits on a threshold
+        rng = np.random.default_rng(0)
+        for whole, rows in seen.items():
+            for chosen in [np.argsort([-row[2] for row in rows])[:10], *(rng.permutation(72)[:10] for _ in range(100))]:
+                part = Agreement("", whole._contract, whole._settings)
+                for index in chosen:
+                    add(part, *rows[index][:2])
+                assert disagreements("", part.result(), report.tolerance, report.classes) == []
+        return report
+
+    return converted
 
 
-def accuracy(tmp_path, *overrides):
-    config = frcnn2trt.load_config(CONFIG, overrides)
-    frcnn2trt.export_config(config, tmp_path)
-    assert frcnn2trt.build_engine(config, tmp_path).manifest.engine
-    report = frcnn2trt.verify_config(config, tmp_path, images=IMAGES, annotations=BCCD / "annotations.json")
-    assert report.passed, report.failures
-    return report.accuracy["torchvision"].map, report.accuracy["onnx"].map
-
-
-def test_fp32(tmp_path):
-    tally = convert(tmp_path)
+def test_fp32(convert):
+    report = convert()
+    tally = report.artefacts["onnx"]
     assert tally.matched >= 0.998 * 2789
     assert tally.worst_box_error <= 0.01
     assert tally.worst_score_error <= 1e-4
+    assert [round(side.map, 3) for side in report.accuracy.values()] == [0.573, 0.573]
 
 
-def test_fp16(tmp_path):
-    assert convert(tmp_path, "precision=fp16").matched >= 0.98 * 2789
+def test_fp16_and_the_bytes_that_its_plan_moves(convert, tmp_path):
+    assert all(tally.matched >= 0.98 * 2789 for tally in convert("precision=fp16").artefacts.values())
+    model = onnx.load(tmp_path / "model.onnx")
+    alone, four = (plan_of(model, QUIET, {"images": (batch, 3, 480, 640)}).megabytes for batch in (1, 4))
+    assert four / 4 <= alone <= 400
 
 
-def test_both_sides_have_the_same_map_in_fp32(tmp_path):
-    assert [round(value, 3) for value in accuracy(tmp_path)] == [0.573, 0.573]
+def test_int8_loses_at_most_half_a_point(convert):
+    accuracy = convert("precision=int8", "calibration.images=calibration").accuracy
+    assert accuracy["torchvision"].map - accuracy["onnx"].map <= 0.005
 
 
-def test_int8_loses_at_most_half_a_point(tmp_path):
-    theirs, ours = accuracy(tmp_path, "precision=int8", "calibration.images=calibration")
-    assert theirs - ours <= 0.005
+def test_init_finds_settings_from_eight_unlabelled_images(tmp_path):
+    (tmp_path / "few").mkdir()
+    for path in find_images(BCCD / "calibration").paths[:8]:
+        shutil.copy(path, tmp_path / "few")
+    text = frcnn2trt.init(BCCD / "detector.pth", tmp_path / "m.yaml", images=tmp_path / "few")
+    assert "sizes: [[16], [32], [64], [128], [256]]  # measured" in text
+    prepared = prepare(frcnn2trt.load_config(tmp_path / "m.yaml"), QUIET)
+    assert measure_baseline(prepared, Evidence.gather(IMAGES, ANNOTATIONS), QUIET)[1].map >= 0.563
 
 
-def test_a_config_from_init_needs_only_its_anchors_and_sizes_corrected(tmp_path):
-    config = tmp_path / "bccd.yaml"
-    cli("init", BCCD / "detector.pth", "--out", config)
-    text = config.read_text().replace("[[32], [64], [128], [256], [512]]", "[[16], [32], [64], [128], [256]]")
-    config.write_text(text.replace("min_size: 800", "min_size: 300").replace("max_size: 1333", "max_size: 500"))
-    assert "factory" not in config.read_text()
-    cli("export", config, "--out", tmp_path)
-    cli("verify", config, "--out", tmp_path, "--images", IMAGES, "--json", tmp_path / "report.json")
-    assert json.loads((tmp_path / "report.json").read_text())["artefacts"]["onnx"]["matched"] >= 0.998 * 2789
+def test_the_lazy_path_fails_with_the_right_values_and_the_right_config_is_left_alone(tmp_path):
+    frcnn2trt.init(BCCD / "detector.pth", tmp_path / "m.yaml")
+    lazy, right = (frcnn2trt.Report("fp32", None, [], {}, None, [], []) for _ in range(2))
+    for config, report in ((tmp_path / "m.yaml", lazy), (CONFIG, right)):
+        check_settings(prepare(frcnn2trt.load_config(config), QUIET), find_images(IMAGES).spread(4), report, QUIET)
+    assert kinds_of(lazy) == {"assumed_setting"}
+    assert "model.anchors.sizes: [[16], [32], [64], [128], [256]]" in lazy.failures[0]
+    assert any(f"min_size: {size}" in lazy.failures[0] for size in (300, 320))
+    assert (right.failures, right.notes) == ([], [])
+
+
+def test_crowds_stay_exact_with_the_default_budgets():
+    options = "model.options={box_score_thresh: 0.001, box_detections_per_img: 300, rpn_pre_nms_top_n_test: 6000}"
+    model = build_model(frcnn2trt.load_config(CONFIG, [options]).model).model
+    runner = EagerRunner(static_model(model, (480, 640), 1, graph={"exact_output": True}))
+    for path in find_images(IMAGES).spread(3).paths:
+        outputs = runner({"images": read_tensor(path)[None].numpy()})
+        count = outputs["num_dets"].item()
+        found = {
+            key: outputs[f"det_{name}"][0, :count]
+            for key, name in (("boxes", "boxes"), ("scores", "scores"), ("labels", "classes"))
+        }
+        assert outputs["det_exact"].all()
+        assert_same_detections([found], torchvision_detections(model, [read_tensor(path)]))
+
+
+def test_seeded_heads_match_torchvision(tmp_path):
+    config = frcnn2trt.load_config(CONFIG).model
+    model = build_model(config).model
+    torch.manual_seed(0)
+    add_heads(
+        model,
+        config.model_copy(
+            update={"mask_head": MaskHead(layers=[64, 64]), "keypoint_head": KeypointHead(layers=[64, 64])}
+        ),
+    )
+    images = [read_tensor(path) for path in find_images(IMAGES).spread(12).paths]
+    report = frcnn2trt.verify_model(model, frcnn2trt.export(model, images[:1], tmp_path / "model.onnx"), images)
+    masks, keypoints = report.artefacts["onnx"].parts.values()
+    assert report.passed, report.failures
+    assert (masks.compared > 400, masks.worst_error <= 1e-3) == (True, True)
+    assert keypoints.outside <= 0.05 * keypoints.compared
 
 
 def test_any_size_on_crops_and_rotations_alone_and_mixed(tmp_path):
@@ -70,11 +150,12 @@ def test_any_size_on_crops_and_rotations_alone_and_mixed(tmp_path):
     for index, path in enumerate(find_images(IMAGES).paths[:10]):
         Image.open(path).crop(crops[index % 5]).rotate(90 * index, expand=True).save(folder / f"{index}.png")
     config = frcnn2trt.load_config(CONFIG, ["input.size=any"])
-    converted = frcnn2trt.convert(config, tmp_path / "out", images=folder)
-    assert converted.manifest.engine
-    assert converted.report.passed, converted.report.failures
+    frcnn2trt.export_config(config, tmp_path / "out")
+    assert frcnn2trt.build_engine(tmp_path / "out").manifest.engine
+    model = build_model(config.model).model
+    report = frcnn2trt.verify_model(model, tmp_path / "out", folder)
+    assert report.passed, report.failures
 
-    images = [read_tensor(path) for path in find_images(folder).paths]
-    detector, model = frcnn2trt.load(tmp_path / "out"), build_model(config.model).model
+    images, detector = [read_tensor(path) for path in find_images(folder).paths], frcnn2trt.load(tmp_path / "out")
     for batch in (images[:1], images[1:2], images[2:3], images[4:]):
         assert_same_detections(detector(batch), torchvision_detections(model, batch))

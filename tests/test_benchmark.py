@@ -3,12 +3,16 @@
 import json
 
 import pytest
-from support import CONFIG, IMAGES, cli
+from support import CONFIG, IMAGES, cli, example_model, frames, wrapper_detector
 
+import frcnn2trt
 from frcnn2trt.base.progress import QUIET, Stage
 from frcnn2trt.engine.cuda import find_gpu
 from frcnn2trt.experiment import gpu_check
+from frcnn2trt.experiment.plan import times_by_stage
+from frcnn2trt.experiment.ties import tie_problems
 from frcnn2trt.experiment.timing import WARM_UP, summarise, time_in_turn
+from frcnn2trt.static.settings import read_settings
 
 without_a_gpu = pytest.mark.skipif(find_gpu() is not None, reason="needs a machine with no GPU")
 
@@ -46,6 +50,13 @@ def test_the_table_the_json_and_the_profile(copy_of, tmp_path):
     ]
     assert [cost["network_ms"] > 0 for cost in result["profile"]] == [False, True, True, False, True, False]
     assert all(cost["nodes"] > 0 for cost in result["profile"])
+    plan = result["plan"]
+    assert (plan["shapes"], "are not times" in output) == ({"images": [1, 3, 192, 256]}, True)
+    assert sum(each["megabytes"] for each in plan["stages"]) == pytest.approx(plan["megabytes"])
+    head = next(each for each in plan["stages"] if each["stage"] == "box_head")
+    assert head["giga_operations"] == pytest.approx(2 * 100 * 128 * (32 * 49 + 128 + 4 * 5) / 1e9)
+    assert head["megabytes"] > 4 * 32 * 49 * (100 + 128) / 1e6  # its first layer's input and weights
+    assert result["host"]["added_ms"] > 0
     assert result["plan"]["kernels"] < sum(cost["nodes"] for cost in result["profile"])
 
 
@@ -69,3 +80,26 @@ def test_a_check_whose_engine_did_not_run_is_reported_as_failed(tmp_path):
     report = gpu_check.render_checks(checks, CONFIG.name)
     assert "no engine ran" in report
     assert "| TensorRT-RTX | fp16-efficientnms | skipped |  |  | 2.00 (2.00) |  |  | 9.00 (9.00) | 4.5× |" in report
+
+
+def test_a_folder_is_timed_alone(exported):
+    result = frcnn2trt.benchmark_folder(exported("any"), batches=[2], runs=1)
+    assert [(each.name, each.batch) for each in result.timings] == [("frcnn2trt ONNX", 2)]
+    assert result.host.resize_ms > 0
+
+
+def test_an_engines_layer_times_are_summed_by_stage():
+    times = {"backbone/Conv_3_myl0_1": [1, 9, 2], "fused": [4], "copy": [1], "other": [8]}
+    said = {
+        "fused": "[ONNX Layer: proposals/TopK_9][ONNX Layer: pooling/Mul_12][ONNX Layer: pooling/Gather_11]",
+        "other": "box_head/Gemm_20",
+    }
+    assert times_by_stage(times, said) == {"backbone": 2, "pooling": 5, "box_head": 8}
+
+
+def test_an_engine_that_keeps_duplicates_on_tied_scores_is_caught():
+    """A looser model stands in for a faulty engine."""
+    right, loose = (wrapper_detector(example_model(box_nms_thresh=overlap)) for overlap in (0.5, 0.95))
+    settings, (frame,) = read_settings(example_model()).detections, frames(1)
+    assert tie_problems(right, right, frame, settings) == []
+    assert "hold duplicates" in tie_problems(loose, right, frame, settings)[-1]

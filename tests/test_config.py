@@ -72,6 +72,8 @@ def test_overrides_reach_nested_and_absent_keys(tmp_path):
         ("input={size: any, dtype: uint8}", "need a fixed size"),
         ("graph.nms_rounds=8", "must be odd.*Use 9"),
         ("graph.candidates=20000", "less than or equal to 16384"),
+        ("model.options.min_size=0", r"model\.options\.min_size: should be greater than or equal to 1, got 0\.$"),
+        ("model.anchors={sizes: [[8], [16]], aspect_ratios: [[1]]}", "one list for all levels, or 2"),
         ("precision", "key.path=value"),
     ],
 )

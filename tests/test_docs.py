@@ -1,5 +1,6 @@
 """The README and the docs cannot drift: their commands and code run, and their names exist."""
 
+from frcnn2trt.verify.failures import FailureKind
 import re
 import shlex
 import shutil
@@ -38,13 +39,13 @@ def workspace(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("workspace")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "bash", "python")], ids=lambda page: page.name)
 def test_documented_commands_and_code_run(page):
-    names = {"model": example_model()}
+    names = {} if page.name == "README.md" else {"model": example_model()}  # the README's code stands alone
     for language, text in blocks(page, "bash", "python"):
         if language == "python":
             exec(text, names)
             continue
         for program, *arguments in (shlex.split(line, comments=True) for line in text.splitlines()):
-            assert program in ("frcnn2trt", "make", "pip", "source")
+            assert program in ("frcnn2trt", "make", "pip", "python3", "source")
             if program == "frcnn2trt":
                 cli(*arguments)
             elif program == "make":  # a dry run: CI runs the README's targets itself
@@ -74,6 +75,11 @@ def test_every_config_key_is_documented():
     keys = {key for section in sections if section is not config.Options for key in section.model_fields}
     text = (ROOT / "docs" / "config.md").read_text()
     assert not [key for key in keys if not re.search(rf"[`.]{key}[`.]|## {key}", text)]
+
+
+def test_every_kind_of_failure_is_documented():
+    text = (ROOT / "docs" / "verification.md").read_text()
+    assert not [kind for kind in FailureKind if f"`{kind.value}`" not in text]
 
 
 def test_troubleshooting_quotes_real_messages():

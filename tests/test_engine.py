@@ -5,8 +5,9 @@ import sys
 
 import onnx
 import pytest
-from support import CONFIG, VARIANTS, cli
+from support import CONFIG, VARIANTS, cli, example_model, pictures
 
+import frcnn2trt
 from frcnn2trt.base.progress import QUIET
 from frcnn2trt.engine import build
 from frcnn2trt.engine.backend import import_backend
@@ -127,3 +128,28 @@ def test_tensorrt_does_not_store_the_gathered_corners(exported):
     model = onnx.load(exported("long-lists") / "model.onnx")
     corners_megabytes = 3850 * 49 * 16 * 32 * 4 / 1e6
     assert plan_of(model, QUIET).activation_megabytes < corners_megabytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_tiny_counts_build_at_once(tmp_path, count):
+    counts = dict.fromkeys(("rpn_pre_nms_top_n_test", "rpn_post_nms_top_n_test", "box_detections_per_img"), count)
+    model = example_model(**counts) if count < 3 else example_model()
+    settings = {"graph.undecided": 3} | ({"graph.candidates": count} if count > 1 else {})
+    path = frcnn2trt.export(model, pictures(1), tmp_path / "model.onnx", settings=settings)
+    assert frcnn2trt.build_engine(path, settings={"engine.time_limit_s": 120}).manifest.engine
+
+
+def test_int8_on_rtx_comes_with_a_warning(copy_of):
+    assert "moves more memory than an FP16 one" in cli("build-engine", copy_of("int8"), overrides=[RTX])
+
+
+def test_the_trtexec_line_has_the_graphs_own_shapes(exported):
+    assert frcnn2trt.trtexec_command(exported("any")).split()[3:] == [
+        "--stronglyTyped",
+        "--noTF32",
+        "--minShapes=images:1x3x32x32,image_sizes:1x2",
+        "--optShapes=images:1x3x160x224,image_sizes:1x2",
+        "--maxShapes=images:4x3x256x256,image_sizes:4x2",
+    ]
+    assert "Shapes" not in frcnn2trt.trtexec_command(exported("single"))

@@ -9,13 +9,19 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import onnx
 import pytest
 import torch
 from support import CONFIG, EXAMPLE, IMAGES, cli
 
 import frcnn2trt
 from frcnn2trt.artefact.folder import Folder, StaleError
+from frcnn2trt.base.libraries import library_versions
+from frcnn2trt.base.progress import QUIET
+from frcnn2trt.exporter import pipeline, staleness
+from frcnn2trt.exporter.pipeline import prepare
 
 COMMAND = [sys.executable, "-m", "frcnn2trt"]
 ANOTHER_GRAPH = ["--set", "input.batch=1"]
@@ -158,7 +164,7 @@ def test_a_second_conversion_into_one_folder_is_turned_away(converted):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM], ids=["kill", "ctrl-c", "term"])
 @pytest.mark.parametrize("after", ["Build model", "Export", "Check graph"], ids=["export", "simplify", "build"])
 def test_a_run_stopped_in_any_stage_leaves_earlier_results_whole(converted, after, stop):
     before = contents(converted)
@@ -166,6 +172,48 @@ def test_a_run_stopped_in_any_stage_leaves_earlier_results_whole(converted, afte
         time.sleep(0.3)  # into the next stage
         process.send_signal(stop)
         process.communicate()
-    assert process.returncode == (130 if stop == signal.SIGINT else -stop)
+    assert process.returncode == (-stop if stop == signal.SIGKILL else 128 + stop)
     assert contents(converted) == before
     assert cli("convert", CONFIG, "--out", converted).count("skipped") == 2
+
+
+def test_an_edit_in_a_module_that_the_factory_imports_is_never_skipped(project):
+    right = (project / "model.py").read_text()
+    (project / "model.py").write_text(
+        "from network import build as make\n\ndef build(**options):\n    return make(**options)\n"
+    )
+    sources = []
+    for code in (right, right.replace("(12, 24, stride=2)", "(12, 24, stride=2, activation_layer=nn.SiLU)"), right):
+        (project / "network.py").write_text(code)
+        sources.append(prepare(frcnn2trt.load_config(project / "shapes.yaml"), QUIET).sources)
+    assert sources[0] == sources[2]
+    assert {key for key, value in sources[0].items() if sources[1][key] != value} == {"imported_code", "layers"}
+
+
+def test_layers_that_change_with_no_edit_at_all_make_the_graph_stale(project, monkeypatch):
+    edit(
+        project / "model.py",
+        "(12, 24, stride=2)",
+        "(12, 24, stride=2, activation_layer=getattr(nn, os.environ['ACT']))",
+    )
+    edit(project / "model.py", "from typing", "import os\nfrom typing")
+    sources = []
+    for activation in ("ReLU", "SiLU"):
+        monkeypatch.setenv("ACT", activation)
+        sources.append(prepare(frcnn2trt.load_config(project / "shapes.yaml"), QUIET).sources)
+    manifest = SimpleNamespace(graph=SimpleNamespace(sources=sources[0]), versions=library_versions())
+    assert staleness.changes(manifest, sources[1]) == ["what the model's layers compute"]
+
+
+def test_another_frcnn2trt_exports_again_and_so_does_force(copy_of, monkeypatch):
+    folder = copy_of("single")
+    graph, exports = onnx.load(folder / "model.onnx"), []
+    monkeypatch.setattr(pipeline, "export_graph", lambda *_: (exports.append(1), graph)[1])
+    command = ("export", CONFIG, "--out", folder, *ANOTHER_GRAPH)
+    assert "trtexec --onnx=" in cli(*command)
+    assert exports == []
+    cli(*command, "--force")
+    monkeypatch.setattr(staleness, "_GRAPH_MAKING_LAYERS", ("static",))
+    cli("verify", CONFIG, "--out", folder, *ANOTHER_GRAPH)
+    cli(*command)
+    assert exports == [1, 1]

@@ -1,7 +1,9 @@
 import weakref
 
+import cv2
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 from support import CONFIG, cli
@@ -97,3 +99,57 @@ def test_folders_are_streamed(exported, monkeypatch, tmp_path):
     monkeypatch.setattr(images, "read_image", watched)
     assert frcnn2trt.verify_config(CONFIG, exported("ranged"), images=tmp_path).images == 40
     assert 0 < max(alive) <= 12
+
+
+def twelve_bit(channels):
+    return np.atleast_3d(np.asarray(PICTURE if channels == 3 else GREY, np.uint16) * 16)
+
+
+@pytest.mark.parametrize("suffix", [".png", ".tif"])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_twelve_bits_in_a_16_bit_file_are_named_or_read_rightly(tmp_path, suffix, channels):
+    path, samples = tmp_path / f"camera{suffix}", twelve_bit(channels)
+    cv2.imwrite(str(path), samples[..., ::-1])
+    with pytest.raises(InputError, match=r"would read as black.*input\.bit_depth"):
+        read_image(path)
+    torch.testing.assert_close(
+        read_image(path, bit_depth=12), torch.tensor(samples / 4095).float().permute(2, 0, 1).expand(3, -1, -1)
+    )
+    with pytest.raises(InputError, match=r"outside 0 to 1023\. Raise input\.bit_depth"):
+        read_image(path, bit_depth=10)
+
+
+@pytest.mark.parametrize("name", ["scan.tif", "moving.gif"])
+def test_further_pages_never_vanish(tmp_path, name):
+    PICTURE.save(tmp_path / name, save_all=True, append_images=[PICTURE.rotate(90)])
+    with pytest.raises(InputError, match="has 2 pages or frames"):
+        read_image(tmp_path / name)
+
+
+def test_previews_are_not_pages(tmp_path):
+    PICTURE.save(tmp_path / "phone.jpg", "MPO", save_all=True, append_images=[PICTURE.reduce(2)])
+    with tifffile.TiffWriter(tmp_path / "pyramid.tif") as tiff:
+        tiff.write(np.asarray(PICTURE))
+        tiff.write(np.asarray(PICTURE.reduce(2)), subfiletype=1)
+    assert read_image(tmp_path / "phone.jpg").shape == (3, 48, 64)
+    assert torch.equal(read_image(tmp_path / "pyramid.tif"), as_tensor(PICTURE))
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda path, bands: np.save(path / "a.npy", bands),
+        lambda path, bands: np.save(path / "a.npy", bands.transpose(2, 0, 1) / 65535),
+        lambda path, bands: tifffile.imwrite(path / "a.tif", bands, planarconfig="contig", compression="lzw"),
+        lambda path, bands: tifffile.imwrite(path / "a.tif", bands.transpose(2, 0, 1), planarconfig="separate"),
+        lambda path, bands: tifffile.imwrite(path / "a.tif", bands.transpose(2, 0, 1), metadata=None),
+    ],
+    ids=["npy", "npy planes", "interleaved", "planes", "pages"],
+)
+def test_many_bands(tmp_path, save):
+    bands = np.random.default_rng(0).integers(65536, size=(20, 24, 13), dtype=np.uint16)
+    save(tmp_path, bands)
+    (path,) = find_images(tmp_path).paths
+    torch.testing.assert_close(read_image(path, 13), torch.tensor(bands / 65535).float().permute(2, 0, 1))
+    with pytest.raises(InputError, match="takes 12 channels"):
+        read_image(path, 12)

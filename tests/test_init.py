@@ -1,3 +1,6 @@
+import argparse
+import re
+
 import pytest
 import torch
 import torchvision
@@ -6,12 +9,14 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
+from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.ops import MultiScaleRoIAlign
 
 from frcnn2trt.model.build import build_model
 from frcnn2trt.model.checkpoint import Checkpoint
 from frcnn2trt.model.recognise import recognise
-from frcnn2trt.spec.config import RESNETS, STOCK_ARCHITECTURES
+from frcnn2trt.spec.architectures import RESNETS, STOCK_ARCHITECTURES
 from frcnn2trt.spec.config_file import load_config
 
 
@@ -109,7 +114,7 @@ def test_a_pickled_model_keeps_its_own_settings(tmp_path):
 
 
 def test_an_unknown_backbone_is_shown_the_factory(tmp_path):
-    assert "factory: my_model.py:build" in cli("init", EXAMPLE / "weights.pth", "--out", tmp_path / "a.yaml", status=2)
+    assert "--factory my_model.py:build" in cli("init", EXAMPLE / "weights.pth", "--out", tmp_path / "a.yaml", status=2)
     assert not (tmp_path / "a.yaml").exists()
 
 
@@ -122,3 +127,97 @@ def test_init_writes_the_stock_configs_and_overwrites_only_when_asked(tmp_path, 
     cli("init", "--architecture", name, "--out", path, "--force")
     assert path.read_text() == (ROOT / "configs" / f"{name}.yaml").read_text()
     assert load_config(path).precision == "fp16"
+
+
+def test_a_recorded_name_and_recorded_settings_are_read(tmp_path):
+    name = "fasterrcnn_mobilenet_v3_large_320_fpn"
+    state = torchvision.models.get_model(name, weights_backbone=None, num_classes=3).state_dict()
+    stored = {"box_nms_thresh": 0.3, "anchor_sizes": [8, 16, 32, 64, 128], "max_size": "large"}
+    path = initialised(tmp_path, {"model": state, "args": argparse.Namespace(model=name), "hyper_parameters": stored})
+    config = load_config(path).model
+    assert (config.architecture, config.options["min_size"], config.options["box_nms_thresh"]) == (name, 320, 0.3)
+    assert config.anchors.sizes == [[8, 16, 32, 64, 128]] * 3
+    assert {"options.max_size", "options.box_score_thresh"} <= set(config.still_assumed)
+    assert not {"architecture", "anchors.sizes", "options.box_nms_thresh"} & set(config.still_assumed)
+    lines = path.read_text().partition("  assumed:")[0].splitlines()
+    assert all(re.search("# (read|assumed)", line) for line in lines if re.match(r" +\w+: ", line))
+
+
+@pytest.mark.parametrize(
+    ("name", "channels"),
+    [
+        ("resnet18", 512),
+        ("resnet50", 2048),
+        ("efficientnet_b0", 1280),
+        ("convnext_tiny", 768),
+        ("squeezenet1_1", 512),
+        ("regnet_y_400mf", 440),
+        ("vgg11_bn", 512),
+        ("densenet121", 1024),
+        ("mobilenet_v3_small", 576),
+    ],
+)
+def test_a_classifier_as_a_backbone_of_one_level(name, channels):
+    classifier = torchvision.models.get_model(name)
+    backbone = getattr(classifier, "features", None) or torch.nn.Sequential(*list(classifier.children())[:-2])
+    backbone.out_channels = channels
+    anchors, pooler = AnchorGenerator(((32, 64, 128, 256, 512),), ((0.5, 1.0, 2.0),)), MultiScaleRoIAlign(["0"], 7, 2)
+    assert (
+        architecture_of(lambda: FasterRCNN(backbone, 3, rpn_anchor_generator=anchors, box_roi_pool=pooler))
+        == f"fasterrcnn_{name}"
+    )
+
+
+def test_heads_on_any_backbone_are_recognised_with_their_sizes(tmp_path):
+    model = resnet(box_head=TwoMLPHead(256 * 49, 32), box_predictor=FastRCNNPredictor(32, 3), num_classes=None)
+    heads = model.roi_heads
+    heads.mask_head, heads.mask_predictor = MaskRCNNHeads(256, (32, 16), 1), MaskRCNNPredictor(16, 8, 3)
+    heads.keypoint_head, heads.keypoint_predictor = KeypointRCNNHeads(256, (24,)), KeypointRCNNPredictor(24, 5)
+    config = load_config(initialised(tmp_path, model.state_dict())).model
+    assert (
+        config.mask_head.layers,
+        config.mask_head.hidden,
+        config.keypoint_head.layers,
+        config.keypoint_head.count,
+    ) == ([32, 16], 8, [24], 5)
+    assert torch.equal(build_model(config).model.roi_heads.keypoint_head[0].weight, heads.keypoint_head[0].weight)
+
+
+def test_six_bands_get_one_mean(tmp_path):
+    model = resnet()
+    model.backbone.body.conv1 = torch.nn.Conv2d(6, 64, 7, 2, 3, bias=False)
+    config = load_config(initialised(tmp_path, model.state_dict())).model
+    assert (config.channels, len(config.options["image_mean"])) == (6, 1)
+
+
+def test_torchscript_is_named_and_read_with_its_settings(tmp_path):
+    anchors = AnchorGenerator(((16,), (32,), (64,), (128,), (256,)), ((0.5, 1.0, 3.0),) * 5)
+    torch.jit.script(resnet(min_size=333, box_score_thresh=0.2, rpn_anchor_generator=anchors).eval()).save(
+        tmp_path / "m.pt"
+    )
+    assert "is a TorchScript file" in cli("init", tmp_path / "m.pt", "--out", tmp_path / "m.yaml", status=2)
+    cli("init", tmp_path / "m.pt", "--out", tmp_path / "m.yaml", "--trust-pickle")
+    model = build_model(load_config(tmp_path / "m.yaml").model).model
+    assert (model.transform.min_size[-1], model.roi_heads.score_thresh) == (333, 0.2)
+    assert (model.rpn.anchor_generator.sizes, model.rpn.anchor_generator.aspect_ratios) == (
+        anchors.sizes,
+        anchors.aspect_ratios,
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("retinanet_resnet50_fpn", "RetinaNet"),
+        ("fcos_resnet50_fpn", "FCOS"),
+        ("ssdlite320_mobilenet_v3_large", "SSD"),
+        (["backbone.bottom_up.stem.conv1.weight", "proposal_generator.rpn_head.conv.weight"], "detectron2"),
+        (["backbone.conv1.weight", "neck.lateral_convs.0.conv.weight", "rpn_head.rpn_conv.weight"], "MMDetection"),
+    ],
+)
+def test_other_detectors_are_named_for_what_they_are(tmp_path, source, name):
+    keys = (
+        source if isinstance(source, list) else torchvision.models.get_model(source, weights_backbone=None).state_dict()
+    )
+    torch.save({"state_dict": dict.fromkeys(keys, torch.ones(1))}, tmp_path / "other.pth")
+    assert name in cli("init", tmp_path / "other.pth", "--out", tmp_path / "m.yaml", status=2)

@@ -6,6 +6,8 @@ import pytest
 from PIL import Image
 from support import IMAGES, cli, example_model, read_tensor, torchvision_detections
 
+import frcnn2trt
+from frcnn2trt.data import drawing
 from frcnn2trt.data.samples import draw_shapes
 
 
@@ -32,3 +34,56 @@ def test_it_never_draws_over_its_inputs(exported, tmp_path):
     folder = shutil.copytree(IMAGES, tmp_path / "images")
     assert "would replace them" in cli("predict", exported("ranged"), folder, "--out", folder, status=2)
     assert (folder / "shapes_1.jpg").read_bytes() == (IMAGES / "shapes_1.jpg").read_bytes()
+
+
+def test_a_damaged_file_costs_only_itself(exported, tmp_path):
+    folder = shutil.copytree(IMAGES, tmp_path / "images")
+    (folder / "shapes_2.jpg").write_bytes((IMAGES / "shapes_2.jpg").read_bytes()[:700])
+    assert "shapes_2.jpg" in cli("predict", exported("ranged"), folder, "--out", tmp_path / "out", status=2)
+    names = {record["file_name"] for record in json.loads((tmp_path / "out" / "results.json").read_text())}
+    assert (
+        names
+        == {path.name for path in (tmp_path / "out").glob("*.jpg")}
+        == {f"shapes_{n}.jpg" for n in (1, *range(3, 9))}
+    )
+
+
+def test_like_names_and_folders_inside_each_get_a_picture(exported, tmp_path):
+    (tmp_path / "deep").mkdir()
+    for name in ("a.jpg", "a.png", "a.jpg.png", "deep/a.jpg"):
+        draw_shapes(0, 192, 256).picture.save(tmp_path / name)
+    for _ in range(2):  # its own output is not taken for input
+        assert "4 images" in cli("predict", exported("ranged"), tmp_path, "--out", tmp_path / "out", "--recursive")
+    assert len(list((tmp_path / "out").rglob("*.jpg"))) == 4
+
+
+def test_min_score_by_class_limits_what_is_drawn(exported, tmp_path):
+    def drawn(*scores):
+        cli(
+            "predict",
+            exported("ranged"),
+            IMAGES / "shapes_1.jpg",
+            "--out",
+            tmp_path,
+            *(f"--min-score={each}" for each in scores),
+        )
+        return (tmp_path / "shapes_1.jpg").read_bytes()
+
+    assert drawn("1") == drawn("circle=1", "square=1", "triangle=1") != drawn()
+    assert drawn("1", "circle=0.5", "square=0.5", "triangle=0.5") == drawn()
+    assert "Did you mean circle" in cli("predict", exported("ranged"), IMAGES, "--min-score", "cirle=0.2", status=2)
+
+
+@pytest.mark.parametrize("fonts", [drawing._WIDER_FONTS, ()], ids=["system fonts", "none"])
+def test_names_in_any_script_can_be_told_apart(exported, monkeypatch, fonts):
+    monkeypatch.setattr(drawing, "_WIDER_FONTS", fonts)
+    monkeypatch.setattr(drawing, "_colour", lambda label: (255, 255, 255))
+    drawing._font_for.cache_clear()
+    names = ["bg", "ö", "é", "кот", "пёс", "猫", "犬"]
+    contract = frcnn2trt.load(exported("ranged")).contract.model_copy(update={"classes": names})
+    found = {"boxes": np.array([[10.0, 30, 90, 90]]), "scores": np.array([0.9])}
+    frame = np.zeros((99, 99, 3), np.uint8)
+    drawn = {drawing.draw(frame, found | {"labels": np.array([label])}, contract).tobytes() for label in range(1, 7)}
+    assert len(drawn) == 6
+    assert fonts or "#5 is 猫" in drawing.numbered_classes(names)
+    drawing._font_for.cache_clear()

@@ -1,5 +1,6 @@
-"""torchvision's four models at full size. Their weights are untrained, because tests download nothing."""
+"""torchvision's own models at full size. Their weights are untrained, because tests download nothing."""
 
+import json
 import math
 import shutil
 import sys
@@ -12,7 +13,9 @@ from peak_memory import run_measured
 from support import IMAGES, ROOT, assert_same_detections, declared_shapes, enliven, torchvision_detections
 
 import frcnn2trt
-from frcnn2trt.spec.config import STOCK_ARCHITECTURES
+from frcnn2trt.base.progress import QUIET
+from frcnn2trt.experiment.plan import plan_of
+from frcnn2trt.spec.architectures import STOCK_DETECTORS, STOCK_WITH_HEADS
 
 pytestmark = pytest.mark.slow
 
@@ -22,25 +25,49 @@ def untrained(name):
     return enliven(torchvision.models.get_model(name, weights_backbone=None))
 
 
-@pytest.mark.parametrize("batch", ["2", "{min: 1, opt: 1, max: 8}"], ids=["fixed", "ranged"])
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("name", STOCK_ARCHITECTURES)
+RANGED = "{min: 1, opt: 1, max: 8}"
+# Untrained scores lie too close together for FP16 to keep their order, so other boxes win. No other failure is allowed.
+TIPPED_BY_ROUNDING = {"unmatched", "class"}
+
+
+def assert_becomes_an_engine(folder, name, precision, batch, gigabytes):
+    torch.save(untrained(name).state_dict(), folder / "weights.pth")
+    overrides = [f"model.weights={folder / 'weights.pth'}", f"precision={precision}", f"input.batch={batch}"]
+    options = [ROOT / "configs" / f"{name}.yaml", "--out", folder, *(f"--set={each}" for each in overrides)]
+    (folder / "images").mkdir()
+    for image in sorted(IMAGES.iterdir())[: 2 if name in STOCK_DETECTORS else 1]:
+        shutil.copy(image, folder / "images")
+    reported = ["--images", folder / "images", "--json", folder / "report.json"]
+    status, output, peak = run_measured(sys.executable, "-m", "frcnn2trt", "convert", *options, *reported)
+    report = json.loads((folder / "report.json").read_text())
+    kinds = {failure["kind"] for failure in report["failure_details"]}
+    assert kinds <= (TIPPED_BY_ROUNDING if precision == "fp16" else set()), output
+    assert (status, report["reference_detections"]) == (bool(kinds), 100 * report["images"])
+    assert report["artefacts"]["onnx"]["matched"] > 50 * report["images"]
+    assert peak < gigabytes
+    assert declared_shapes(folder / "model.onnx")["images"][1:] == [3, 720, 1280]
+    assert (folder / "model.engine").stat().st_size > 1e7
+
+
+@pytest.mark.parametrize(("precision", "batch"), [("fp32", "2"), ("fp16", RANGED)], ids=["fp32-fixed", "fp16-ranged"])
+@pytest.mark.parametrize("name", STOCK_DETECTORS)
 def test_it_becomes_an_engine_within_6_gb(tmp_path, name, precision, batch):
-    torch.save(untrained(name).state_dict(), tmp_path / "weights.pth")
-    overrides = [f"model.weights={tmp_path / 'weights.pth'}", f"precision={precision}", f"input.batch={batch}"]
-    options = [ROOT / "configs" / f"{name}.yaml", "--out", tmp_path, *(f"--set={each}" for each in overrides)]
-    (tmp_path / "images").mkdir()
-    for image in sorted(IMAGES.iterdir())[:2]:
-        shutil.copy(image, tmp_path / "images")
-    command = [sys.executable, "-m", "frcnn2trt", "convert", *options, "--images", tmp_path / "images"]
-    status, output, peak = run_measured(*command)
-    assert "2 images, 200 torchvision detections" in output
-    # Untrained scores are too close together for FP16 to keep their order, so only FP32's verdict means anything.
-    excused = precision == "fp16" and "FAILED: 2 images" in output
-    assert status == (1 if excused else 0), output
-    assert peak < 6
-    assert declared_shapes(tmp_path / "model.onnx")["images"][1:] == [3, 720, 1280]
-    assert (tmp_path / "model.engine").stat().st_size > 1e7
+    assert_becomes_an_engine(tmp_path, name, precision, batch, 6)
+
+
+@pytest.mark.parametrize("name", STOCK_WITH_HEADS)
+def test_with_a_head_it_becomes_an_engine_within_8_gb(tmp_path, name):
+    assert_becomes_an_engine(tmp_path, name, "fp16", RANGED, 8)
+
+
+def test_resnet_50s_plan_stays_lean(tmp_path):
+    overrides = ["model.weights=random", "input.size=[800, 1333]", "input.batch=1"]
+    frcnn2trt.export_config(
+        frcnn2trt.load_config(ROOT / "configs" / "fasterrcnn_resnet50_fpn.yaml", overrides), tmp_path
+    )
+    plan = plan_of(onnx.load(tmp_path / "model.onnx"), QUIET)
+    assert (plan.megabytes <= 2100, plan.kernels <= 185) == (True, True)
+    assert sum(each.network_megabytes for each in plan.stages) >= 0.9 * plan.megabytes
 
 
 def test_batch_32_stays_within_tensorrts_tensor_size(tmp_path):

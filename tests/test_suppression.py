@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torchvision.ops import nms
 
 from frcnn2trt.static.ranking import DEAD, MAX_TOP_K, top_k
-from frcnn2trt.static.suppression import overlap_matrix, rounds_needed, suppress
+from frcnn2trt.static.suppression import Group, Suppression
 
 # A small grid makes duplicates, empty boxes and overlaps exactly at the threshold common.
 coordinate = st.integers(0, 10)
@@ -26,8 +26,15 @@ def greedy(boxes, labels, valid, threshold):
     return kept
 
 
-def ours(boxes, labels, valid, threshold, rounds, dtype=torch.float32):
-    keep, settled = suppress(overlap_matrix(boxes[None], threshold, labels[None]), valid[None], rounds, dtype)
+def needs(boxes, labels, valid, threshold):
+    return Suppression(threshold, len(boxes), 1, None, torch.float32).needs(
+        Group(boxes[None], valid[None], labels[None])
+    )
+
+
+def ours(boxes, labels, valid, threshold, rounds, dtype=torch.float32, undecided=None):
+    suppress = Suppression(threshold, len(boxes), rounds, undecided, dtype)
+    keep, settled = suppress(Group(boxes[None], valid[None], labels[None]))
     return set(keep[0].nonzero()[:, 0].tolist()), bool(settled)
 
 
@@ -52,10 +59,24 @@ def test_an_overlap_exactly_at_the_threshold_goes_torchvisions_way(tenths):
 
 
 def test_a_long_chain_needs_one_round_per_link():
-    boxes, labels, valid = case = unpack([(3 * index, 0, 10, 10, 0, True) for index in range(61)], 1.0)
-    assert rounds_needed(overlap_matrix(boxes[None], 0.5, labels[None]), valid[None]) == 61
+    case = unpack([(3 * index, 0, 10, 10, 0, True) for index in range(61)], 1.0)
+    assert needs(*case, 0.5) == (61, 57)
     assert ours(*case, 0.5, 61) == (greedy(*case, 0.5), True)
     assert not ours(*case, 0.5, 59)[1]
+    assert ours(*case, 0.5, 61, undecided=57) == (greedy(*case, 0.5), True)
+    assert not ours(*case, 0.5, 61, undecided=56)[1]
+    assert not ours(*case, 0.5, 59, undecided=57)[1]
+
+
+@given(st.integers(0, 10**6), st.sampled_from([1, 4, 16, 64]), st.sampled_from([7, 9, 33]))
+def test_finishing_on_the_undecided_is_exact_or_says_that_it_is_not(seed, room, rounds):
+    generator = torch.Generator().manual_seed(seed)
+    corners = torch.rand(120, 2, generator=generator) * 30
+    case = torch.cat([corners, corners + 12], 1), torch.zeros(120).int(), torch.rand(120, generator=generator) > 0.1
+    (kept, exact), needed = ours(*case, 0.5, rounds, torch.float16, room), needs(*case, 0.5)
+    assert kept <= greedy(*case, 0.5)
+    assert kept == greedy(*case, 0.5) or not exact
+    assert exact or needed.rounds > rounds or needed.undecided > room
 
 
 def test_chained_top_k_takes_no_row_twice_even_among_dead_ones():

@@ -5,7 +5,7 @@ from support import CONFIG, cli
 from tritonclient.grpc import model_config_pb2 as schema
 
 from frcnn2trt.artefact.onnx_file import read_contract
-from frcnn2trt.serve.triton import render_config
+from frcnn2trt.serve.triton_config import graph_model, render_config
 
 TYPES = {
     onnx.TensorProto.FLOAT: schema.TYPE_FP32,
@@ -32,12 +32,8 @@ def test_the_onnx_repository_parses_and_fits_the_graph(exported, tmp_path, varia
     assert (config.name, config.platform, config.max_batch_size) == ("shapes", "onnxruntime_onnx", max_batch)
     assert config.HasField("dynamic_batching") == bool(max_batch) == ("dynamic batching is off" not in output)
     assert_describes(config, onnx.load(tmp_path / "shapes" / "1" / "model.onnx").graph)
-    assert (tmp_path / "shapes" / config.output[3].label_filename).read_text().split() == [
-        "__background__",
-        "circle",
-        "square",
-        "triangle",
-    ]
+    assert not any(tensor.label_filename for tensor in config.output)
+    assert (tmp_path / "shapes" / "labels.txt").read_text().split()[:2] == ["__background__", "circle"]
     (accelerator,) = config.optimization.execution_accelerators.gpu_execution_accelerator
     assert accelerator.name == "tensorrt"
     if variant == "any":
@@ -46,7 +42,10 @@ def test_the_onnx_repository_parses_and_fits_the_graph(exported, tmp_path, varia
 
 def test_the_config_for_an_engine_parses_and_fits_the_graph(exported):
     model = onnx.load(exported("plugin-ranged") / "model.onnx")
-    config = text_format.Parse(render_config(read_contract(model), "shapes", "engine"), schema.ModelConfig())
+    contract = read_contract(model)
+    config = text_format.Parse(
+        render_config(graph_model("shapes", contract, "engine", {}), contract), schema.ModelConfig()
+    )
     assert (config.platform, config.HasField("optimization")) == ("tensorrt_plan", False)
     assert_describes(config, model.graph)
 
@@ -66,3 +65,23 @@ def test_a_model_is_replaced_only_when_asked_and_its_name_stays_a_name(exported,
     assert "--force" in cli(*command, status=2)
     cli(*command, "--force")
     assert "will not do" in cli(*command, "--name", '../x" }', status=2)
+
+
+@pytest.mark.parametrize("form", ["onnx", "python"])
+def test_the_ensemble_parses_and_its_steps_fit_together(exported, tmp_path, form):
+    cli("package", exported("heads"), "--triton", tmp_path, "--format", form, "--name", "m", "--encoded")
+    configs = {
+        path.parent.name: text_format.Parse(path.read_text(), schema.ModelConfig())
+        for path in tmp_path.glob("*/*.pbtxt")
+    }
+    whole = configs["m_encoded"]
+    assert [(each.name, each.data_type, list(each.dims)) for each in whole.input] == [
+        ("image", schema.TYPE_STRING, [1])
+    ]
+    assert list(whole.output) == list(configs["m"].output)
+    made = {each.name: (each.data_type, each.dims) for each in whole.input}
+    for step in whole.ensemble_scheduling.step:
+        model = configs[step.model_name]
+        assert all(made[step.input_map[each.name]] == (each.data_type, each.dims) for each in model.input)
+        made |= {step.output_map[each.name]: (each.data_type, each.dims) for each in model.output}
+    assert all(made[each.name] == (each.data_type, each.dims) for each in whole.output)

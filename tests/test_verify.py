@@ -10,10 +10,24 @@ import onnx
 import pytest
 import torch
 from PIL import Image
-from support import CONFIG, IMAGES, VARIANTS, cli, example_model, pictures, tampered
+from support import (
+    CONFIG,
+    IMAGES,
+    VARIANTS,
+    cli,
+    example_model,
+    kinds_of,
+    pictures,
+    read_tensor,
+    static_model,
+    tampered,
+)
 
 import frcnn2trt
 from frcnn2trt.engine.cuda import find_gpu
+from frcnn2trt.exporter.eager import EagerRunner
+from frcnn2trt.runtime.onnx_runner import OnnxRunner
+from frcnn2trt.verify.half_rounding import with_half_rounding
 from frcnn2trt.verify.matching import pair_up
 from frcnn2trt.verify.tolerances import TOLERANCES
 
@@ -158,3 +172,44 @@ def test_the_page_stands_alone_and_keeps_names_as_text(exported, tmp_path):
     assert [attributes["href"][:10] for _, attributes in tags if "href" in attributes] == ["data:image"]
     assert {attributes.get("class") for _, attributes in tags} >= {"theirs", "ours", "bar"}
     assert all(part in "".join(text) for part in (name, "<script>", "Verification failed"))
+
+
+def test_class_names_in_another_order_fail(exported):
+    config = frcnn2trt.load_config(CONFIG, ["model.classes=[__background__, square, circle, triangle]"])
+    assert kinds_of(frcnn2trt.verify_config(config, onnx=exported("ranged") / "model.onnx", images=IMAGES)) == {
+        "class_names"
+    }
+
+
+def test_priming_the_pooling_scales_is_said_where_it_matters(exported):
+    for size, said in (((90, 640), True), ((300, 400), False)):
+        notes = frcnn2trt.verify_model(example_model(), exported("any") / "model.onnx", pictures(1, size)).notes
+        assert any("pooling scales" in note for note in notes) == said
+
+
+def test_too_few_detections_are_called_that(exported):
+    report = frcnn2trt.verify_model(example_model(), exported("int8") / "model.onnx", pictures(1))
+    assert report.passed
+    assert [caveat[:18] for caveat in report.caveats] == ["Too few detections"] * 2
+
+
+def test_half_rounding_really_rounds_every_layer(exported):
+    model = onnx.load(exported("fp16") / "model.onnx")
+    inner = next(node.output[0] for node in model.graph.node if node.op_type == "Conv")
+    outputs = OnnxRunner(with_half_rounding(model), [inner, f"{inner}/exact"])(
+        {"images": torch.stack(pictures(3)).numpy()}
+    )
+    assert np.array_equal(outputs[inner], outputs[f"{inner}/exact"].astype(np.float16).astype(np.float32))
+    assert not np.array_equal(outputs[inner], outputs[f"{inner}/exact"])
+
+
+def test_too_little_room_for_undecided_boxes_fails_with_a_value_that_passes(tmp_path):
+    model = example_model(rpn_nms_thresh=0.8)
+    frcnn2trt.export(model, pictures(1), tmp_path / "m.onnx", settings={"graph.undecided": 1})
+    (failure,) = (
+        each for each in frcnn2trt.verify_model(model, tmp_path / "m.onnx", IMAGES).failures if each.kind == "budget"
+    )
+    needed = int(re.search(r"Set graph.undecided: (\d+)", failure)[1])
+    static = static_model(model, graph={"undecided": needed, "exact_output": True})
+    images = torch.stack([read_tensor(path) for path in IMAGES.iterdir()])
+    assert EagerRunner(static)({"images": images.numpy()})["det_exact"].all()

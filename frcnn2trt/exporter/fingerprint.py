@@ -15,12 +15,13 @@ class Fingerprint(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.digest = hashlib.sha256()
+        self.digest, self.names = hashlib.sha256(), list[str]()
         self._weights = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}  # hashed elsewhere
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         described = [self._describe(each) for each in tree_leaves((args, kwargs))]
-        self.digest.update(repr((getattr(func, "__name__", ""), described)).encode())
+        self.names.append(getattr(func, "__name__", ""))
+        self.digest.update(repr((self.names[-1], described)).encode())
         return func(*args, **(kwargs or {}))
 
     def _describe(self, value: Any) -> Any:

@@ -9,6 +9,7 @@ from frcnn2trt.data.images import find_images
 from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.exporter.forms import Forms
 from frcnn2trt.exporter.simplify import simplify
+from frcnn2trt.exporter.size_branches import smallest_traced_side
 from frcnn2trt.exporter.trace import trace
 from frcnn2trt.rules import causes
 from frcnn2trt.rules.checks import check_rules
@@ -24,6 +25,11 @@ def export_graph(static: StaticModel, target: Target, progress: Progress) -> onn
         model = trace(static)
         traced_nodes = len(model.graph.node)
         stage.result = f"{traced_nodes:,} nodes, {contract.inputs[0]}"
+    if side := smallest_traced_side(static.wrapper.get_submodule("backbone"), contract):
+        progress.notice(
+            f"The backbone takes other steps where a resized picture has a side under {side}, and the graph cannot. "
+            "For such pictures, export with a fixed input.size."
+        )
     with progress.stage("Simplify") as stage:
         model = simplify(model)
         stage.result = f"{traced_nodes:,} -> {len(model.graph.node):,} nodes"

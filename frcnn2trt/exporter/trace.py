@@ -15,6 +15,7 @@ from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.exporter.forms import Forms
 from frcnn2trt.exporter.refusals import refuse_foreign_operators
 from frcnn2trt.exporter.rewrites import replace_cast_like, replace_sequences
+from frcnn2trt.exporter.size_branches import traced_size
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.stages import STAGES
 
@@ -75,7 +76,7 @@ def trace(static: StaticModel) -> onnx.ModelProto:
 
 def _example_inputs(contract: Contract) -> tuple[Tensor, ...]:
     """Only their shapes are read. A dynamic axis must not be 1 here, or torch.export would freeze it."""
-    height, width = contract.resize.padded((512, 640))
+    height, width = traced_size(contract)
     axes = {"batch": 2, "height": height, "width": width}
     return tuple(
         torch.empty(

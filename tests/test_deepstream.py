@@ -1,0 +1,77 @@
+"""The DeepStream folder, against NVIDIA's sources. DeepStream itself is not run."""
+
+import configparser
+
+import numpy as np
+import onnxruntime
+import pytest
+from support import assert_same_detections, cli, example_model, frames, pictures, torchvision_detections
+
+# From gstnvinfer_property_parser.h, and the EfficientDet config of NVIDIA-AI-IOT/deepstream_tao_apps.
+KNOWN_KEYS = {
+    "property": {
+        *(
+            "gie-unique-id",
+            "process-mode",
+            "network-type",
+            "batch-size",
+            "model-engine-file",
+            "onnx-file",
+            "network-mode",
+        ),
+        *(
+            "infer-dims",
+            "net-scale-factor",
+            "model-color-format",
+            "maintain-aspect-ratio",
+            "scaling-filter",
+            "cluster-mode",
+        ),
+        *("custom-lib-path", "parse-bbox-func-name", "output-blob-names", "num-detected-classes", "labelfile-path"),
+    },
+    "class-attrs-all": {"pre-cluster-threshold"},
+}
+
+
+def as_the_parser_reads(buffers, class_count):
+    """One frame's raw memory, read by the names, types and order in NvDsInferParseCustomEfficientDetTAO."""
+    assert len(buffers) == 4
+    count = np.frombuffer(buffers["num_detections"], np.int32)[0]
+    top, left, bottom, right = np.frombuffer(buffers["detection_boxes"], np.float32).reshape(-1, 4)[:count].T
+    labels = np.frombuffer(buffers["detection_classes"], np.int32)[:count].copy()
+    assert (labels < class_count).all()  # it stops at the first that is not
+    scores = np.frombuffer(buffers["detection_scores"], np.float32)[:count].copy()
+    return {"boxes": np.stack([left, top, right, bottom], axis=1), "labels": labels, "scores": scores}
+
+
+def test_the_config_and_the_graph_give_torchvisions_detections(exported, tmp_path):
+    cli("package", exported("ranged"), "--deepstream", tmp_path)
+    config = configparser.ConfigParser()
+    config.read(tmp_path / "nvinfer.txt")
+    assert {section: set(config[section]) for section in config.sections()} == KNOWN_KEYS
+    given = config["property"]
+    assert (given["infer-dims"], given["model-color-format"], given["batch-size"]) == ("3;192;256", "0", "4")
+    assert (tmp_path / given["labelfile-path"]).read_text().splitlines()[2] == "square"
+
+    session = onnxruntime.InferenceSession(tmp_path / given["onnx-file"])
+    names = [each.name for each in session.get_outputs()]
+    assert names == given["output-blob-names"].split(";")
+    outputs = session.run(
+        None, {"images": np.stack(frames(2)).transpose(0, 3, 1, 2) * np.float32(given["net-scale-factor"])}
+    )
+    buffers = [{name: values[image].tobytes() for name, values in zip(names, outputs, strict=True)} for image in (0, 1)]
+    found = [as_the_parser_reads(each, int(given["num-detected-classes"])) for each in buffers]
+    assert_same_detections(found, torchvision_detections(example_model(), pictures(2)))
+    assert "built an engine" in cli("inspect", tmp_path / "model.onnx")
+
+
+def test_other_outputs_are_dropped_aloud_and_nothing_is_replaced_unasked(exported, tmp_path):
+    command = ("package", exported("heads-int8"), "--deepstream", tmp_path)
+    assert "lacks det_masks, det_keypoints" in cli(*command)
+    assert "onnx-file=" not in (tmp_path / "nvinfer.txt").read_text()
+    assert "--force" in cli(*command, status=2)
+
+
+@pytest.mark.parametrize("variant", ["any", "camera"])
+def test_inputs_that_deepstream_cannot_feed_are_refused(exported, tmp_path, variant):
+    assert "planar floats of one size" in cli("package", exported(variant), "--deepstream", tmp_path, status=2)

@@ -1,0 +1,123 @@
+"""Settings that weights do not record: found from images, remembered as guesses, and checked."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import (
+    ANNOTATIONS,
+    CONFIG,
+    EXAMPLE,
+    IMAGES,
+    build_example,
+    cli,
+    enliven,
+    example_model,
+    kinds_of,
+    read_tensor,
+    static_model,
+)
+
+import frcnn2trt
+from frcnn2trt.base.progress import QUIET, Stage
+from frcnn2trt.data.annotations import read_annotations
+from frcnn2trt.data.images import find_images
+from frcnn2trt.exporter.pipeline import prepare
+from frcnn2trt.model.fit import Fit, Guess
+from frcnn2trt.model.search import search_labelled, search_unlabelled
+from frcnn2trt.verify.accuracy import Scorecard
+from frcnn2trt.verify.assumptions import check_settings
+
+TRUTH = Guess.of(example_model())
+WRONG = ["model.anchors={sizes: [[48], [96], [192]]}", "model.options={min_size: 800, max_size: 1333}"]
+
+
+def fit_of(model):
+    return Fit(model, [read_tensor(path) for path in sorted(IMAGES.iterdir())], Stage())
+
+
+def checked(*overrides):
+    report = frcnn2trt.Report("fp32", None, [], {}, None, [], [])
+    check_settings(prepare(frcnn2trt.load_config(CONFIG, overrides), QUIET), find_images(IMAGES), report, QUIET)
+    return report
+
+
+def test_the_example_is_found_from_far_off():
+    finding = search_unlabelled(fit_of(example_model()), replace(TRUTH.scaled(4), limits=(800, 1333)))
+    assert (finding.guess.sizes, finding.clear) == (TRUTH.sizes, {"sizes", "limits"})
+    assert finding.guess.limits is None or 128 <= finding.guess.limits[0] <= 224  # its pictures are 192 high
+
+
+def test_right_settings_are_left_alone():
+    assert search_unlabelled(fit_of(example_model()), TRUTH).guess == TRUTH
+    report = checked()
+    assert (report.failures, report.notes, report.caveats) == ([], [], [])
+
+
+def test_an_untrained_model_settles_nothing():
+    finding = search_unlabelled(fit_of(enliven(build_example())), TRUTH)
+    assert (finding.guess, finding.clear) == (TRUTH, set())
+
+
+def test_a_contradicted_guess_fails_and_a_users_own_value_is_a_note():
+    fix = "model.anchors.sizes: [[24], [48], [96]]"
+    guessed = checked(*WRONG, "model.assumed={anchors.sizes: [[48], [96], [192]]}")
+    assert (kinds_of(guessed), fix in guessed.failures[0]) == ({"assumed_setting"}, True)
+    edited = checked(*WRONG, "model.assumed={anchors.sizes: [[32], [64], [128]]}")
+    assert (edited.failures, edited.caveats, fix in edited.notes[0]) == ([], [], True)
+
+
+def test_the_verdict_lists_what_is_still_assumed(copy_of):
+    overrides = ["model.assumed={options.box_nms_thresh: 0.5, resize: true}", "model.options.box_nms_thresh=0.5"]
+    report = checked(*overrides)
+    assert (report.failures, report.caveats) == ([], ["Still assumed, and so not verified: options.box_nms_thresh."])
+    output = cli("verify", CONFIG, "--onnx", copy_of("ranged") / "model.onnx", overrides=overrides)
+    assert output.endswith("options.box_nms_thresh.\nVerification passed, within the limits named above.\n")
+
+
+class Changed:
+    """Scores guesses by real detections on pictures that were changed so as to need another setting."""
+
+    def __init__(self, change, **options):
+        self.model, self.names = example_model(**options), find_images(IMAGES).names
+        self.fit = Fit(self.model, [change(read_tensor(IMAGES / name)) for name in self.names], Stage())
+        self.contract = static_model(self.model, "any").contract
+
+    def score(self, guesses):
+        scores = []
+        for results in self.fit.detections(guesses).values():
+            scorecard = Scorecard(read_annotations(ANNOTATIONS), self.contract)
+            for name, found in zip(self.names, results, strict=True):
+                scorecard.add(name, (192, 256), found)
+            scores.append(scorecard.map())
+        return scores
+
+
+MEAN, STD = torch.tensor([0.485, 0.456, 0.406])[:, None, None], torch.tensor([0.229, 0.224, 0.225])[:, None, None]
+
+
+@pytest.mark.parametrize(
+    ("change", "count"),
+    [(lambda image: (image - MEAN) / STD, 0), (lambda image: image * STD + MEAN, 2)],
+    ids=["none", "twice"],
+)
+def test_labels_settle_the_normalisation_and_the_ratios(change, count):
+    changed = Changed(change)
+    finding = search_labelled(changed.fit, replace(TRUTH, ratios=((1.0, 2.0, 4.0),) * 3), changed.score)
+    assert (finding.guess.normalisations, finding.guess.ratios[0][1]) == (count, 1.0)
+    assert {"normalisations", "ratios"} <= finding.clear
+    assert "bgr" not in finding.clear  # the example is blind to colour, so that stays a guess
+    assert changed.score([finding.guess])[0] > 0.95
+
+
+def test_init_writes_what_it_measured_for_a_factory(tmp_path):
+    mistaken = "\ndef mine():\n    return build(min_size=800, max_size=1333)\n"
+    (tmp_path / "mine.py").write_text((EXAMPLE / "model.py").read_text() + mistaken)
+    words = ["--factory", f"{tmp_path / 'mine.py'}:mine", "--images", IMAGES, "--annotations", ANNOTATIONS]
+    assert "with an mAP of 0.9" in cli("init", EXAMPLE / "weights.pth", *words, "--out", tmp_path / "m.yaml")
+    text = (tmp_path / "m.yaml").read_text()
+    assert "factory: mine.py:mine  # read" in text or "factory: 'mine.py:mine'  # read" in text
+    assert "# measured" in text
+    assert (
+        prepare(frcnn2trt.load_config(tmp_path / "m.yaml"), QUIET).static.contract.resize.resized((192, 256))[0] <= 224
+    )

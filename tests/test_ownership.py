@@ -1,0 +1,126 @@
+"""Nobody's files are lost, and no verdict or report outlives what it was about."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import onnx
+import pytest
+from PIL import Image
+from support import ANNOTATIONS, CONFIG, EXAMPLE, IMAGES, cli
+
+import frcnn2trt
+
+
+@pytest.mark.parametrize("name", ["model.json", "model.engine"])
+def test_building_beside_a_users_own_file_leaves_it(exported, tmp_path, name):
+    shutil.copy(exported("single") / "model.onnx", tmp_path)
+    (tmp_path / name).write_text('{"my": "labels"}')
+    assert "did not write" in cli("build-engine", tmp_path / "model.onnx", status=2)
+    assert (tmp_path / name).read_text() == '{"my": "labels"}'
+
+
+def test_exporting_leaves_a_users_own_graph_and_engine(copy_of, tmp_path):
+    theirs = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Relu(x)}'
+    )
+    onnx.save(theirs, tmp_path / "model.onnx")
+    assert "did not write" in cli("export", CONFIG, "--out", tmp_path, status=2)
+    folder = copy_of("ranged")
+    (folder / "model.engine").write_text("from trtexec")
+    cli("export", CONFIG, "--out", folder)
+    assert (onnx.load(tmp_path / "model.onnx"), (folder / "model.engine").read_text()) == (theirs, "from trtexec")
+
+
+@pytest.mark.parametrize("option", ["--json", "--report"])
+@pytest.mark.parametrize("name", ["weights.pth", "annotations.json", "shapes.yaml", "model.onnx"])
+def test_a_report_replaces_only_a_report(exported, tmp_path, option, name):
+    path = shutil.copy(exported("ranged") / name if name == "model.onnx" else EXAMPLE / name, tmp_path)
+    before = (tmp_path / name).read_bytes()
+    assert "Cannot write" in cli("verify", CONFIG, "--out", exported("ranged"), option, path, status=2)
+    assert (tmp_path / name).read_bytes() == before
+
+
+def test_predict_draws_over_no_photo_however_it_is_reached(exported, tmp_path):
+    photos = shutil.copytree(IMAGES, tmp_path / "photos")
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links" / "shapes_1.jpg").symlink_to(photos / "shapes_1.jpg")
+    for source in (tmp_path / "links", IMAGES / "shapes_2.jpg"):
+        cli("predict", exported("ranged"), source, "--out", photos, status=2)
+    assert all(path.read_bytes() == (IMAGES / path.name).read_bytes() for path in photos.iterdir())
+
+    cli("predict", exported("ranged"), IMAGES, "--out", tmp_path / "out")
+    cli("predict", exported("ranged"), IMAGES, "--out", tmp_path / "out")
+    shutil.copy(IMAGES / "shapes_3.jpg", tmp_path / "out")
+    assert "shapes_3.jpg" in cli("predict", exported("ranged"), IMAGES, "--out", tmp_path / "out", status=2)
+
+
+def test_an_earlier_pass_does_not_survive_a_run_that_errors(converted, tmp_path):
+    reports = [tmp_path / "r.json", tmp_path / "r.html"]
+    command = ("convert", CONFIG, "--out", converted, "--json", reports[0], "--report", reports[1], "--images", IMAGES)
+    cli(*command, "--annotations", ANNOTATIONS, "--min-map", 0.9, "--baseline", CONFIG)
+    assert json.loads(reports[0].read_text())["accuracy"]["baseline"]["map"] > 0.9
+    cli(*command, "--set", "precision=fp99", status=2)
+    assert not any(path.exists() for path in reports)
+
+
+def test_package_follows_the_verdict_on_these_very_files(copy_of, exported, tmp_path):
+    folder = copy_of("ranged")
+    (folder / "verdict.json").unlink(missing_ok=True)
+    package = ("package", folder, "--triton", tmp_path / "repository", "--format", "python", "--force")
+    assert "has not been verified" in cli(*package)
+
+    Image.new("RGB", (256, 192)).save(tmp_path / "blank.png")
+    cli("verify", CONFIG, "--out", folder, "--images", tmp_path / "blank.png", "--json", tmp_path / "r.json", status=1)
+    assert [each["kind"] for each in json.loads((tmp_path / "r.json").read_text())["failure_details"]] == [
+        "nothing_compared"
+    ]
+    assert "failed its verification" in cli(*package, status=1)
+    assert "failed its verification" in cli("package", folder, "--deepstream", tmp_path / "stream", status=1)
+    assert "Note: " in cli(*package, "--ignore-verdict")
+
+    cli("verify", CONFIG, "--out", folder, "--images", IMAGES)
+    assert "verif" not in cli(*package)
+    cli("build-engine", folder)
+    assert "this engine has not" in cli(*package)
+    frcnn2trt.build_engine(exported("single") / "model.onnx", folder)
+    assert "has not been verified" in cli(*package)
+
+
+def test_sigterm_leaves_no_partial_file(exported, tmp_path):
+    (tmp_path / "in").mkdir()
+    for number in range(400):
+        (tmp_path / "in" / f"{number}.jpg").symlink_to(IMAGES / "shapes_1.jpg")
+    command = [
+        sys.executable,
+        "-m",
+        "frcnn2trt",
+        "predict",
+        exported("ranged"),
+        tmp_path / "in",
+        "--out",
+        tmp_path / "out",
+    ]
+    with subprocess.Popen(command) as process:
+        while process.poll() is None and not (tmp_path / "out" / "0.jpg").exists():
+            time.sleep(0.01)
+        process.terminate()
+    assert process.returncode == 128 + signal.SIGTERM
+    assert not list((tmp_path / "out").glob(".*"))
+
+
+def test_ctrl_c_while_the_command_is_still_loading_ends_quietly():
+    script = """
+import builtins, frcnn2trt.__main__ as entry
+def interrupted(name, *rest, load=builtins.__import__, **options):
+    if name == "typer":
+        raise KeyboardInterrupt
+    return load(name, *rest, **options)
+builtins.__import__ = interrupted
+entry.main()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")
