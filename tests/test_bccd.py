@@ -25,7 +25,7 @@ from frcnn2trt.exporter.eager import EagerRunner
 from frcnn2trt.exporter.pipeline import prepare
 from frcnn2trt.model.build import build_model
 from frcnn2trt.model.heads import add_heads
-from frcnn2trt.spec.config import KeypointHead, MaskHead
+from frcnn2trt.spec.config import KeypointHeadConfig, MaskHeadConfig
 from frcnn2trt.verify.agreement import Agreement
 from frcnn2trt.verify.assumptions import check_settings
 from frcnn2trt.verify.baseline import measure_baseline
@@ -101,9 +101,10 @@ def test_init_finds_settings_from_eight_unlabelled_images(tmp_path):
 
 def test_the_lazy_path_fails_with_the_right_values_and_the_right_config_is_left_alone(tmp_path):
     frcnn2trt.init(BCCD / "detector.pth", tmp_path / "m.yaml")
-    lazy, right = (frcnn2trt.Report("fp32", None, [], {}, None, [], []) for _ in range(2))
-    for config, report in ((tmp_path / "m.yaml", lazy), (CONFIG, right)):
-        check_settings(prepare(frcnn2trt.load_config(config), QUIET), find_images(IMAGES).spread(4), report, QUIET)
+    lazy, right = (
+        check_settings(prepare(frcnn2trt.load_config(config), QUIET), find_images(IMAGES).spread(4), QUIET)
+        for config in (tmp_path / "m.yaml", CONFIG)
+    )
     assert kinds_of(lazy) == {"assumed_setting"}
     assert "model.anchors.sizes: [[16], [32], [64], [128], [256]]" in lazy.failures[0]
     assert any(f"min_size: {size}" in lazy.failures[0] for size in (300, 320))
@@ -132,7 +133,7 @@ def test_seeded_heads_match_torchvision(tmp_path):
     add_heads(
         model,
         config.model_copy(
-            update={"mask_head": MaskHead(layers=[64, 64]), "keypoint_head": KeypointHead(layers=[64, 64])}
+            update={"mask_head": MaskHeadConfig(layers=[64, 64]), "keypoint_head": KeypointHeadConfig(layers=[64, 64])}
         ),
     )
     images = [read_tensor(path) for path in find_images(IMAGES).spread(12).paths]

@@ -1,6 +1,5 @@
 """The README and the docs cannot drift: their commands and code run, and their names exist."""
 
-from frcnn2trt.verify.failures import FailureKind
 import re
 import shlex
 import shutil
@@ -14,6 +13,7 @@ from support import IMAGES, ROOT, cli, enliven, example_model
 
 from frcnn2trt.spec import config
 from frcnn2trt.spec.config_file import load_config
+from frcnn2trt.verify.failures import FailureKind
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

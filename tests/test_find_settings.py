@@ -37,9 +37,7 @@ def fit_of(model):
 
 
 def checked(*overrides):
-    report = frcnn2trt.Report("fp32", None, [], {}, None, [], [])
-    check_settings(prepare(frcnn2trt.load_config(CONFIG, overrides), QUIET), find_images(IMAGES), report, QUIET)
-    return report
+    return check_settings(prepare(frcnn2trt.load_config(CONFIG, overrides), QUIET), find_images(IMAGES), QUIET)
 
 
 def test_the_example_is_found_from_far_off():
@@ -65,6 +63,14 @@ def test_a_contradicted_guess_fails_and_a_users_own_value_is_a_note():
     assert (kinds_of(guessed), fix in guessed.failures[0]) == ({"assumed_setting"}, True)
     edited = checked(*WRONG, "model.assumed={anchors.sizes: [[32], [64], [128]]}")
     assert (edited.failures, edited.caveats, fix in edited.notes[0]) == ([], [], True)
+
+
+def test_a_contradicted_guess_reaches_the_verdict(exported):
+    overrides = [WRONG[0], "model.assumed={anchors.sizes: [[48], [96], [192]]}"]
+    output = cli(
+        "verify", CONFIG, "--onnx", exported("ranged") / "model.onnx", "--images", IMAGES, overrides=overrides, status=1
+    )
+    assert "contradict the assumed anchors.sizes" in output
 
 
 def test_the_verdict_lists_what_is_still_assumed(copy_of):

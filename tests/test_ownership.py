@@ -29,7 +29,11 @@ def test_exporting_leaves_a_users_own_graph_and_engine(copy_of, tmp_path):
     )
     onnx.save(theirs, tmp_path / "model.onnx")
     assert "did not write" in cli("export", CONFIG, "--out", tmp_path, status=2)
+    cli("build-engine", tmp_path / "model.onnx")
+    assert "did not write" in cli("export", CONFIG, "--out", tmp_path, status=2)
+    cli("build-engine", tmp_path / "model.onnx", "--out", tmp_path / "copy")
     folder = copy_of("ranged")
+    cli("build-engine", folder / "model.onnx", "--out", tmp_path / "copy")  # our copy of their graph may go
     (folder / "model.engine").write_text("from trtexec")
     cli("export", CONFIG, "--out", folder)
     assert (onnx.load(tmp_path / "model.onnx"), (folder / "model.engine").read_text()) == (theirs, "from trtexec")

@@ -127,7 +127,9 @@ class Folder:
         if with_engine and self.engine_path.exists() and not self.holds_our_engine():
             raise refusal(self.engine_path, fix)
         if not is_replaceable(self.graph_path, _GRAPH_SIGNATURE) and read_bytes(self.graph_path, "file") != graph:
-            raise refusal(self.graph_path, fix)
+            listed = self.read_if_intact()
+            if listed is None or listed.manifest.graph.found_in_place:
+                raise refusal(self.graph_path, fix)
 
     def _read_manifest(self) -> Manifest:
         if not self.manifest_path.is_file():

@@ -16,6 +16,7 @@ _FORMAT_1_SOURCES = {"the weights": "weights", "the model's code": "code", "the 
 class GraphRecord(BaseModel):
     sha256: str
     sources: dict[str, Any]  # what it was made from; empty if it came as a file
+    found_in_place: bool = False  # it is the user's own file, and no copy of ours
 
 
 class EngineRecord(BaseModel):

@@ -71,6 +71,7 @@ def build_exported(
     else:
         model, stored = read_onnx(source), {}
         given = artefacts_of(model)
+        given.manifest.graph.found_in_place = source.resolve() == folder.graph_path.resolve()
     chosen = validate(_FileSettings, with_values({"engine": stored}, values), f"Settings for {source}")
     backend, contract = choose_backend(chosen.engine.backend), read_contract(model)
     plugins = plugin_operators(model) if contract else []

@@ -67,8 +67,7 @@ def _write_down(draft: Draft, finding: Finding, values: dict[str, object], progr
         progress.notice(f"The images contradict the file's own {', '.join(overruled)}, so check those.")
     draft.set({key: value for key, value in values.items() if draft.values.get(key) != value}, ASSUMED)
     for key in (key for name in finding.clear for key in KEYS[name]):
-        # No picture shows max_size unless it binds.
-        if draft.origins.get(key) == ASSUMED and key != "options.max_size":
+        if draft.origins.get(key) == ASSUMED:
             draft.origins[key] = MEASURED
     if "architecture" not in draft.values and "anchors.aspect_ratios" in values and "ratios" not in finding.clear:
         draft.origins["anchors.aspect_ratios"] = READ  # written only because the sizes need them

@@ -54,7 +54,7 @@ class Guess:
         return replace(self, sizes=tuple(tuple(round(size * factor, 1) for size in level) for level in self.sizes))
 
 
-class Agreement(NamedTuple):
+class Consistency(NamedTuple):
     """A figure from 0 to 1 for each image, from each proposal's probability times its overlap with its refined box."""
 
     mean: np.ndarray  # over the RPN's first; wrong anchors lower it sharply
@@ -80,16 +80,16 @@ class Fit:
         self._own_eps = {layer: layer.eps for layer in self._model.modules() if hasattr(layer, "eps")}
         heads = self._model.roi_heads
         heads.mask_roi_pool = heads.keypoint_roi_pool = None
-        self._agreements: dict[Guess, Agreement] = {}
+        self._consistencies: dict[Guess, Consistency] = {}
 
-    def agreement(self, guess: Guess) -> Agreement:
-        return self.agreements([guess])[0]
+    def consistency(self, guess: Guess) -> Consistency:
+        return self.consistencies([guess])[0]
 
-    def agreements(self, guesses: Sequence[Guess]) -> list[Agreement]:
-        new = [guess for guess in dict.fromkeys(guesses) if guess not in self._agreements]
-        for guess, values in self._run(new, _PROPOSALS, self._agreement).items():
-            self._agreements[guess] = Agreement(*np.array(values).T)
-        return [self._agreements[guess] for guess in guesses]
+    def consistencies(self, guesses: Sequence[Guess]) -> list[Consistency]:
+        new = [guess for guess in dict.fromkeys(guesses) if guess not in self._consistencies]
+        for guess, values in self._run(new, _PROPOSALS, self._consistency).items():
+            self._consistencies[guess] = Consistency(*np.array(values).T)
+        return [self._consistencies[guess] for guess in guesses]
 
     def detections(self, guesses: Sequence[Guess]) -> dict[Guess, list[Detections]]:
         return self._run(list(dict.fromkeys(guesses)), _PROPOSALS_FOR_MAP, self._detections)
@@ -134,7 +134,7 @@ class Fit:
         image = blue_first(image[None])[0] if guess.bgr else image
         return self._model.transform.normalize(image) if guess.normalisations == 2 else image
 
-    def _agreement(self, image: Tensor, batch: Any, features: Any, proposals: list[Tensor]) -> tuple[float, float]:
+    def _consistency(self, image: Tensor, batch: Any, features: Any, proposals: list[Tensor]) -> tuple[float, float]:
         heads, (boxes,) = self._model.roi_heads, proposals
         if not len(boxes):
             return 0.0, 1.0

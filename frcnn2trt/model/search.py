@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from frcnn2trt.model.fit import Agreement, Fit, Guess
+from frcnn2trt.model.fit import Consistency, Fit, Guess
 
 Limits = tuple[int, int] | None
 
@@ -15,7 +15,7 @@ _COARSE_SIZES = (160, 512)
 _FINE_SIZES = (96, 128, 192, 224, 256, 300, 384, 416, 600, 640, 1024, 1280)
 _USUAL_SCALES, _ODD_SCALES = (1, 0.5, 2, 0.25, 4, 0.125), (0.375, 0.625, 0.75, 1.25, 1.5)
 _LARGEST_UNRESIZED = 2048
-_ANCHOR_GAIN = 1.15  # in the mean agreement
+_ANCHOR_GAIN = 1.15  # in the mean consistency
 _CLEAR_DOUBT, _SAME_DOUBT = 1.5, 1.2  # as multiples of the best size's
 _MOST_DOUBT = 0.4  # with more, the model sees nothing that it knows in these pictures
 _MAP_GAIN = 0.03  # a few pictures cannot show less
@@ -34,7 +34,7 @@ def search_unlabelled(fit: Fit, start: Guess) -> Finding:
     def best_of(candidates: Sequence[Limits]) -> Guess:
         for limits in candidates:
             tried[limits] = _best_anchors(fit, replace(start, limits=limits))
-        return min(tried.values(), key=lambda guess: fit.agreement(guess).doubt.mean())
+        return min(tried.values(), key=lambda guess: fit.consistency(guess).doubt.mean())
 
     unresized_fits = max(max(image.shape[1:]) for image in fit.images) <= _LARGEST_UNRESIZED
     usual = [start.limits, *(each for each in _USUAL_LIMITS if each or unresized_fits)]
@@ -42,7 +42,7 @@ def search_unlabelled(fit: Fit, start: Guess) -> Finding:
     if not fit.has_fixed_size:
         side = best.limits[0] if best.limits else min(fit.images[0].shape[1:])
         best = best_of([_limits_from(size) for size in _FINE_SIZES if 0.6 <= size / side <= 1.6])
-    doubt = {limits: fit.agreement(guess).doubt for limits, guess in tried.items()}
+    doubt = {limits: fit.consistency(guess).doubt for limits, guess in tried.items()}
     least = doubt[best.limits]
     if least.mean() > _MOST_DOUBT:
         return Finding(start)
@@ -54,10 +54,10 @@ def search_unlabelled(fit: Fit, start: Guess) -> Finding:
     extremes = sorted(filter(None, tried))
     fits = doubt[chosen.limits].mean() <= _SAME_DOUBT * least.mean()
     peaked = fits and all(_clearly_more(doubt[each], least, _SAME_DOUBT) for each in extremes[:1] + extremes[-1:])
-    neighbours = fit.agreements([chosen.scaled(0.5), chosen.scaled(2)])
+    neighbours = fit.consistencies([chosen.scaled(0.5), chosen.scaled(2)])
     clear = {
         "limits": chosen.limits != start.limits or peaked,
-        "sizes": all(_clearly_more(fit.agreement(chosen).mean, each.mean, _ANCHOR_GAIN) for each in neighbours),
+        "sizes": all(_clearly_more(fit.consistency(chosen).mean, each.mean, _ANCHOR_GAIN) for each in neighbours),
     }
     return Finding(chosen, frozenset(name for name, is_clear in clear.items() if is_clear))
 
@@ -68,10 +68,10 @@ def looks_wrong(fit: Fit, guess: Guess, thorough: bool) -> bool:
     if not fit.has_fixed_size:
         side = guess.limits[0] if guess.limits else min(fit.images[0].shape[1:])
         sizes = [round(side * factor) for factor in (0.6, 1.4) if thorough or factor < 1 or side < 800]
-    own, *others = fit.agreements([guess, *map(guess.scaled, (0.5, 0.75, 1.5, 2))])
+    own, *others = fit.consistencies([guess, *map(guess.scaled, (0.5, 0.75, 1.5, 2))])
     if any(each.mean.mean() > _ANCHOR_GAIN * own.mean.mean() for each in others):
         return True
-    resized = fit.agreements([replace(guess, limits=_limits_from(size)) for size in sizes])
+    resized = fit.consistencies([replace(guess, limits=_limits_from(size)) for size in sizes])
     return any(own.doubt.mean() > _SAME_DOUBT * each.doubt.mean() for each in resized)
 
 
@@ -111,7 +111,7 @@ def search_labelled(fit: Fit, start: Guess, score: Callable[[Sequence[Guess]], l
 def _best_anchors(fit: Fit, guess: Guess) -> Guess:
     """The given ones unless a power of two is clearly better, and that unless an odd factor is."""
     options = {scale: guess.scaled(scale) for scale in (*_USUAL_SCALES, *_ODD_SCALES)}
-    found: dict[float, Agreement] = dict(zip(options, fit.agreements(list(options.values())), strict=True))
+    found: dict[float, Consistency] = dict(zip(options, fit.consistencies(list(options.values())), strict=True))
     chosen: float = 1
     for scales in (_USUAL_SCALES, _ODD_SCALES):
         best = max(scales, key=lambda scale: found[scale].mean.mean())

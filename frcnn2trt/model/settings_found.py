@@ -8,7 +8,7 @@ from frcnn2trt.model.fit import Guess
 KEYS = {
     "sizes": ("anchors.sizes",),
     "ratios": ("anchors.aspect_ratios",),
-    "limits": ("options.min_size", "options.max_size", "resize"),
+    "limits": ("options.min_size", "resize"),  # no picture shows max_size unless it binds
     "normalisations": ("options.image_mean", "options.image_std", "loader_normalize"),
     "bgr": ("color",),
     "eps": ("batch_norm_eps",),
@@ -22,7 +22,7 @@ def changed_values(start: Guess, guess: Guess, mean: list[float], std: list[floa
         values |= anchor_values(guess)
     if guess.limits != start.limits:
         values |= {"resize": bool(guess.limits)} if None in (guess.limits, start.limits) else {}
-        values |= dict(zip(KEYS["limits"], guess.limits or (), strict=False))
+        values |= dict(zip(("options.min_size", "options.max_size"), guess.limits or (), strict=False))
     if guess.normalisations == 0:
         values |= {"options.image_mean": [0.0], "options.image_std": [1.0]}
     elif guess.normalisations == 2:

@@ -14,7 +14,7 @@ from frcnn2trt.base.templates import render
 from frcnn2trt.engine.profile import stored_profile
 from frcnn2trt.serve.backends import CONVERTED, SETTINGS
 from frcnn2trt.serve.shipping import labels_file, open_for_shipping
-from frcnn2trt.serve.triton_config import Format, ensemble_around, graph_model, render_config, triton_batches
+from frcnn2trt.serve.triton_config import TritonFormat, ensemble_around, graph_model, render_config, triton_batches
 from frcnn2trt.spec.contract import Contract, Profile
 
 _OTHER_FORMATS = (
@@ -26,7 +26,7 @@ def write_repository(
     folder: Folder,
     repository: Path,
     name: str,
-    form: Format,
+    form: TritonFormat,
     *,
     encoded: bool,
     replace: bool,
@@ -56,7 +56,7 @@ def write_repository(
     return [repository / path for path in files]
 
 
-def _model_files(form: Format, source: Source, artefacts: Artefacts, folder: Folder) -> dict[str, bytes | str]:
+def _model_files(form: TritonFormat, source: Source, artefacts: Artefacts, folder: Folder) -> dict[str, bytes | str]:
     if form == "onnx" and has_plugin(source.model):
         raise InputError(
             "Triton's ONNX form is not offered with graph.nms: efficientnms. Serve the engine, or remove it."
@@ -99,7 +99,7 @@ def _entry(backend: str) -> str:
     return f"from frcnn2trt.serve.backends import {backend}\n\n\nclass TritonPythonModel({backend}):\n    pass\n"
 
 
-def _warn_of_slowness(contract: Contract, form: Format, progress: Progress) -> None:
+def _warn_of_slowness(contract: Contract, form: TritonFormat, progress: Progress) -> None:
     if not triton_batches(contract):
         progress.notice(
             f"The batch is {contract.input.batch}, so dynamic batching is off. "

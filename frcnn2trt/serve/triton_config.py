@@ -7,14 +7,14 @@ from frcnn2trt.base.templates import render
 from frcnn2trt.engine.trtexec import shape_arguments
 from frcnn2trt.spec.contract import Contract, Profile, TensorSpec
 
-Format = Literal["engine", "onnx", "python"]
+TritonFormat = Literal["engine", "onnx", "python"]
 
 IMAGE, FRAME_SIZES, RAW = "image", "frame_sizes", "raw_"
 _TYPES = {"float32": "TYPE_FP32", "int32": "TYPE_INT32", "uint8": "TYPE_UINT8", "bytes": "TYPE_STRING"}
 _PYTHON = 'backend: "python"'
 
 
-class Step(NamedTuple):
+class EnsembleStep(NamedTuple):
     """Each of a model's own tensors, with its name in the ensemble."""
 
     model: str
@@ -23,28 +23,28 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Model:
+class TritonModel:
     name: str
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     runs_on: str = _PYTHON
     instance_kind: str = "KIND_CPU"  # a Python model opens the GPU itself, if there is one
     accelerator: dict[str, str] | None = None  # its range of shapes
-    steps: list[Step] = field(default_factory=list)
+    steps: list[EnsembleStep] = field(default_factory=list)
 
 
 class Ensemble(NamedTuple):
-    decode: Model
-    restore: Model
-    whole: Model
+    decode: TritonModel
+    restore: TritonModel
+    whole: TritonModel
 
 
-def graph_model(name: str, contract: Contract, form: Format, profile: Profile) -> Model:
+def graph_model(name: str, contract: Contract, form: TritonFormat, profile: Profile) -> TritonModel:
     if form == "python":
-        return Model(name, contract.inputs, contract.outputs)
+        return TritonModel(name, contract.inputs, contract.outputs)
     platform = f'platform: "{"tensorrt_plan" if form == "engine" else "onnxruntime_onnx"}"'
     accelerator = shape_arguments(profile) if form == "onnx" else None
-    return Model(name, contract.inputs, contract.outputs, platform, "KIND_GPU", accelerator)
+    return TritonModel(name, contract.inputs, contract.outputs, platform, "KIND_GPU", accelerator)
 
 
 def ensemble_around(name: str, contract: Contract) -> Ensemble:
@@ -52,17 +52,19 @@ def ensemble_around(name: str, contract: Contract) -> Ensemble:
     image, sizes = TensorSpec(IMAGE, "bytes", ("files", 1)), TensorSpec(FRAME_SIZES, "int32", ("files", 2))
     raw = [each._replace(name=RAW + each.name) for each in contract.outputs]
     results = [each._replace(shape=("files", *each.shape[1:])) for each in contract.outputs]
-    decode = Model(f"{name}_decode", [image], [*contract.inputs, sizes])
-    restore = Model(f"{name}_restore", [*raw, sizes], results)
+    decode = TritonModel(f"{name}_decode", [image], [*contract.inputs, sizes])
+    restore = TritonModel(f"{name}_restore", [*raw, sizes], results)
     steps = [
-        Step(decode.name, _as_they_are(decode.inputs), _as_they_are(decode.outputs)),
-        Step(name, _as_they_are(contract.inputs), {each.name: RAW + each.name for each in contract.outputs}),
-        Step(restore.name, _as_they_are(restore.inputs), _as_they_are(restore.outputs)),
+        EnsembleStep(decode.name, _as_they_are(decode.inputs), _as_they_are(decode.outputs)),
+        EnsembleStep(name, _as_they_are(contract.inputs), {each.name: RAW + each.name for each in contract.outputs}),
+        EnsembleStep(restore.name, _as_they_are(restore.inputs), _as_they_are(restore.outputs)),
     ]
-    return Ensemble(decode, restore, Model(f"{name}_encoded", [image], results, 'platform: "ensemble"', steps=steps))
+    return Ensemble(
+        decode, restore, TritonModel(f"{name}_encoded", [image], results, 'platform: "ensemble"', steps=steps)
+    )
 
 
-def render_config(model: Model, contract: Contract) -> str:
+def render_config(model: TritonModel, contract: Contract) -> str:
     batches = triton_batches(contract)
 
     def dims(tensor: TensorSpec) -> list[int]:

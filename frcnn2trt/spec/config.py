@@ -113,14 +113,14 @@ class Anchors(Section):
         return len(self.sizes[0]) * len(self.ratios_by_level[0])
 
 
-class MaskHead(Section):
+class MaskHeadConfig(Section):
     layers: Widths = [256] * 4
     hidden: Count = 256
     batch_norm: bool = False
     pool_size: PoolSize = 14
 
 
-class KeypointHead(Section):
+class KeypointHeadConfig(Section):
     count: Annotated[Whole, Field(ge=1, le=1024)] = 17
     layers: Widths = [512] * 8
     pool_size: PoolSize = 14
@@ -182,8 +182,8 @@ class ModelConfig(Section):
     pooler: Pooler | None = None
     head_width: Count | None = None
     batch_norm_eps: Annotated[float, Field(ge=0, le=1)] | None = None
-    mask_head: MaskHead | None = None
-    keypoint_head: KeypointHead | None = None
+    mask_head: MaskHeadConfig | None = None
+    keypoint_head: KeypointHeadConfig | None = None
     resize: bool | None = None
     loader_normalize: Normalisation | None = None
     color: Annotated[Literal["rgb", "bgr"] | None, AnyCase] = None

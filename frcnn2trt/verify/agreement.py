@@ -25,7 +25,7 @@ from frcnn2trt.verify.tolerances import TOLERANCES
 
 CONFIDENT = 0.5
 _TRACE_OVERLAP, _TRACE_SCORE_GAP = 0.3, 0.4  # what is left of a confident box when suppression tips another way
-_CLEAR_OF_THRESHOLD = 1.5
+_CLEAR_OF_THRESHOLD, _TIED = 1.5, 1e-6
 _ARITHMETIC = 1e-3  # room for FP32 in an overlap of rescaled boxes
 
 
@@ -93,7 +93,10 @@ class Agreement:
     ) -> None:
         theirs = sample.expected
         seen = {key: np.concatenate([theirs[key], more]) for key, more in sample.runners_up.items()}
-        lost, invented = _traceless(select(theirs, missing), ours), _traceless(select(ours, extra), seen)
+        # A box that ties with the last of a full list may simply have been cut off.
+        cut = ours["scores"][-1] + _TIED if self._is_full(ours) else -1
+        gone = missing[theirs["scores"][missing] > cut]
+        lost, invented = _traceless(select(theirs, gone), ours), _traceless(select(ours, extra), seen)
         for label in {*theirs["labels"].tolist(), *ours["labels"].tolist()}:
             entry, of_class = self._tally.by_label.setdefault(label, ClassTally()), theirs["labels"] == label
             lone = max(of_class[missing].sum(), (ours["labels"][extra] == label).sum())

@@ -1,8 +1,8 @@
 """Checking the config itself against the images. Both sides share it, so their agreement says nothing of it."""
 
+from dataclasses import dataclass, field
 from itertools import islice
 
-from frcnn2trt.base.errors import first_few
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.exporter.eager import to_tensor
@@ -12,27 +12,30 @@ from frcnn2trt.model.search import looks_wrong, search_unlabelled
 from frcnn2trt.model.settings_found import KEYS, changed_values
 from frcnn2trt.spec.config_file import inline_yaml
 from frcnn2trt.verify.failures import Failure, FailureKind
-from frcnn2trt.verify.report import Report
 
 SEARCH_IMAGES, _QUICK_IMAGES = 8, 4
 
 
-def check_settings(prepared: Prepared, images: ImageFiles | None, report: Report, progress: Progress) -> None:
-    """Adds a failure, a note or a caveat to `report`."""
-    assumed = prepared.config.model.still_assumed
+@dataclass
+class SettingsCheck:
+    failures: list[Failure] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)
+
+
+def check_settings(prepared: Prepared, images: ImageFiles | None, progress: Progress) -> SettingsCheck:
+    assumed, check = prepared.config.model.still_assumed, SettingsCheck()
     if images and prepared.config.model.weights != "random":
         fields, values = _contradicted(prepared, images, bool(assumed), progress)
         fix = "Set " + ", ".join(f"model.{key}: {inline_yaml(value)}" for key, value in values.items())
         if wrong := [key for name in fields for key in KEYS[name] if key in assumed]:
             message = f"These images contradict the assumed {' and '.join(wrong)}. {fix}."
-            report.failures.append(Failure(FailureKind.ASSUMED_SETTING, message))
-            return
+            return SettingsCheck([Failure(FailureKind.ASSUMED_SETTING, message)])
         if values:
-            report.notes.append(
-                f"Other settings fit these images clearly better, so check your training script. {fix}."
-            )
+            check.notes.append(f"Other settings fit these images clearly better, so check your training script. {fix}.")
     if assumed:
-        report.caveats.append(f"Still assumed, and so not verified: {first_few(assumed, len(assumed))}.")
+        check.caveats.append(f"Still assumed, and so not verified: {', '.join(assumed)}.")
+    return check
 
 
 def _contradicted(

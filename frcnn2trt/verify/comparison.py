@@ -15,7 +15,7 @@ from frcnn2trt.verify.budgets import Budgets
 from frcnn2trt.verify.evidence import Evidence
 from frcnn2trt.verify.reference import Trace
 from frcnn2trt.verify.report import REFERENCE, Report
-from frcnn2trt.verify.sides import ENGINE, Batch, Sides
+from frcnn2trt.verify.sides import ENGINE, BatchRun, Sides
 from frcnn2trt.verify.stage_errors import Departure, StageProbe
 from frcnn2trt.verify.tolerances import TOLERANCES
 
@@ -37,7 +37,7 @@ class Comparison:
         self.malformed: dict[str, str] = {}  # by artefact
         self.departures: dict[str, Departure] = {}  # the first of each stage
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: BatchRun) -> None:
         self._images += len(batch.samples)
         pairs = zip(batch.frames, batch.originals, strict=True)
         self.stretched += sum(size_of(frame) != size_of(original.frame) for frame, original in pairs)
@@ -76,14 +76,14 @@ class Comparison:
             accuracy={name: scorecard.accuracy() for name, scorecard in self._scorecards.items()},
         )
 
-    def _inspect(self, batch: Batch, outputs: Outputs) -> int:
+    def _inspect(self, batch: BatchRun, outputs: Outputs) -> int:
         """Returns how many stages depart."""
         probe = StageProbe(self._sides.static, self._sides.reference, batch, outputs)
         departing = [each for each in (probe.preprocess(), probe.detections()) if each.departs]
         self.departures = {each.stage: each for each in departing} | self.departures
         return len(departing)
 
-    def _score(self, side: str, batch: Batch, results: list[Detections]) -> None:
+    def _score(self, side: str, batch: BatchRun, results: list[Detections]) -> None:
         for original, frame, found in zip(batch.originals, batch.frames, results, strict=True):
             if side in self._scorecards:
                 size = size_of(original.frame)

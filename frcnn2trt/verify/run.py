@@ -15,7 +15,7 @@ from frcnn2trt.model.support import UserModel
 from frcnn2trt.spec.classes import are_named
 from frcnn2trt.spec.config import Config
 from frcnn2trt.verify.accuracy import Accuracy
-from frcnn2trt.verify.assumptions import check_settings
+from frcnn2trt.verify.assumptions import SettingsCheck, check_settings
 from frcnn2trt.verify.baseline import measure_baseline
 from frcnn2trt.verify.comparison import Comparison
 from frcnn2trt.verify.diagnose import diagnose
@@ -32,10 +32,10 @@ def verify_prepared(
     standard = None
     if baseline:
         evidence, standard = measure_baseline(prepare(baseline, progress), evidence, progress)
-    report = verify_source(prepared.built.user, prepared.static, source, evidence, progress, standard)
     # Against a baseline, other sizes are the point.
     own_images = evidence.images if isinstance(evidence.images, ImageFiles) and not baseline else None
-    check_settings(prepared, own_images, report, progress)
+    settings = check_settings(prepared, own_images, progress)
+    report = verify_source(prepared.built.user, prepared.static, source, evidence, progress, standard, settings)
     record_verdict(report, source)
     return report
 
@@ -47,6 +47,7 @@ def verify_source(
     evidence: Evidence,
     progress: Progress,
     baseline: Accuracy | None = None,
+    settings: SettingsCheck | None = None,
 ) -> Report:
     with progress.stage("Verify") as stage:
         notes = list(evidence.notes)
@@ -64,6 +65,10 @@ def verify_source(
         report.accuracy = ({BASELINE: baseline} if baseline else {}) | report.accuracy
         report.failures += _class_name_failures(static, source)
         judge(report, comparison, evidence, sides.reference.peaks)
+        if settings:
+            report.failures += settings.failures
+            report.notes += settings.notes
+            report.caveats += settings.caveats
         about_accuracy = (FailureKind.MAP_DROP, FailureKind.MAP_LOW)
         if any(each.artefact in (ONNX, ROUNDED) and each.kind not in about_accuracy for each in report.failures):
             report.diagnosis = diagnose(source.model, sides, comparison.worst_batch, report.failures)

@@ -26,7 +26,7 @@ ONNX, ROUNDED, ENGINE = "onnx", "onnx_rounded", "engine"
 _USUAL_BATCH = 2
 
 
-class Batch(NamedTuple):
+class BatchRun(NamedTuple):
     originals: list[Picture]
     samples: list[Sample]
     traces: list[Trace]  # one for each image, or one for them all
@@ -47,12 +47,12 @@ class Sides:
     inspected: str | None  # the artefact that also returns its stages' results
     why_no_engine: str | None
 
-    def run(self, pictures: Iterable[Picture]) -> Iterator[Batch]:
+    def run(self, pictures: Iterable[Picture]) -> Iterator[BatchRun]:
         limits = self.static.contract.input.batch
         for group in batches(pictures, [max(limits.min, min(limits.max, _USUAL_BATCH)), limits.min]):
             yield self.run_batch(group)
 
-    def run_batch(self, pictures: list[Picture]) -> Batch:
+    def run_batch(self, pictures: list[Picture]) -> BatchRun:
         contract = self.static.contract
         frames = [fit_to_graph(picture.frame, contract) for picture in pictures]
         # At a fixed size torchvision runs each image alone, which proves that ours does not depend on its neighbours.
@@ -63,7 +63,7 @@ class Sides:
         seen = [Picture(picture.name, frame) for picture, frame in zip(pictures, frames, strict=True)]
         feed = make_feed(frames, contract)
         outputs = {name: runner(feed) for name, runner in self.runners.items()}
-        return Batch(pictures, list(map(Sample, seen, expected, runners_up)), traces, outputs, len(feed["images"]))
+        return BatchRun(pictures, list(map(Sample, seen, expected, runners_up)), traces, outputs, len(feed["images"]))
 
     def close(self) -> None:
         for runner in self.runners.values():

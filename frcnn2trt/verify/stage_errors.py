@@ -21,7 +21,7 @@ from frcnn2trt.spec.kinds.boxes import overlaps
 from frcnn2trt.spec.kinds.kind import Detections
 from frcnn2trt.verify.matching import pair_up
 from frcnn2trt.verify.reference import Reference, final_stage, in_frame
-from frcnn2trt.verify.sides import Batch
+from frcnn2trt.verify.sides import BatchRun
 from frcnn2trt.verify.tolerances import TOLERANCES
 
 _RELATIVE, _SHARE = "its relative error is", "the share that differs is"
@@ -59,7 +59,7 @@ class Departure(NamedTuple):
 class StageProbe:
     """`outputs` holds the graph's inner tensors too."""
 
-    def __init__(self, static: StaticModel, reference: Reference, batch: Batch, outputs: Outputs) -> None:
+    def __init__(self, static: StaticModel, reference: Reference, batch: BatchRun, outputs: Outputs) -> None:
         self._static, self._model, self._batch, self._outputs = static, reference.model, batch, outputs
         self._count, self._limits = len(batch.samples), _LIMITS[static.contract.precision]
         self._sizes = [size for trace in batch.traces for size in trace.images.image_sizes]

@@ -12,7 +12,7 @@ from frcnn2trt.experiment.tuning.uncertainty import Loss
 
 
 @dataclass
-class Row:
+class Exported:
     """An exported config."""
 
     values: dict[str, Any]
@@ -24,10 +24,10 @@ class Row:
     outcome: str = ""
 
     @staticmethod
-    def of(finalist: Finalist) -> "Row":
+    def of(finalist: Finalist) -> "Exported":
         prepared = finalist.prepared
         settings = f"{prepared.config.precision}, {describe(Choice.of(prepared.built.model))}"
-        return Row(finalist.values, settings, finalist.cost, finalist.plan)
+        return Exported(finalist.values, settings, finalist.cost, finalist.plan)
 
     @property
     def cost_text(self) -> str:
@@ -44,8 +44,8 @@ class Tuning:
     limit: float
     why_not_timed: str | None
     notes: list[str]
-    rows: list[Row] = field(default_factory=list)  # the config's own first
-    winner: Row | None = None
+    rows: list[Exported] = field(default_factory=list)  # the config's own first
+    winner: Exported | None = None
 
     def front(self) -> list[Any]:
         """The choices that no other beats in both work and mAP, by rising work."""

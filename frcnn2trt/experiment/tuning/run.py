@@ -10,7 +10,7 @@ from frcnn2trt.base.progress import Progress
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.engine.backend import open_backend
 from frcnn2trt.experiment.tuning.finalists import Finalist, budget_values, changed, export_finalist, why_not_timed
-from frcnn2trt.experiment.tuning.result import Row, Tuning
+from frcnn2trt.experiment.tuning.result import Exported, Tuning
 from frcnn2trt.experiment.tuning.search import FEWEST_IMAGES, Search, search
 from frcnn2trt.experiment.tuning.uncertainty import Loss
 from frcnn2trt.exporter import pipeline
@@ -41,7 +41,7 @@ def run_tuning(config: Config, evidence: Evidence, progress: Progress) -> Tuning
         def export(values: dict[str, Any]) -> Finalist:
             with progress.stage("Finalist") as stage:
                 finalist = export_finalist(config, values, Path(folder, str(len(result.rows))), images, not why_not)
-                result.rows.append(row := Row.of(finalist))
+                result.rows.append(row := Exported.of(finalist))
                 stage.result = f"{row.settings}: {row.cost_text}"
             return finalist
 

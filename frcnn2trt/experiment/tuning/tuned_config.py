@@ -15,6 +15,7 @@ from frcnn2trt.spec.config import PATH_KEYS, Config
 
 HEADING = "# Tuned by frcnn2trt."
 _REASONS = {
+    "graph.exact_output": "says when an image exhausts a budget",
     "model.proposal_levels": "the levels that propose boxes, from 0, the finest",
     **dict.fromkeys(("graph.nms_rounds", "graph.candidates", "graph.undecided"), "a margin over what the images used"),
 }
