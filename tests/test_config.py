@@ -59,7 +59,7 @@ def test_overrides_reach_nested_and_absent_keys(tmp_path):
         ("input.bacth=2", "input: unknown key 'bacth'. Did you mean batch"),
         ("model.options.box_score_tresh=0.3", "Did you mean box_score_thresh"),
         ("model.options.box_score_thresh=30", "box_score_thresh: should be less than or equal to 1"),
-        ("model.architecture=fasterrcnn_resnet50", "Did you mean fasterrcnn_resnet50_fpn"),
+        ("model.architecture=fasterrcnn_resnet50_fnp", "Did you mean fasterrcnn_resnet50_fpn"),
         ("model.factory=model.py:build", "not both"),
         ("precision=bf16", "'fp32', 'fp16' or 'int8'"),
         ("precision=int8", "needs calibration.images"),

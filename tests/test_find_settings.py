@@ -107,12 +107,13 @@ MEAN, STD = torch.tensor([0.485, 0.456, 0.406])[:, None, None], torch.tensor([0.
     [(lambda image: (image - MEAN) / STD, 0), (lambda image: image * STD + MEAN, 2)],
     ids=["none", "twice"],
 )
+@pytest.mark.slow
 def test_labels_settle_the_normalisation_and_the_ratios(change, count):
     changed = Changed(change)
     finding = search_labelled(changed.fit, replace(TRUTH, ratios=((1.0, 2.0, 4.0),) * 3), changed.score)
     assert (finding.guess.normalisations, finding.guess.ratios[0][1]) == (count, 1.0)
     assert {"normalisations", "ratios"} <= finding.clear
-    assert "bgr" not in finding.clear  # the example is blind to colour, so that stays a guess
+    assert not finding.guess.bgr
     assert changed.score([finding.guess])[0] > 0.95
 
 

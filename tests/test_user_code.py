@@ -196,8 +196,11 @@ def test_a_transform_that_does_not_normalise():
     ids=["normalised twice", "bgr"],
 )
 def test_what_the_data_loader_did_goes_into_the_graph(override, loader):
-    expected = torchvision_detections(example_model(), [loader(image) for image in pictures(2)])
-    assert_same_detections(wrapper_detector(built(override).model)(pictures(2)), expected)
+    (image,) = pictures(1)
+    expected, without = (torchvision_detections(example_model(), [each]) for each in (loader(image), image))
+    assert_same_detections(wrapper_detector(built(override).model)([image]), expected)
+    with pytest.raises(AssertionError):
+        assert_same_detections(without, expected)
 
 
 def test_ratios_may_differ_by_level():

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support import IMAGES, SIZE, kinds_of, model_of, static_model
-from wrong_graphs import FAULTS, HEAD_FAULTS, SQUARE, hide_inner_tensors, with_faults
+from wrong_graphs import FAULTS, HEAD_FAULTS, SQUARE, edit_setting, hide_inner_tensors, with_faults
 
 import frcnn2trt
 from frcnn2trt.data.images import Picture
@@ -43,6 +43,11 @@ def test_a_wrong_graph_fails(verified, variant, fault):
     """By its outputs alone where that can be done, since an engine has no others."""
     hidden = [] if fault in SEEN_ONLY_INSIDE else [hide_inner_tensors]
     assert kinds_of(verified(variant, FAULTS[fault], *hidden)) - {"malformed", "nothing_compared"}
+
+
+@pytest.mark.parametrize("variant", GRAPHS[:3])
+def test_a_threshold_that_costs_one_or_two_boxes_is_found_in_its_stage(verified, variant):
+    assert "stage" in kinds_of(verified(variant, lambda model: edit_setting(model, "Greater", 0.05, 0.9)))
 
 
 @pytest.mark.parametrize("fault", ["a class dropped", "classes swapped", "classes merged"])

@@ -102,8 +102,9 @@ FAULTS = {
     "boxes shifted": shift_boxes,
     "boxes scaled": times("det_boxes", 1.01),
     "scores scaled": times("det_scores", 0.95),
-    "threshold raised": lambda model: edit_setting(model, "Greater", 0.05, 0.999),
-    "suppression loosened": lambda model: edit_setting(model, "Greater", 0.5, 0.9),
+    # The example is so sure of itself that milder values would leave its best three detections as they are.
+    "threshold raised": lambda model: edit_setting(model, "Greater", 0.05, 0.99995),
+    "suppression loosened": lambda model: edit_setting(model, "Greater", 0.5, 0.99),
     "images exchanged": exchange_images,
     "channels swapped": reordered("preprocess/batch", [2, 1, 0], 1),
 }

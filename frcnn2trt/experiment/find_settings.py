@@ -12,7 +12,7 @@ from frcnn2trt.exporter.eager import to_tensor
 from frcnn2trt.model.build import BuiltModel
 from frcnn2trt.model.draft import ASSUMED, MEASURED, READ, Draft
 from frcnn2trt.model.fit import Fit, Guess
-from frcnn2trt.model.search import Finding, search_labelled, search_unlabelled
+from frcnn2trt.model.search import Conclusion, search_labelled, search_unlabelled
 from frcnn2trt.model.settings_found import KEYS, changed_values
 from frcnn2trt.spec.classes import BACKGROUND
 from frcnn2trt.spec.config import GraphForm
@@ -50,31 +50,31 @@ def measure_settings(
                 known[guess] = scorecard.accuracy().map
             return [known[guess] for guess in guesses]
 
-        finding = search_labelled(fit, start, score) if annotations else search_unlabelled(fit, start)
+        conclusion = search_labelled(fit, start, score) if annotations else search_unlabelled(fit, start)
         stage.result = f"on {len(fit.images)} images" + (
-            f", with an mAP of {score([finding.guess])[0]:.3f}" if annotations else ""
+            f", with an mAP of {score([conclusion.guess])[0]:.3f}" if annotations else ""
         )
-    if not finding.clear:
+    if not conclusion.clear:
         progress.notice("The images settled nothing. Give some that show your objects, with --annotations if you can.")
-    values = changed_values(start, finding.guess, model.transform.image_mean, model.transform.image_std)
-    _write_down(draft, finding, values, progress)
+    values = changed_values(start, conclusion.guess, model.transform.image_mean, model.transform.image_std)
+    _write_down(draft, conclusion, values, progress)
 
 
-def _write_down(draft: Draft, finding: Finding, values: dict[str, object], progress: Progress) -> None:
+def _write_down(draft: Draft, conclusion: Conclusion, values: dict[str, object], progress: Progress) -> None:
     if overruled := [
         key for key, value in values.items() if draft.origins.get(key) == READ and draft.values[key] != value
     ]:
         progress.notice(f"The images contradict the file's own {', '.join(overruled)}, so check those.")
     draft.set({key: value for key, value in values.items() if draft.values.get(key) != value}, ASSUMED)
-    for key in (key for name in finding.clear for key in KEYS[name]):
+    for key in (key for name in conclusion.clear for key in KEYS[name]):
         if draft.origins.get(key) == ASSUMED:
             draft.origins[key] = MEASURED
-    if "architecture" not in draft.values and "anchors.aspect_ratios" in values and "ratios" not in finding.clear:
+    if "architecture" not in draft.values and "anchors.aspect_ratios" in values and "ratios" not in conclusion.clear:
         draft.origins["anchors.aspect_ratios"] = READ  # written only because the sizes need them
     if (
         draft.origins.get("architecture") == ASSUMED
-        and "limits" in finding.clear
-        and finding.guess.limits == (320, 640)
+        and "limits" in conclusion.clear
+        and conclusion.guess.limits == (320, 640)
     ):
         draft.set(_SMALL_MOBILENET, ASSUMED)
         draft.origins["architecture"] = MEASURED

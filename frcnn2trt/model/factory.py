@@ -49,7 +49,7 @@ def call_factory(factory: str, options: dict[str, Any]) -> FactoryResult:
 
 
 def _taken_by(function: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters
+    parameters = inspect.signature(function).parameters if options else {}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {
         key: value for key, value in options.items() if takes_any or key in parameters or key not in ADJUSTABLE_OPTIONS

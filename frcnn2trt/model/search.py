@@ -22,12 +22,12 @@ _MAP_GAIN = 0.03  # a few pictures cannot show less
 
 
 @dataclass(frozen=True)
-class Finding:
+class Conclusion:
     guess: Guess
     clear: frozenset[str] = field(default_factory=frozenset)  # the fields of it that the pictures bear out
 
 
-def search_unlabelled(fit: Fit, start: Guess) -> Finding:
+def search_unlabelled(fit: Fit, start: Guess) -> Conclusion:
     """It keeps `start`'s value wherever the pictures do not clearly prefer another."""
     tried: dict[Limits, Guess] = {}
 
@@ -45,7 +45,7 @@ def search_unlabelled(fit: Fit, start: Guess) -> Finding:
     doubt = {limits: fit.consistency(guess).doubt for limits, guess in tried.items()}
     least = doubt[best.limits]
     if least.mean() > _MOST_DOUBT:
-        return Finding(start)
+        return Conclusion(start)
     if _clearly_more(doubt[start.limits], least, _CLEAR_DOUBT):
         chosen = next((tried[each] for each in usual if doubt[each].mean() <= _SAME_DOUBT * least.mean()), best)
     else:
@@ -59,7 +59,7 @@ def search_unlabelled(fit: Fit, start: Guess) -> Finding:
         "limits": chosen.limits != start.limits or peaked,
         "sizes": all(_clearly_more(fit.consistency(chosen).mean, each.mean, _ANCHOR_GAIN) for each in neighbours),
     }
-    return Finding(chosen, frozenset(name for name, is_clear in clear.items() if is_clear))
+    return Conclusion(chosen, frozenset(name for name, is_clear in clear.items() if is_clear))
 
 
 def looks_wrong(fit: Fit, guess: Guess, thorough: bool) -> bool:
@@ -75,7 +75,7 @@ def looks_wrong(fit: Fit, guess: Guess, thorough: bool) -> bool:
     return any(own.doubt.mean() > _SAME_DOUBT * each.doubt.mean() for each in resized)
 
 
-def search_labelled(fit: Fit, start: Guess, score: Callable[[Sequence[Guess]], list[float]]) -> Finding:
+def search_labelled(fit: Fit, start: Guess, score: Callable[[Sequence[Guess]], list[float]]) -> Conclusion:
     """`score` gives each guess's mAP. One setting at a time moves, and only for a clear gain."""
     found = search_unlabelled(fit, start)
     guess, clear = found.guess, set(found.clear)
@@ -105,7 +105,7 @@ def search_labelled(fit: Fit, start: Guess, score: Callable[[Sequence[Guess]], l
         nearby = [size for size in sorted([*_COARSE_SIZES, *_FINE_SIZES, 320, 800]) if 0.6 <= size / side <= 1.6]
         settle(("limits",), [replace(guess, limits=_limits_from(size)) for size in nearby])
     settle(("sizes",), [guess.scaled(factor) for factor in (0.5, 0.75, 1.5, 2)])
-    return Finding(guess, frozenset(clear))
+    return Conclusion(guess, frozenset(clear))
 
 
 def _best_anchors(fit: Fit, guess: Guess) -> Guess:
