@@ -59,4 +59,5 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(VENV)/bin/pip install --editable ".[dev]"
+	$(VENV)/bin/pip install --no-deps trackers  # it asks for an OpenCV that would overwrite the headless one
 	touch $@

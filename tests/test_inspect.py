@@ -58,6 +58,10 @@ CASES = {
         causes.COMPUTED_PADS,
         "(float[N,M] x) => (float[?,?] y) { s = Shape(x)  p = Concat<axis = 0>(s, s)  y = Pad(x, p) }",
     ),
+    "capitals": (
+        causes.EINSUM_CAPITALS,
+        '(float[2,3] x) => (float[3,2] y) { y = Einsum<equation = "AB->BA">(x) }',
+    ),
     "uint8": (causes.UINT8_USE, "(uint8[2,3] x) => (float[3,2] z) { y = Transpose(x)  z = Cast<to = 1>(y) }"),
 }
 

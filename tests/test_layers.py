@@ -46,7 +46,8 @@ class Parts(nn.Module):
     def forward(self, maps):
         first, second = maps.chunk(2, dim=1)
         narrow, wide = maps.split([4, 12], dim=1)
-        return torch.cat([second, first], 1) + torch.cat([wide, narrow], 1) * torch.stack(maps.unbind(1)[::-1], 1)
+        mixed = torch.cat([second, first], 1) + torch.cat([wide, narrow], 1) * torch.stack(maps.unbind(1)[::-1], 1)
+        return torch.einsum("BCHW,Cc->BcHW", mixed, torch.eye(16).roll(1, dims=0))
 
 
 class Bent(nn.Module):
@@ -65,7 +66,7 @@ def assert_converts(model, images, folder):
     assert frcnn2trt.build_engine(path).manifest.engine
 
 
-def test_chunk_split_and_unbind(tmp_path):
+def test_chunk_split_unbind_and_an_einsum_in_capitals(tmp_path):
     torch.manual_seed(0)
     assert_converts(detector_with(Parts()), pictures(2, (128, 160)), tmp_path)
 

@@ -1,5 +1,6 @@
 """Mending what torch's exporter writes and TensorRT's parser or onnxsim cannot take."""
 
+from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,15 @@ def replace_cast_like(graph: ir.Graph) -> None:
             node.op_type = "Cast"
             node.attributes["to"] = ir.AttrInt64("to", like.dtype)
             node.resize_inputs(1)
+
+
+def lower_einsum_letters(graph: ir.Graph) -> None:
+    """TensorRT reads no capitals in an equation. The letters keep their order, on which an implied output depends."""
+    for node in graph:
+        if node.op_type == "Einsum":
+            equation = node.attributes["equation"].as_string()
+            letters = dict(zip(sorted(set(filter(str.isalpha, equation))), ascii_lowercase, strict=False))
+            node.attributes["equation"] = ir.AttrString("equation", equation.translate(str.maketrans(letters)))
 
 
 def replace_sequences(graph: ir.Graph) -> None:

@@ -14,7 +14,7 @@ from frcnn2trt.base.errors import StageError, describe
 from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.exporter.forms import Forms
 from frcnn2trt.exporter.refusals import refuse_foreign_operators
-from frcnn2trt.exporter.rewrites import replace_cast_like, replace_sequences
+from frcnn2trt.exporter.rewrites import lower_einsum_letters, replace_cast_like, replace_sequences
 from frcnn2trt.exporter.size_branches import traced_size
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.stages import STAGES
@@ -59,6 +59,7 @@ def trace(static: StaticModel) -> onnx.ModelProto:
     for value, name in zip(graph.outputs, results, strict=True):
         value.name = name
     replace_cast_like(graph)
+    lower_einsum_letters(graph)
     for form in Forms(static.form.graph).both:
         form.rewrite_traced(graph)
     # The exporter's notes hold stack traces, with the paths of this machine.

@@ -113,6 +113,7 @@ PLUGIN_OPERATOR = Cause(
     blocker=False,
 )
 ANTIALIAS = Cause("Resize uses antialiasing", "every TensorRT", "Resize with antialias=False, or before the graph.")
+EINSUM_CAPITALS = Cause("An Einsum has capitals in its equation", "every TensorRT", "Write it in lower case.")
 UINT8_USE = Cause("uint8 is used before being cast", "every TensorRT", "Cast to float first, even before a transpose.")
 INT64_INTERFACE = Cause(
     "An input or output is int64", "TensorRT 8.6, which narrows it to int32", "Cast it to int32.", blocker=False

@@ -63,6 +63,9 @@ def _settings(graph: Analysis) -> Violations:
     for node in graph.of_type("Resize"):
         if attribute(node, "antialias", 0):
             yield causes.ANTIALIAS, label(node)
+    for node in graph.of_type("Einsum"):
+        if (equation := attribute(node, "equation", b"")) != equation.lower():
+            yield causes.EINSUM_CAPITALS, label(node)
     for node in graph.of_type("Pad"):
         if len(node.input) > 1 and node.input[1] not in graph.constants:
             yield causes.COMPUTED_PADS, label(node)

@@ -15,7 +15,7 @@ from .boxes import areas
 from .ranking import take_rows, top_k
 
 FULL_ROUNDS = 4  # over all N boxes; even
-_UNDECIDED_SHARE, _FEWEST_UNDECIDED = 4, 256
+_UNDECIDED_SHARE, _SPARE_UNDECIDED, _FEWEST_UNDECIDED = 4, 128, 256
 
 
 class Group(NamedTuple):
@@ -43,7 +43,7 @@ class Suppression(nn.Module):
     def __init__(self, threshold: float, count: int, rounds: int, undecided: int | None, dtype: torch.dtype) -> None:
         super().__init__()
         self.threshold, self.rounds, self.dtype = _float32_at_most(threshold), rounds, dtype
-        room = undecided or max(_FEWEST_UNDECIDED, 8 * math.ceil(count / _UNDECIDED_SHARE / 8))
+        room = undecided or max(_FEWEST_UNDECIDED, 8 * math.ceil(count / _UNDECIDED_SHARE / 8) + _SPARE_UNDECIDED)
         # With little to save, one matrix serves every round.
         self.undecided = room if room < count and rounds > FULL_ROUNDS + 1 else None
 
