@@ -59,7 +59,7 @@ def test_pasting_is_torchvisions(corners):
     torch.testing.assert_close(torch.from_numpy(ours), paste_masks_in_image(mask, box, (60, 60)), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("low", "high", "share"), [(0, 56, 1.0), (56, 200, 0.95), (200, 1333, 0.95)])
+@pytest.mark.parametrize(("low", "high", "share"), [(0, 56, 1.0), (56, 80, 0.99), (80, 200, 0.99), (200, 1333, 0.99)])
 def test_keypoints_on_heatmaps_of_pure_noise(low, high, share):
     generator = torch.Generator().manual_seed(0)
     heatmaps = nn.functional.interpolate(

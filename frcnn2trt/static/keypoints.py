@@ -15,7 +15,7 @@ from .boxes import sides
 from .layers import borrow
 from .ranking import DEAD, quotient
 
-_PEAKS, _FINALISTS = 8, 2
+_PEAKS, _FINALISTS = 48, 2
 _REACH = 3  # a window spans this many of its steps each way, which is one step of the window before
 _CUBIC = -0.75  # torch's
 
@@ -40,9 +40,12 @@ def decode(heatmaps: Tensor, boxes: Tensor, longest_side: int) -> Tensor:
     cells = torch.cat([torch.full((1,), side, device=boxes.device) for side in heatmaps.shape[:1:-1]])
     step = (pixels / cells).clamp(min=1)
     places = _peaks(heatmaps, pixels, step)
-    for _ in range(max(1, math.ceil(math.log(longest_side / min(heatmaps.shape[2:]), _REACH)))):
+    # The grid can just miss a sharp peak and rank it low, so many get a glance before a few are followed.
+    step = (step / 2).clamp(min=1)
+    places, scores = _refined(heatmaps, places, pixels, step, reach=1)
+    for _ in range(max(1, math.ceil(math.log(longest_side / min(heatmaps.shape[2:]) / 2, _REACH)))):
         step = (step / _REACH).clamp(min=1)
-        places, scores = _refined(heatmaps, places, pixels, step)
+        places, scores = _refined(heatmaps, places, pixels, step, _REACH)
     position = (places[:, :, 0] + 0.5) * (size / pixels)[:, None] + boxes[:, None, :2]
     return torch.cat([position, scores[:, :, :1]], dim=2)
 
@@ -67,10 +70,10 @@ def _on_grid(index: Tensor, pixels: Tensor, step: Tensor) -> Tensor:
     return torch.minimum(((index + 0.5) * step).floor(), pixels - 1)
 
 
-def _refined(heatmaps: Tensor, places: Tensor, pixels: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+def _refined(heatmaps: Tensor, places: Tensor, pixels: Tensor, step: Tensor, reach: int) -> tuple[Tensor, Tensor]:
     """The best pixel near each place. Of those, the best few [N,K,P,2] and their scores [N,K,P], descending."""
-    (count, height, width), side = heatmaps.shape[1:], 2 * _REACH + 1
-    offsets = torch.arange(-_REACH, _REACH + 1, device=step.device).float()
+    (count, height, width), side = heatmaps.shape[1:], 2 * reach + 1
+    offsets = torch.arange(-reach, reach + 1, device=step.device).float()
     limit = pixels[:, None, None, :, None]
     window = torch.minimum((places[..., None] + (offsets * step[:, None, None, :, None]).round()).relu(), limit - 1)
     x, y = window[:, :, :, 0], window[:, :, :, 1]  # [N,K,P,side]
