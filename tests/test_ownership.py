@@ -6,13 +6,16 @@ import signal
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import onnx
 import pytest
 from PIL import Image
-from support import ANNOTATIONS, CONFIG, EXAMPLE, IMAGES, cli
+from support import ANNOTATIONS, CONFIG, EXAMPLE, IMAGES, cli, tampered
 
 import frcnn2trt
+from frcnn2trt.runtime.loading import NoEngineError
+from frcnn2trt.runtime.onnx_runner import OnnxRunner
 
 
 @pytest.mark.parametrize("name", ["model.json", "model.engine"])
@@ -92,6 +95,18 @@ def test_package_follows_the_verdict_on_these_very_files(copy_of, exported, tmp_
     assert "this engine has not" in cli(*package)
     frcnn2trt.build_engine(exported("single") / "model.onnx", folder)
     assert "has not been verified" in cli(*package)
+
+
+def test_a_failed_engine_is_not_cleared_where_it_cannot_run(converted, tmp_path, monkeypatch):
+    """A wrong ONNX graph stands in for the engine, and then a refusal for the machine with no GPU."""
+    wrong = OnnxRunner(onnx.load(tampered(converted, tmp_path, "det_boxes", 1.1)))
+    opened = Mock(side_effect=[wrong, NoEngineError("there is no GPU")])
+    monkeypatch.setattr("frcnn2trt.verify.sides.open_engine", opened)
+    verify = ("verify", CONFIG, "--out", converted, "--images", IMAGES / "shapes_1.jpg")
+    assert "the fault is in the engine" in cli(*verify, status=1)
+    assert "failed an earlier verification" in cli(*verify)
+    package = ("package", converted, "--triton", tmp_path / "repository", "--format", "python")
+    assert "failed its verification" in cli(*package, status=1)
 
 
 def test_sigterm_leaves_no_partial_file(exported, tmp_path):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from frcnn2trt.artefact.onnx_file import graph_inputs, graph_outputs, read_contract
 from frcnn2trt.artefact.source import Source
-from frcnn2trt.artefact.verdict import StoredFailure, Verdict, write_verdict
+from frcnn2trt.artefact.verdict import StoredFailure, Verdict, read_verdict, write_verdict
 from frcnn2trt.base.errors import Frcnn2TrtError, InputError, first_few
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.data.images import ImageFiles
@@ -83,9 +83,16 @@ def record_verdict(report: Report, source: Source) -> None:
     manifest = source.artefacts.manifest
     # That no engine could run is no fault of the folder's.
     failures = [StoredFailure(**each.details()) for each in report.failures if each.kind != FailureKind.NO_ENGINE]
+    engine = manifest.engine.sha256 if manifest.engine and ENGINE in report.artefacts else None
+    if engine is None and (earlier := read_verdict(source.folder, manifest)):
+        # A run on a machine that cannot load the engine does not clear it.
+        engine = earlier.engine_sha256
+        if standing := [each for each in earlier.failures if each.artefact == ENGINE]:
+            failures += standing
+            report.caveats.append(f"This engine failed an earlier verification, which stands. {standing[0].message}")
     verdict = Verdict(
         graph_sha256=manifest.graph.sha256,
-        engine_sha256=manifest.engine.sha256 if manifest.engine and ENGINE in report.artefacts else None,
+        engine_sha256=engine,
         passed=not failures,
         images=report.images,
         failures=failures,
