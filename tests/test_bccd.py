@@ -80,8 +80,10 @@ def test_fp32(convert):
 def test_fp16_and_the_bytes_that_its_plan_moves(convert, tmp_path):
     assert all(tally.matched >= 0.98 * 2789 for tally in convert("precision=fp16").artefacts.values())
     model = onnx.load(tmp_path / "model.onnx")
-    alone, four = (plan_of(model, QUIET, {"images": (batch, 3, 480, 640)}).megabytes for batch in (1, 4))
-    assert four / 4 <= alone <= 400
+    alone, four = (plan_of(model, QUIET, {"images": (batch, 3, 480, 640)}) for batch in (1, 4))
+    assert four.megabytes / 4 <= alone.megabytes <= 400
+    # A batch of four is pooled in chunks, and each further kernel would read the features again.
+    assert [each.kernels for each in four.stages if each.stage == "pooling"] == [1]
 
 
 def test_int8_loses_at_most_half_a_point(convert):

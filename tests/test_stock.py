@@ -61,7 +61,7 @@ def test_with_a_head_it_becomes_an_engine_within_8_gb(tmp_path, name):
 
 
 def test_resnet_50s_plan_stays_lean(tmp_path):
-    overrides = ["model.weights=random", "input.size=[800, 1333]", "input.batch=1"]
+    overrides = ["model.weights=random", "input.size=[800, 1333]"]
     frcnn2trt.export_config(
         frcnn2trt.load_config(ROOT / "configs" / "fasterrcnn_resnet50_fpn.yaml", overrides), tmp_path
     )

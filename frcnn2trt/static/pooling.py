@@ -4,7 +4,7 @@ Proposals are in the resized image's pixels. Both poolers return [B*R,P,Q,C].
 """
 
 import math
-from itertools import pairwise
+from functools import reduce
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ from .geometry import map_sizes
 from .settings import PoolerSettings
 
 # The gathered corners are the graph's largest tensor. Chunks keep it within TensorRT's 2^31, and bound the memory of
-# runtimes that store it.
+# runtimes that store it. Equal chunks of corners stay one kernel; chunks of proposals would each read the whole table.
 MAX_CHUNK_ELEMENTS = 2**28
 _LEVEL_MAPPER_EPS = 1e-6
 
@@ -65,14 +65,13 @@ class GatherPooler(_Pooler):
         rows, weights = self._corners(features, proposals, table.shape[1])
         table = table.reshape(-1, channels)
 
-        gathered = self.max_batch * count * rows.shape[2] * rows.shape[3] * channels
-        chunks = min(count, math.ceil(gathered / MAX_CHUNK_ELEMENTS))
+        bins, corners = rows.shape[2:]
+        fitting = max(1, MAX_CHUNK_ELEMENTS // (self.max_batch * count * bins * channels))
+        at_once = max(size for size in range(1, corners + 1) if size <= fitting and corners % size == 0)
+        chunks = [slice(start, start + at_once) for start in range(0, corners, at_once)]
         # TensorRT fuses this into one kernel that stores no corners. A MatMul, faster on a CPU, stores them all.
-        pooled = [
-            (functional.embedding(rows[:, start:end], table) * weights[:, start:end]).sum(dim=3)
-            for start, end in pairwise(count * chunk // chunks for chunk in range(chunks + 1))
-        ]
-        return torch.cat(pooled, dim=1).reshape(-1, *self.settings.output_size, channels)
+        sums = ((functional.embedding(rows[..., each], table) * weights[..., each, :]).sum(dim=3) for each in chunks)
+        return reduce(torch.add, sums).reshape(-1, *self.settings.output_size, channels)
 
     def _corners(self, features: list[Tensor], proposals: Tensor, cells_per_image: int) -> tuple[Tensor, Tensor]:
         """Each bin's table rows [B,R,P*Q,4*S*S] and their weights [B,R,P*Q,4*S*S,1]."""
