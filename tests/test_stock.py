@@ -22,7 +22,11 @@ pytestmark = pytest.mark.slow
 
 def untrained(name):
     torch.manual_seed(0)
-    return enliven(torchvision.models.get_model(name, weights_backbone=None))
+    model = enliven(torchvision.models.get_model(name, weights_backbone=None))
+    # Deltas as small as trained ones. All untrained boxes are alike, so with large ones rounding the weights moves
+    # them one way, in torchvision too.
+    model.roi_heads.box_predictor.bbox_pred.weight.data *= 0.1
+    return model
 
 
 RANGED = "{min: 1, opt: 1, max: 8}"
