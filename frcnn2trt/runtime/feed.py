@@ -101,9 +101,11 @@ def _fill(planes: np.ndarray, frame: np.ndarray, order: list[int], contract: Con
         values = channels[index]
         if values.shape != plane.shape:
             values = cv2.resize(values.astype(np.float32, copy=False), size, interpolation=cv2.INTER_LINEAR)
+            if plane.dtype != np.uint8 and frame.dtype == np.uint8:
+                values /= divisor  # in place, which is quicker than into a padded plane
         if plane.dtype == np.uint8 and values.dtype != np.uint8:
             plane[...] = np.rint(values if frame.dtype == np.uint8 else values * divisor).clip(0, 255)
-        elif plane.dtype != np.uint8 and frame.dtype == np.uint8:
+        elif plane.dtype != np.uint8 and values.dtype == np.uint8:
             np.divide(values, divisor, out=plane, dtype=np.float32)
         else:
             plane[...] = values
