@@ -35,10 +35,10 @@ test: $(VENV)/.installed-dev
 test-slow: $(VENV)/.installed-dev
 	$(VENV)/bin/pytest -n 2 --dist loadgroup -m slow $(ARGS)
 
-# Each dependency at the floor that pyproject.toml gives it.
+# Each dependency at the floor that pyproject.toml gives it. torch dictates cuda-bindings.
 test-oldest:
 	$(PYTHON_310) -m venv build/oldest
-	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml > build/oldest/floors.txt
+	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml | grep -v cuda-bindings > build/oldest/floors.txt
 	build/oldest/bin/pip install --editable . -r build/oldest/floors.txt pytest hypothesis
 	build/oldest/bin/pytest tests/test_api.py tests/test_graphs.py tests/test_heads.py tests/test_images.py $(ARGS)
 
