@@ -13,6 +13,7 @@ from frcnn2trt.base.processes import how_it_ended
 from frcnn2trt.rules.checks import OPSET
 
 _IR_VERSION = 8  # the one that came with opset 17
+_UNCONVERTED = "frcnn2trt.unconverted"
 _SCRIPT = Path(__file__).with_name("simplify_process.py")
 
 
@@ -28,9 +29,19 @@ def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
 
 def _lower_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     """Done after folding, because axes that opset 17 wants as attributes must be constants by then."""
+    # Before onnx 1.24, which Python 3.10 does not get, the converter refuses every Pad. One with no axes is the same
+    # in both opsets, so it passes through in a domain that the converter leaves alone.
+    model.opset_import.add(domain=_UNCONVERTED, version=1)
+    for node in model.graph.node:
+        if node.op_type == "Pad" and len(node.input) <= 3:
+            node.domain = _UNCONVERTED
     try:
         lowered = onnx.version_converter.convert_version(model, OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
         raise StageError(f"A layer of the model has no form in ONNX opset {OPSET}: {describe(error)}") from error
+    for node in lowered.graph.node:
+        if node.domain == _UNCONVERTED:
+            node.ClearField("domain")
+    lowered.opset_import.remove(next(each for each in lowered.opset_import if each.domain == _UNCONVERTED))
     lowered.ir_version = _IR_VERSION
     return lowered
