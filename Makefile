@@ -39,8 +39,8 @@ test-slow: $(VENV)/.installed-dev
 test-oldest:
 	$(PYTHON_310) -m venv build/oldest
 	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)>=\([0-9.]*\).*/\1==\2/p' pyproject.toml | grep -v cuda-bindings > build/oldest/floors.txt
-	build/oldest/bin/pip install --editable . -r build/oldest/floors.txt pytest hypothesis
-	build/oldest/bin/pytest tests/test_api.py tests/test_graphs.py tests/test_heads.py tests/test_images.py $(ARGS)
+	build/oldest/bin/pip install --editable . -r build/oldest/floors.txt pytest pytest-xdist hypothesis
+	build/oldest/bin/pytest -n 2 tests/test_api.py tests/test_graphs.py tests/test_heads.py tests/test_images.py $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .

@@ -33,6 +33,15 @@ with frcnn2trt.load(sys.argv[1], color="bgr") as detector:
     results = detector(cv2.imread(path) for path in sys.argv[2:])
 print(json.dumps([{key: values.tolist() for key, values in each.items()} for each in results]))
 """
+LOWER = """
+import onnx.parser
+from frcnn2trt.exporter.simplify import _lower_opset
+model = _lower_opset(onnx.parser.parse_model('''<ir_version: 8, opset_import: ["": 18]>
+    g (float[1,1,2,2] x, int64[8] pads, float[4] scales) => (float[1,1,h,w] y) { p = Pad(x, pads) y = Resize(p, , scales) }
+'''))
+onnx.checker.check_model(model)
+print([each.version for each in model.opset_import], [node.op_type for node in model.graph.node])
+"""
 
 
 def run(*command, status=0, **options):
@@ -92,6 +101,12 @@ def test_its_commands_work_and_the_others_say_what_to_install(programs, copy_of,
     for name in ("init", "convert", "export", "verify", "build-engine", "benchmark"):
         assert "`pip install .` in a checkout" in run(command, name, config, cwd=tmp_path, status=1)
     assert_detects_as(example_model(), programs, folder, sorted(IMAGES.iterdir()))
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("deploy")
+def test_the_onnx_that_python_310_gets_lowers_the_exporters_opset(programs, tmp_path):
+    assert run(programs / "python", "-c", LOWER, cwd=tmp_path).strip() == "[17] ['Pad', 'Resize']"
 
 
 @needs_bccd

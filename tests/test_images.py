@@ -37,7 +37,7 @@ def read_image(path, channels=3, **format):
         ("grey alpha.png", GREY.convert("LA"), GREY),
         ("cmyk.tif", PICTURE.convert("CMYK"), PICTURE),
         ("16-bit.png", Image.fromarray(np.asarray(GREY, dtype=np.uint16) * 257), GREY),
-        ("16-bit.pgm", Image.fromarray(np.asarray(GREY, dtype=np.uint16) * 257), GREY),
+        ("16-bit.pgm", Image.fromarray(np.asarray(GREY, dtype=np.int32) * 257), GREY),
         ("float.tif", Image.fromarray(np.asarray(GREY, dtype=np.float32) / 255), GREY),
         ("ÉTÉ 1.BMP", PICTURE, PICTURE),
     ],

@@ -3,6 +3,7 @@
 import copy
 import math
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
@@ -23,7 +24,8 @@ class ClippingMeter:
         self._sums = {f"{name}/{part}": 0.0 for name in self._scales for part in ("lost", "whole")}
         self.probes = list(self._sums)
         for name, scale in self._scales.items():
-            self.model.graph.initializer.append(numpy_helper.from_array(scale * 127, f"{name}/limit"))
+            limit = scale * np.float32(127)  # NumPy 1 widens a scalar that meets a Python number
+            self.model.graph.initializer.append(numpy_helper.from_array(limit, f"{name}/limit"))
             self.model.graph.node.extend(
                 [
                     helper.make_node("Abs", [name], [f"{name}/size"]),
