@@ -37,7 +37,8 @@ LOWER = """
 import onnx.parser
 from frcnn2trt.exporter.simplify import _lower_opset
 model = _lower_opset(onnx.parser.parse_model('''<ir_version: 8, opset_import: ["": 18]>
-    g (float[1,1,2,2] x, int64[8] pads, float[4] scales) => (float[1,1,h,w] y) { p = Pad(x, pads) y = Resize(p, , scales) }
+    g (float[1,1,2,2] x, int64[8] pads, float[4] scales) => (float[1,1,h,w] y)
+    { p = Pad(x, pads) y = Resize(p, , scales) }
 '''))
 onnx.checker.check_model(model)
 print([each.version for each in model.opset_import], [node.op_type for node in model.graph.node])

@@ -39,7 +39,7 @@ def assert_becomes_an_engine(folder, name, precision, batch, gigabytes):
     overrides = [f"model.weights={folder / 'weights.pth'}", f"precision={precision}", f"input.batch={batch}"]
     options = [ROOT / "configs" / f"{name}.yaml", "--out", folder, *(f"--set={each}" for each in overrides)]
     (folder / "images").mkdir()
-    for image in sorted(IMAGES.iterdir())[: 2 if name in STOCK_DETECTORS else 1]:
+    for image in sorted(IMAGES.iterdir())[: 2 if precision == "fp32" else 1]:
         shutil.copy(image, folder / "images")
     reported = ["--images", folder / "images", "--json", folder / "report.json"]
     status, output, peak = run_measured(sys.executable, "-m", "frcnn2trt", "convert", *options, *reported)
