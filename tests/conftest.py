@@ -24,6 +24,17 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU, and the driver finds none")
 
 
+# Which tests a worker ran before differs from run to run, and must not change an untrained model's weights.
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup():
+    torch.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def run_folder(tmp_path_factory):
     """One for all the workers of a run."""
