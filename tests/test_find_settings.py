@@ -24,7 +24,7 @@ from frcnn2trt.data.annotations import read_annotations
 from frcnn2trt.data.images import find_images
 from frcnn2trt.exporter.pipeline import prepare
 from frcnn2trt.model.fit import Fit, Guess
-from frcnn2trt.model.search import search_labelled, search_unlabelled
+from frcnn2trt.model.search import Conclusion, search_labelled, search_unlabelled
 from frcnn2trt.verify.accuracy import Scorecard
 from frcnn2trt.verify.assumptions import check_settings
 
@@ -52,9 +52,35 @@ def test_right_settings_are_left_alone():
     assert (report.failures, report.notes, report.caveats) == ([], [], [])
 
 
+def untrained(seed):
+    torch.manual_seed(seed)
+    return enliven(build_example())
+
+
 def test_an_untrained_model_settles_nothing():
-    finding = search_unlabelled(fit_of(enliven(build_example())), TRUTH)
-    assert (finding.guess, finding.clear) == (TRUTH, set())
+    assert search_unlabelled(fit_of(untrained(0)), TRUTH) == Conclusion(TRUTH)
+
+
+def test_anchors_that_fit_better_with_no_peak_refute_a_guess_and_are_not_offered(tmp_path):
+    model = untrained(5)  # by chance it is sure of anchors 4 times as large, and as sure at 8 times
+    torch.save(model.state_dict(), tmp_path / "plateau.pth")
+    report = checked(
+        f"model.weights={tmp_path / 'plateau.pth'}",
+        "model.assumed={anchors.sizes: [[24], [48], [96]]}",
+        "model.anchors={sizes: [[24], [48], [96]]}",
+    )
+    assert kinds_of(report) == {"assumed_setting"}
+    assert "Several anchor sizes fit alike" in report.failures[0]
+    assert "[[" not in report.failures[0]
+
+
+def test_anchors_with_no_peak_are_taken_only_if_labels_prefer_them():
+    """The scores stand in for an mAP, which an untrained model does not have."""
+    fit = fit_of(untrained(5))
+    rival = search_unlabelled(fit, TRUTH).rival
+    assert rival.sizes != TRUTH.sizes
+    assert search_labelled(fit, TRUTH, lambda guesses: [0.5] * len(guesses)).guess == TRUTH
+    assert search_labelled(fit, TRUTH, lambda guesses: [float(each == rival) for each in guesses]).guess == rival
 
 
 def test_a_contradicted_guess_fails_and_a_users_own_value_is_a_note():

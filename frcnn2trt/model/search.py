@@ -25,6 +25,7 @@ _MAP_GAIN = 0.03  # a few pictures cannot show less
 class Conclusion:
     guess: Guess
     clear: frozenset[str] = field(default_factory=frozenset)  # the fields of it that the pictures bear out
+    rival: Guess | None = None  # it fits clearly better, but so do others, so it refutes `guess` and cannot replace it
 
 
 def search_unlabelled(fit: Fit, start: Guess) -> Conclusion:
@@ -54,10 +55,13 @@ def search_unlabelled(fit: Fit, start: Guess) -> Conclusion:
     extremes = sorted(filter(None, tried))
     fits = doubt[chosen.limits].mean() <= _SAME_DOUBT * least.mean()
     peaked = fits and all(_clearly_more(doubt[each], least, _SAME_DOUBT) for each in extremes[:1] + extremes[-1:])
-    neighbours = fit.consistencies([chosen.scaled(0.5), chosen.scaled(2)])
+    own, *neighbours = fit.consistencies([chosen, chosen.scaled(0.5), chosen.scaled(2)])
+    # A trained model's anchors peak sharply. On a plateau, which scale comes first is chance.
+    if chosen.sizes != start.sizes and any(own.mean.mean() <= _ANCHOR_GAIN * each.mean.mean() for each in neighbours):
+        return Conclusion(start, rival=chosen)
     clear = {
         "limits": chosen.limits != start.limits or peaked,
-        "sizes": all(_clearly_more(fit.consistency(chosen).mean, each.mean, _ANCHOR_GAIN) for each in neighbours),
+        "sizes": all(_clearly_more(own.mean, each.mean, _ANCHOR_GAIN) for each in neighbours),
     }
     return Conclusion(chosen, frozenset(name for name, is_clear in clear.items() if is_clear))
 
@@ -77,7 +81,15 @@ def looks_wrong(fit: Fit, guess: Guess, thorough: bool) -> bool:
 
 def search_labelled(fit: Fit, start: Guess, score: Callable[[Sequence[Guess]], list[float]]) -> Conclusion:
     """`score` gives each guess's mAP. One setting at a time moves, and only for a clear gain."""
-    found = search_unlabelled(fit, start)
+
+    def search_from(first: Guess) -> Conclusion:
+        conclusion = search_unlabelled(fit, first)
+        if conclusion.rival is None:
+            return conclusion
+        own, rivals = score([conclusion.guess, conclusion.rival])
+        return Conclusion(conclusion.rival) if rivals > own + _MAP_GAIN else conclusion
+
+    found = search_from(start)
     guess, clear = found.guess, set(found.clear)
 
     def settle(names: tuple[str, ...], alternatives: list[Guess]) -> bool:
@@ -95,7 +107,7 @@ def search_labelled(fit: Fit, start: Guess, score: Callable[[Sequence[Guess]], l
     colours = (False, True) if len(fit.images[0]) >= 3 else (False,)
     loaders = [replace(guess, normalisations=count, bgr=bgr) for count in (1, 0, 2) for bgr in colours]
     if settle(("normalisations", "bgr"), loaders):  # the first search saw the wrong pixels
-        again = search_unlabelled(fit, replace(guess, sizes=start.sizes, limits=start.limits))
+        again = search_from(replace(guess, sizes=start.sizes, limits=start.limits))
         guess, clear = again.guess, clear - found.clear | again.clear
     if guess.eps is not None:
         settle(("eps",), [replace(guess, eps=eps) for eps in (0.0, 1e-5, 1e-3)])
