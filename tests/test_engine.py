@@ -124,6 +124,7 @@ def test_doctor_lists_versions_and_backends():
     assert "TensorRT-RTX  usable" in output
 
 
+@pytest.mark.slow
 def test_tensorrt_does_not_store_the_gathered_corners(exported):
     model = onnx.load(exported("long-lists") / "model.onnx")
     corners_megabytes = 3850 * 49 * 16 * 32 * 4 / 1e6
@@ -138,10 +139,6 @@ def test_tiny_counts_build_at_once(tmp_path, count):
     settings = {"graph.undecided": 3} | ({"graph.candidates": count} if count > 1 else {})
     path = frcnn2trt.export(model, pictures(1), tmp_path / "model.onnx", settings=settings)
     assert frcnn2trt.build_engine(path, settings={"engine.time_limit_s": 120}).manifest.engine
-
-
-def test_int8_on_rtx_comes_with_a_warning(copy_of):
-    assert "moves more memory than an FP16 one" in cli("build-engine", copy_of("int8"), overrides=[RTX])
 
 
 def test_the_trtexec_line_has_the_graphs_own_shapes(exported):

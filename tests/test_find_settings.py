@@ -74,6 +74,7 @@ def test_anchors_that_fit_better_with_no_peak_refute_a_guess_and_are_not_offered
     assert "[[" not in report.failures[0]
 
 
+@pytest.mark.slow
 def test_anchors_with_no_peak_are_taken_only_if_labels_prefer_them():
     """The scores stand in for an mAP, which an untrained model does not have."""
     fit = fit_of(untrained(5))

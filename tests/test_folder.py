@@ -155,6 +155,7 @@ def start_converting(folder, until):
     return process
 
 
+@pytest.mark.slow
 def test_a_second_conversion_into_one_folder_is_turned_away(converted):
     with start_converting(converted, until="Build model") as first:
         assert "Another run is writing" in cli("convert", CONFIG, "--out", converted, status=1)

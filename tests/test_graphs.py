@@ -28,7 +28,12 @@ from frcnn2trt.spec.config import GraphConfig
 PLUGIN_FREE = ["ranged", "single", "fp16", "any", "camera", "int8", "long-lists"]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+def each_of(variants):
+    cases = [pytest.param(name, marks=[pytest.mark.slow] if name == "long-lists" else []) for name in variants]
+    return pytest.mark.parametrize("variant", cases)
+
+
+@each_of(VARIANTS)
 def test_it_verifies(exported, variant):
     report = frcnn2trt.verify_config(frcnn2trt.load_config(CONFIG, VARIANTS[variant]), exported(variant), images=IMAGES)
     assert report.passed, report.failures
@@ -36,7 +41,7 @@ def test_it_verifies(exported, variant):
     assert any("emulated" in note for note in report.notes) == variant.startswith("plugin")
 
 
-@pytest.mark.parametrize("variant", PLUGIN_FREE)
+@each_of(PLUGIN_FREE)
 def test_it_is_standard_onnx_and_tensorrt_builds_it(copy_of, variant):
     folder = copy_of(variant)
     model = onnx.load(folder / "model.onnx")
@@ -46,6 +51,7 @@ def test_it_is_standard_onnx_and_tensorrt_builds_it(copy_of, variant):
     assert bytes(ROOT) not in (folder / "model.onnx").read_bytes()
     output = cli("build-engine", CONFIG, "--out", folder, overrides=[*VARIANTS[variant], "engine.backend=rtx"])
     assert "built by TensorRT-RTX" in output
+    assert ("moves more memory than an FP16 one" in output) == (variant == "int8")
     assert (folder / "model.engine").stat().st_size > 1e6
 
 
