@@ -1,4 +1,4 @@
-"""Turn a torchvision Faster R-CNN into a TensorRT engine: no plugins, and torchvision's own detections."""
+"""Turn a Faster, Mask or Keypoint R-CNN into a TensorRT engine: no plugins, and your own detections."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -26,11 +26,12 @@ if TYPE_CHECKING:
         trtexec_command,
         tune,
         verify_config,
+        verify_folder,
         verify_model,
     )
+    from frcnn2trt.report.report import Report
     from frcnn2trt.runtime.detector import Detector
     from frcnn2trt.spec.kinds.masks import paste_masks
-    from frcnn2trt.verify.report import Report
 
 __all__ = [
     "Converted",
@@ -59,9 +60,10 @@ __all__ = [
     "trtexec_command",
     "tune",
     "verify_config",
+    "verify_folder",
     "verify_model",
 ]
-_OUTSIDE_THE_API = {"Detector": "runtime.detector", "Report": "verify.report", "paste_masks": "spec.kinds.masks"}
+_OUTSIDE_THE_API = {"Detector": "runtime.detector", "Report": "report.report", "paste_masks": "spec.kinds.masks"}
 
 
 def __getattr__(name: str) -> Any:

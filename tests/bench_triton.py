@@ -13,7 +13,7 @@ import triton_server
 import frcnn2trt
 from frcnn2trt.base.progress import Stage
 from frcnn2trt.data.decoding import decode_image
-from frcnn2trt.experiment.timing import time_in_turn
+from frcnn2trt.measure.timing import time_in_turn
 
 
 def main(folder, images, home=None):

@@ -1,15 +1,14 @@
 import os
 import shutil
+from pathlib import Path
 
-import filelock
 import pytest
 import torch
+from export_cache import ExportCache
 from hypothesis import settings
-from support import CONFIG, config_of, example_model, pictures
+from support import config_of, example_model, pictures
 
-import frcnn2trt
 from frcnn2trt.engine.cuda import find_gpu
-from frcnn2trt.experiment.contenders import torchvision_export
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -42,32 +41,46 @@ def run_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def exported(run_folder):
-    """The folder of a variant, exported once per run. Tests that change it take a copy."""
+def export_cache(run_folder, tmp_path_factory):
+    store = Path(os.environ.get("FRCNN2TRT_TEST_CACHE") or run_folder / "cache").absolute()
+    return ExportCache(store, tmp_path_factory.mktemp("exported"))
 
-    def folder_of(variant):
-        folder = run_folder / f"exported-{variant}"
-        with filelock.FileLock(f"{folder}.lock"):
-            if not (folder / "model.json").exists():
-                frcnn2trt.export_config(config_of(variant), folder)
-        return folder
+
+@pytest.fixture(autouse=True)
+def _restore_exports(export_cache):
+    yield
+    export_cache.restore()
+
+
+@pytest.fixture(scope="session")
+def exported(export_cache):
+    """The output folder of a variant with any further overrides, or of a Config. It is reset after each test."""
+
+    def folder_of(variant, *overrides, engine=False):
+        return export_cache.lend(config_of(variant, *overrides) if isinstance(variant, str) else variant, engine)
 
     return folder_of
 
 
 @pytest.fixture
 def copy_of(exported, tmp_path):
-    return lambda variant: shutil.copytree(exported(variant), tmp_path / variant)
+    """The same, in `tmp_path` and under the variant's name."""
+    return lambda variant, *overrides, engine=False: shutil.copytree(
+        exported(variant, *overrides, engine=engine), tmp_path / variant
+    )
 
 
 @pytest.fixture
 def converted(copy_of):
     """A folder of this test's own, with a graph and an engine."""
-    return frcnn2trt.build_engine(CONFIG, copy_of("ranged")).folder
+    return copy_of("ranged", engine=True)
 
 
 @pytest.fixture(scope="session")
-def torchvisions_onnx(tmp_path_factory):
-    path = tmp_path_factory.mktemp("torchvision") / "faster_rcnn.onnx"
-    path.write_bytes(torchvision_export(example_model(), pictures(1)))
-    return path
+def torchvisions_onnx(export_cache):
+    def export(folder):
+        from frcnn2trt.experiment.contenders import torchvision_export
+
+        (folder / "faster_rcnn.onnx").write_bytes(torchvision_export(example_model(), pictures(1)))
+
+    return export_cache.entry("torchvision", export) / "faster_rcnn.onnx"

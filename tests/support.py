@@ -22,6 +22,7 @@ from frcnn2trt.data.samples import draw_shapes
 from frcnn2trt.exporter.assemble import assemble
 from frcnn2trt.exporter.eager import EagerRunner
 from frcnn2trt.model.build import build_model
+from frcnn2trt.model.torchvision.describe import describe_model
 from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.spec.config import Target
 
@@ -65,8 +66,8 @@ OTHER_VARIANTS = {
 }
 
 
-def config_of(variant):
-    return frcnn2trt.load_config(CONFIG, (VARIANTS | OTHER_VARIANTS)[variant])
+def config_of(variant, *overrides):
+    return frcnn2trt.load_config(CONFIG, [*(VARIANTS | OTHER_VARIANTS)[variant], *overrides])
 
 
 def model_of(variant):
@@ -132,8 +133,10 @@ def frames(count, size=SIZE, first_seed=0):
 
 
 def static_model(model, size=SIZE, batch=4, **settings):
+    """`model` is a torchvision model, or a Description."""
     frames = {"size": size, "batch": {"min": 1, "opt": 1, "max": batch}} | settings.pop("input", {})
-    return assemble(model, Target(input=frames, **settings))
+    description = describe_model(model) if isinstance(model, nn.Module) else model
+    return assemble(description, Target(input=frames, **settings))
 
 
 def wrapper_detector(model, size=SIZE, **settings):

@@ -21,7 +21,7 @@ from support import (
 
 import frcnn2trt
 from frcnn2trt.data.annotations import Annotations, CocoFile
-from frcnn2trt.verify.accuracy import Scorecard
+from frcnn2trt.judge.accuracy import Scorecard
 
 
 def coco_stats(annotations, results):

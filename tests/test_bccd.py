@@ -18,19 +18,19 @@ from support import (
 )
 
 import frcnn2trt
+from frcnn2trt.autoconfig.check import check_settings
 from frcnn2trt.base.progress import QUIET
 from frcnn2trt.data.images import find_images
-from frcnn2trt.experiment.plan import plan_of
 from frcnn2trt.exporter.eager import EagerRunner
 from frcnn2trt.exporter.pipeline import prepare
+from frcnn2trt.judge.agreement import Agreement
+from frcnn2trt.judge.checks import disagreements
+from frcnn2trt.measure.plan import plan_of
 from frcnn2trt.model.build import build_model
-from frcnn2trt.model.heads import add_heads
+from frcnn2trt.model.torchvision.architectures import add_heads
+from frcnn2trt.proof.evidence import Evidence
 from frcnn2trt.spec.config import KeypointHeadConfig, MaskHeadConfig
-from frcnn2trt.verify.agreement import Agreement
-from frcnn2trt.verify.assumptions import check_settings
 from frcnn2trt.verify.baseline import measure_baseline
-from frcnn2trt.verify.evidence import Evidence
-from frcnn2trt.verify.judge_agreement import disagreements
 
 CONFIG, IMAGES, ANNOTATIONS = BCCD / "config.yaml", BCCD / "images", BCCD / "annotations.json"
 

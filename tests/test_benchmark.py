@@ -9,10 +9,10 @@ import frcnn2trt
 from frcnn2trt.base.progress import QUIET, Stage
 from frcnn2trt.engine.cuda import find_gpu
 from frcnn2trt.experiment import gpu_check
-from frcnn2trt.experiment.plan import times_by_stage
-from frcnn2trt.experiment.ties import tie_problems
-from frcnn2trt.experiment.timing import WARM_UP, summarise, time_in_turn
-from frcnn2trt.static.settings import read_settings
+from frcnn2trt.experiment.gpu_check import tie_problems
+from frcnn2trt.measure.plan import times_by_stage
+from frcnn2trt.measure.timing import WARM_UP, summarise, time_in_turn
+from frcnn2trt.model.torchvision.describe import read_settings
 
 without_a_gpu = pytest.mark.skipif(find_gpu() is not None, reason="needs a machine with no GPU")
 

@@ -11,9 +11,9 @@ import torchvision
 from pydantic import BaseModel
 from support import IMAGES, ROOT, cli, enliven, example_model
 
+from frcnn2trt.judge.failures import FailureKind
 from frcnn2trt.spec import config
 from frcnn2trt.spec.config_file import load_config
-from frcnn2trt.verify.failures import FailureKind
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

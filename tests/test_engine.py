@@ -13,7 +13,7 @@ from frcnn2trt.engine import build
 from frcnn2trt.engine.backend import import_backend
 from frcnn2trt.engine.builder import Job, builder_config
 from frcnn2trt.engine.cuda import find_gpu
-from frcnn2trt.experiment.plan import plan_of
+from frcnn2trt.measure.plan import plan_of
 from frcnn2trt.spec.config import EngineConfig
 
 RTX = "engine.backend=rtx"

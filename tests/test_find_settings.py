@@ -19,14 +19,14 @@ from support import (
 )
 
 import frcnn2trt
+from frcnn2trt.autoconfig.check import check_settings
+from frcnn2trt.autoconfig.fit import Fit, Guess
+from frcnn2trt.autoconfig.search import Conclusion, search_labelled, search_unlabelled
 from frcnn2trt.base.progress import QUIET, Stage
 from frcnn2trt.data.annotations import read_annotations
 from frcnn2trt.data.images import find_images
 from frcnn2trt.exporter.pipeline import prepare
-from frcnn2trt.model.fit import Fit, Guess
-from frcnn2trt.model.search import Conclusion, search_labelled, search_unlabelled
-from frcnn2trt.verify.accuracy import Scorecard
-from frcnn2trt.verify.assumptions import check_settings
+from frcnn2trt.judge.accuracy import Scorecard
 
 TRUTH = Guess.of(example_model())
 WRONG = ["model.anchors={sizes: [[48], [96], [192]]}", "model.options={min_size: 800, max_size: 1333}"]

@@ -13,9 +13,9 @@ from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, Keypoi
 from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredictor
 from torchvision.ops import MultiScaleRoIAlign
 
+from frcnn2trt.autoconfig.recognise import recognise
 from frcnn2trt.model.build import build_model
-from frcnn2trt.model.checkpoint import Checkpoint
-from frcnn2trt.model.recognise import recognise
+from frcnn2trt.model.checkpoint.contents import Checkpoint
 from frcnn2trt.spec.architectures import RESNETS, STOCK_ARCHITECTURES
 from frcnn2trt.spec.config_file import load_config
 

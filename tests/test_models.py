@@ -11,7 +11,7 @@ from torchvision.models.detection.roi_heads import RoIHeads
 from frcnn2trt.base.errors import StageError, UnsupportedModelError
 from frcnn2trt.exporter.overrides import prove_harmless
 from frcnn2trt.model.build import build_model
-from frcnn2trt.model.support import examine
+from frcnn2trt.model.torchvision.support import examine
 from frcnn2trt.spec.architectures import STOCK_ARCHITECTURES
 from frcnn2trt.spec.config import ModelConfig
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torchvision.ops import MultiScaleRoIAlign
 
 from frcnn2trt.static import pooling
-from frcnn2trt.static.settings import PoolerSettings
+from frcnn2trt.static.description import PoolerSettings
 
 SIDE = 128
 position = st.one_of(st.sampled_from([0.0, 0.25, 16.0, 32.0, 64.0, 127.5, 128.0]), st.floats(0, SIDE, width=32))

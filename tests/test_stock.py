@@ -14,7 +14,7 @@ from support import IMAGES, ROOT, assert_same_detections, declared_shapes, enliv
 
 import frcnn2trt
 from frcnn2trt.base.progress import QUIET
-from frcnn2trt.experiment.plan import plan_of
+from frcnn2trt.measure.plan import plan_of
 from frcnn2trt.spec.architectures import STOCK_DETECTORS, STOCK_WITH_HEADS
 
 pytestmark = pytest.mark.slow

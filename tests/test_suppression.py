@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torchvision.ops import nms
 
-from frcnn2trt.static.ranking import DEAD, MAX_TOP_K, top_k
+from frcnn2trt.static.ops import DEAD, MAX_TOP_K, top_k
 from frcnn2trt.static.suppression import Group, Suppression
 
 # A small grid makes duplicates, empty boxes and overlaps exactly at the threshold common.

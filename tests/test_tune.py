@@ -7,15 +7,15 @@ from support import ANNOTATIONS, CONFIG, IMAGES, cli, frames
 
 import frcnn2trt
 from frcnn2trt.base.progress import QUIET, Stage
-from frcnn2trt.experiment.tuning import run
-from frcnn2trt.experiment.tuning.choices import Choice
-from frcnn2trt.experiment.tuning.finalists import changed
-from frcnn2trt.experiment.tuning.search import search
-from frcnn2trt.experiment.tuning.sweep import Sweep
-from frcnn2trt.experiment.tuning.uncertainty import loss_of
 from frcnn2trt.exporter.pipeline import prepare
+from frcnn2trt.judge.accuracy import loss_of
+from frcnn2trt.optimize.tuning import run
+from frcnn2trt.optimize.tuning.choices import Choice
+from frcnn2trt.optimize.tuning.finalists import changed
+from frcnn2trt.optimize.tuning.search import search
+from frcnn2trt.optimize.tuning.sweep import Sweep
+from frcnn2trt.proof.evidence import Evidence
 from frcnn2trt.verify.baseline import measure_baseline
-from frcnn2trt.verify.evidence import Evidence
 
 
 @pytest.fixture(scope="module")

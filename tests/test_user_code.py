@@ -30,7 +30,7 @@ from torchvision.transforms.functional import normalize
 import frcnn2trt
 from frcnn2trt.exporter.overrides import prove_harmless
 from frcnn2trt.model.build import build_model
-from frcnn2trt.model.support import examine
+from frcnn2trt.model.torchvision.support import examine
 
 
 class Wrapper(nn.Module):

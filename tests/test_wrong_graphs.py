@@ -8,11 +8,11 @@ from wrong_graphs import FAULTS, HEAD_FAULTS, SQUARE, edit_setting, hide_inner_t
 import frcnn2trt
 from frcnn2trt.data.images import Picture
 from frcnn2trt.data.samples import draw_shapes
+from frcnn2trt.judge.agreement import Agreement
+from frcnn2trt.judge.checks import disagreements
+from frcnn2trt.judge.tally import Sample
+from frcnn2trt.judge.tolerances import TOLERANCES
 from frcnn2trt.spec.kinds.kind import select
-from frcnn2trt.verify.agreement import Agreement
-from frcnn2trt.verify.judge_agreement import disagreements
-from frcnn2trt.verify.tally import Sample
-from frcnn2trt.verify.tolerances import TOLERANCES
 
 GRAPHS = ["ranged", "fp16", "int8-pairs", "fp32-full", "fp16-full", "int8-full"]
 # The example is blind to colour, so in low precision only its first stage shows exchanged channels.

@@ -3,21 +3,17 @@
 Run it from the project's root: python examples/shapes/train.py
 """
 
-import json
 from pathlib import Path
 
 import heads
 import model
-import numpy as np
 import torch
-from pycocotools import mask as rle
+from dataset import FIRST_TRAINING_SEED, SIZE, write_dataset
 from torchvision.transforms.functional import to_tensor
 
-from frcnn2trt.data.samples import CLASSES, KEYPOINTS, Scene, draw_shapes
+from frcnn2trt.data.samples import CLASSES, Scene, draw_shapes
 
 HERE = Path(__file__).parent
-SIZE = (192, 256)
-FIRST_TRAINING_SEED = 10_000  # lower seeds are held out, for images/ and the tests
 TRAINING = {"rpn_pre_nms_top_n_train": 200, "rpn_post_nms_top_n_train": 100, "box_batch_size_per_image": 48}
 
 
@@ -58,34 +54,7 @@ def target(scene: Scene) -> dict[str, torch.Tensor]:
     }
 
 
-def write_images(count: int = 8) -> None:
-    (HERE / "images").mkdir(exist_ok=True)
-    images, annotations = [], []
-    for number in range(1, count + 1):
-        scene, name = draw_shapes(100 + number, *SIZE), f"shapes_{number}.jpg"
-        scene.picture.save(HERE / "images" / name, quality=95)
-        images.append({"id": number, "file_name": name, "height": SIZE[0], "width": SIZE[1]})
-        for index, (x1, y1, x2, y2) in enumerate(scene.boxes):
-            mask = rle.encode(np.asfortranarray(scene.masks[index], np.uint8))
-            annotations.append(
-                {
-                    "id": len(annotations) + 1,
-                    "image_id": number,
-                    "category_id": scene.labels[index],
-                    "bbox": [x1, y1, x2 - x1, y2 - y1],
-                    "area": (x2 - x1) * (y2 - y1),
-                    "iscrowd": 0,
-                    "segmentation": {"size": mask["size"], "counts": mask["counts"].decode()},
-                    "keypoints": [round(value, 2) for x, y in scene.keypoints[index].tolist() for value in (x, y, 2)],
-                    "num_keypoints": len(KEYPOINTS),
-                }
-            )
-    categories = [{"id": label, "name": name, "keypoints": KEYPOINTS} for label, name in enumerate(CLASSES) if label]
-    dataset = {"images": images, "annotations": annotations, "categories": categories}
-    (HERE / "annotations.json").write_text(json.dumps(dataset) + "\n")
-
-
 if __name__ == "__main__":
-    write_images()
+    write_dataset(HERE, range(101, 109))
     train_boxes()
     train_heads()

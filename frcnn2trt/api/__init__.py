@@ -3,9 +3,10 @@
 from frcnn2trt.api.conversion import Converted, build_engine, convert, export, export_config, init
 from frcnn2trt.api.deployment import load, package, predict, trtexec_command
 from frcnn2trt.api.diagnosis import doctor, inspect
+from frcnn2trt.api.optimization import tune
 from frcnn2trt.api.reports import ReportFiles
-from frcnn2trt.api.speed import benchmark, benchmark_folder, gpu_check, tune
-from frcnn2trt.api.verification import verify_config, verify_model
+from frcnn2trt.api.speed import benchmark, benchmark_folder, gpu_check
+from frcnn2trt.api.verification import verify_config, verify_folder, verify_model
 from frcnn2trt.spec.config_file import load_config
 
 __all__ = [
@@ -28,5 +29,6 @@ __all__ = [
     "trtexec_command",
     "tune",
     "verify_config",
+    "verify_folder",
     "verify_model",
 ]

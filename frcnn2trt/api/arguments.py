@@ -1,10 +1,14 @@
 """Arguments that several functions share."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.spec.config import Config
 from frcnn2trt.spec.config_file import default_folder, load_config
+
+if TYPE_CHECKING:
+    from frcnn2trt.artefact.folder import Source
 
 PathLike = str | Path
 
@@ -19,3 +23,19 @@ def output_folder(config: PathLike | Config, out: PathLike | None) -> Path:
     if isinstance(config, Config):
         raise InputError("A Config in memory has no name to make a folder from. Pass `out`.")
     return default_folder(Path(config))
+
+
+def is_exported(path: Path) -> bool:
+    """An output folder or an ONNX file, as against a config."""
+    return path.is_dir() or path.suffix.lower() == ".onnx"
+
+
+def as_baseline(baseline: PathLike | Config | None) -> "Config | Source | None":
+    """A config, or a converted model as it is deployed."""
+    if baseline is None or isinstance(baseline, Config):
+        return baseline
+    if not is_exported(Path(baseline)):
+        return load_config(baseline)
+    from frcnn2trt.artefact.folder import Source
+
+    return Source.at(Path(baseline))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from frcnn2trt.api.arguments import PathLike, as_config, output_folder
+from frcnn2trt.api.arguments import PathLike, as_baseline, as_config, is_exported, output_folder
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.base.files import prepare_file, write_files, write_text
 from frcnn2trt.base.libraries import require_full_package
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from frcnn2trt.artefact.manifest import Manifest
-    from frcnn2trt.verify.report import Report
+    from frcnn2trt.report.report import Report
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,12 @@ def init(
     if (annotations and not images) or (checkpoint is None and (images or factory)):
         raise InputError("--annotations needs --images, and --images and --factory need a checkpoint.")
     require_full_package("init")
+    from frcnn2trt.autoconfig.estimate import measure_settings
+    from frcnn2trt.autoconfig.starter import draft_config, stock_config
     from frcnn2trt.data.annotations import read_annotations
     from frcnn2trt.data.images import find_images
-    from frcnn2trt.experiment.find_settings import measure_settings
     from frcnn2trt.exporter.overrides import prove_harmless
     from frcnn2trt.model.build import build_model
-    from frcnn2trt.model.starter import draft_config, stock_config
 
     if checkpoint is None:
         text = stock_config(str(architecture))
@@ -101,7 +101,8 @@ def export(
     from frcnn2trt.exporter.assemble import assemble
     from frcnn2trt.exporter.graph import export_graph
     from frcnn2trt.exporter.overrides import prove_harmless
-    from frcnn2trt.model.support import examine
+    from frcnn2trt.model.torchvision.describe import describe_model
+    from frcnn2trt.model.torchvision.support import examine
     from frcnn2trt.runtime.inputs import checked_images, image_size
 
     images = list(checked_images(images))
@@ -115,7 +116,7 @@ def export(
     data = with_values({"input": frames, "precision": precision}, settings or {})
     target, path, user = validate(Target, data, "export()"), Path(path), examine(model)
     prepare_file(path)
-    static = assemble(user.core, target, classes)
+    static = assemble(describe_model(user.core), target, classes)
     list(checked_images(images, static.contract.channels))
     for note in prove_harmless(user):
         progress.notice(note)
@@ -176,19 +177,15 @@ def convert(
 ) -> Converted:
     """`frcnn2trt convert`, with the keywords of `verify_config`. A failed verification raises nothing."""
     require_full_package("convert")
-    settings, path, standard = as_config(config), output_folder(config, out), baseline and as_config(baseline)
-    from frcnn2trt.artefact.folder import Folder
-    from frcnn2trt.artefact.source import Source
+    settings = as_config(config)
+    path = output_folder(config, out)
+    standard = as_baseline(baseline)
+    from frcnn2trt.artefact.folder import Folder, Source
+    from frcnn2trt.autoconfig.check import verify_prepared
     from frcnn2trt.exporter import pipeline
-    from frcnn2trt.verify.evidence import Evidence
-    from frcnn2trt.verify.run import verify_prepared
+    from frcnn2trt.proof.evidence import Evidence
 
     evidence, folder = Evidence.gather(images, **checks), Folder(path)
     prepared, artefacts = pipeline.produce(settings, folder, pipeline.backend_for(settings), progress, force)
-    report = verify_prepared(prepared, Source.of(folder, artefacts), evidence, progress, standard or None)
+    report = verify_prepared(prepared, Source.of(folder, artefacts), evidence, progress, standard)
     return Converted(path, artefacts.manifest, report)
-
-
-def is_exported(path: Path) -> bool:
-    """An output folder or an ONNX file, as against a config."""
-    return path.is_dir() or path.suffix.lower() == ".onnx"

@@ -26,7 +26,7 @@ def load(
     progress: Progress = QUIET,
 ) -> Detector:
     """A detector from an output folder or an .onnx file. `color` is the order of channels in NumPy frames."""
-    from frcnn2trt.artefact.source import Source
+    from frcnn2trt.artefact.folder import Source
     from frcnn2trt.runtime.loading import open_detector
 
     return open_detector(Source.at(Path(converted)), runtime, color, progress)
@@ -49,8 +49,8 @@ def predict(
     from frcnn2trt.data.drawing import numbered_classes
     from frcnn2trt.data.images import find_images
     from frcnn2trt.data.video import VideoReader, is_video
+    from frcnn2trt.runtime.inputs import thresholds_by_label
     from frcnn2trt.runtime.prediction import predict_images
-    from frcnn2trt.runtime.thresholds import thresholds_by_label
     from frcnn2trt.runtime.video_prediction import predict_video
 
     folder = Path(converted)
@@ -103,10 +103,8 @@ def package(
 
 def trtexec_command(converted: PathLike) -> str:
     """The command with which NVIDIA's trtexec builds this folder's graph."""
-    from frcnn2trt.artefact.folder import Folder
-    from frcnn2trt.artefact.source import Source
-    from frcnn2trt.engine.profile import stored_profile
-    from frcnn2trt.engine.trtexec import trtexec_line
+    from frcnn2trt.artefact.folder import Folder, Source
+    from frcnn2trt.engine.profile import stored_profile, trtexec_line
 
     folder = Folder(converted)
     artefacts = folder.read(need_engine_intact=False)

@@ -4,8 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.base.files import write_text
-from frcnn2trt.base.ownership import clear_for_writing
+from frcnn2trt.base.files import clear_for_writing, write_text
 
 _JSON_SIGNATURE = rb'\{\s*"(passed": \w+,\s*"unmatched_allowed|hardware": \{\s*"cpu)"'
 _PAGE_SIGNATURE = rb"\s*<!doctype html>.*<title>frcnn2trt "

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from frcnn2trt.api.arguments import PathLike, as_config, output_folder
+from frcnn2trt.api.arguments import PathLike, as_baseline, as_config, output_folder
 from frcnn2trt.base.libraries import require_full_package
 from frcnn2trt.base.progress import QUIET, Progress
 from frcnn2trt.spec.config import DEFAULT_MAP_DROP, Config
@@ -14,7 +14,9 @@ from frcnn2trt.spec.config import DEFAULT_MAP_DROP, Config
 if TYPE_CHECKING:
     from torch import nn
 
-    from frcnn2trt.verify.report import Report
+    from frcnn2trt.proof.accuracy import Baseline
+    from frcnn2trt.proof.evidence import Evidence
+    from frcnn2trt.report.report import Report
 
 
 def verify_config(
@@ -22,33 +24,101 @@ def verify_config(
     out: PathLike | None = None,
     *,
     images: PathLike | None = None,
+    expected: PathLike | None = None,
     onnx: PathLike | None = None,
     annotations: PathLike | None = None,
     max_map_drop: float = DEFAULT_MAP_DROP,
+    max_class_drop: float | None = None,
     min_map: float | None = None,
     baseline: PathLike | Config | None = None,
+    min_score: float | None = None,
     sigmas: Sequence[float] | None = None,
     require_engine: bool = False,
     progress: Progress = QUIET,
 ) -> Report:
-    """`frcnn2trt verify`"""
-    require_full_package("verify")
-    settings, path = as_config(config), output_folder(config, out if onnx is None else ".")
-    standard = None if baseline is None else as_config(baseline)
-    from frcnn2trt.artefact.folder import Folder
-    from frcnn2trt.artefact.onnx_file import read_onnx
-    from frcnn2trt.artefact.source import Source
-    from frcnn2trt.exporter import pipeline
-    from frcnn2trt.verify.evidence import Evidence
-    from frcnn2trt.verify.run import verify_prepared
+    """Compare a config's exported graph, and its engine where that runs, with the config's model: `frcnn2trt verify`.
+
+    Args:
+        config: A YAML file, or what `load_config` returned.
+        out: The output folder, where the verdict is recorded. Default: build/<config's name>.
+        images: An image or a folder of them. Default: built-in pictures.
+        expected: What your own code predicts on `images`, as a file in COCO's results format.
+        onnx: A graph to compare in place of the folder's.
+        annotations: Ground truth, as a COCO file or a folder of Pascal VOC files.
+        max_map_drop: The most mAP, from 0 to 1, that may be lost.
+        max_class_drop: The most AP that any one class may lose.
+        min_map: Fail below this mAP.
+        baseline: The config or the output folder of a model that this one is to replace.
+        min_score: The score at which classes are compared with the baseline's. Default: 0.5, or the model's threshold.
+        sigmas: Each keypoint's sigma, for keypoint AP.
+        require_engine: Fail if no engine can run.
+        progress: Receives each stage and each notice.
+
+    Returns:
+        The report. A failed verification raises nothing, so look at its `passed`.
+
+    Raises:
+        InputError: A file cannot be used, or the folder was not exported from this config.
+        UnsupportedModelError: The model is not one that frcnn2trt converts.
+    """
+    require_full_package("verify with a config, in place of an output folder,")
+    settings = as_config(config)
+    path = output_folder(config, out if onnx is None else ".")
+    standard = as_baseline(baseline)
+    from frcnn2trt.proof.evidence import Evidence
 
     evidence = Evidence.gather(
-        images, annotations, max_map_drop=max_map_drop, min_map=min_map, require_engine=require_engine, sigmas=sigmas
+        images,
+        annotations,
+        expected,
+        max_map_drop=max_map_drop,
+        max_class_drop=max_class_drop,
+        min_map=min_map,
+        min_score=min_score,
+        require_engine=require_engine,
+        sigmas=sigmas,
     )
+    from frcnn2trt.artefact.folder import Folder, Source
+    from frcnn2trt.artefact.onnx_file import read_onnx
+    from frcnn2trt.autoconfig.check import verify_prepared
+    from frcnn2trt.exporter import pipeline
+
     source = None if onnx is None else Source(read_onnx(Path(onnx)))
     prepared = pipeline.prepare(settings, progress)
     source = source or Source.of(Folder(path), pipeline.current_artefacts(prepared, Folder(path)))
     return verify_prepared(prepared, source, evidence, progress, standard)
+
+
+def verify_folder(
+    converted: PathLike,
+    images: PathLike | Iterable[Any] | None = None,
+    *,
+    baseline: PathLike | Config | None = None,
+    progress: Progress = QUIET,
+    **checks: Any,
+) -> Report:
+    """Compare a folder's engine with ONNX Runtime on the same graph: `frcnn2trt verify DIR`. It needs no torch.
+
+    Args:
+        converted: An output folder, where the verdict is recorded, or an .onnx file.
+        images: An image file, a folder of them, or images in memory. Default: built-in pictures.
+        baseline: The output folder, or with torch the config, of a model that this one is to replace.
+        progress: Receives each stage and each notice.
+        **checks: `expected`, `annotations` and the limits, as `verify_config` takes them.
+
+    Returns:
+        The report. It fails if no engine can run and nothing else was given to compare with.
+
+    Raises:
+        InputError: A file cannot be used.
+    """
+    from frcnn2trt.artefact.folder import Source
+    from frcnn2trt.proof import folder
+    from frcnn2trt.proof.evidence import Evidence
+
+    evidence = Evidence.gather(images, **checks)
+    source = Source.at(Path(converted))
+    return folder.verify_folder(source, evidence, progress, _run_baseline(baseline, evidence, progress))
 
 
 def verify_model(
@@ -56,22 +126,51 @@ def verify_model(
     converted: PathLike,
     images: PathLike | Iterable[Any] | None = None,
     *,
+    baseline: PathLike | Config | None = None,
     progress: Progress = QUIET,
     **checks: Any,
 ) -> Report:
-    """Compare an output folder or an .onnx file with a model in memory, which is left unchanged.
+    """Compare a converted model with a torchvision model in memory, which is left unchanged.
 
-    It takes `annotations`, `max_map_drop`, `min_map`, `sigmas` and `require_engine`, as `verify_config` does.
+    Args:
+        model: The detector, or your own module around it.
+        converted: An output folder, where the verdict is recorded, or an .onnx file.
+        images: An image file, a folder of them, or images in memory. Default: built-in pictures.
+        baseline: The config or the output folder of a model that this one is to replace.
+        progress: Receives each stage and each notice.
+        **checks: `expected`, `annotations` and the limits, as `verify_config` takes them.
+
+    Returns:
+        The report. A failed verification raises nothing, so look at its `passed`.
+
+    Raises:
+        InputError: A file or an image cannot be used.
+        UnsupportedModelError: The model is not one that frcnn2trt converts.
     """
     require_full_package("verify")
-    from frcnn2trt.artefact.source import Source
+    from frcnn2trt.artefact.folder import Source
     from frcnn2trt.exporter.assemble import assemble, form_of
-    from frcnn2trt.model.support import examine
-    from frcnn2trt.verify.evidence import Evidence
-    from frcnn2trt.verify.run import record_verdict, verify_source
+    from frcnn2trt.model.build import BuiltModel
+    from frcnn2trt.proof.evidence import Evidence
+    from frcnn2trt.proof.record import record_verdict
+    from frcnn2trt.verify.run import verify_source
 
-    evidence, source, user = Evidence.gather(images, **checks), Source.at(Path(converted)), examine(model)
-    static = assemble(user.core, form_of(source.contract), source.contract.classes)
-    report = verify_source(user, static, source, evidence, progress)
-    record_verdict(report, source)
+    evidence = Evidence.gather(images, **checks)
+    source = Source.at(Path(converted))
+    built = BuiltModel.of(model)
+    static = assemble(built.description, form_of(source.contract), source.contract.classes)
+    report = verify_source(built, static, source, evidence, progress, _run_baseline(baseline, evidence, progress))
+    record_verdict(report, source, evidence)
     return report
+
+
+def _run_baseline(baseline: PathLike | Config | None, evidence: Evidence, progress: Progress) -> Baseline | None:
+    from frcnn2trt.proof.accuracy import folder_as_baseline
+
+    standard = as_baseline(baseline)
+    if not isinstance(standard, Config):
+        return folder_as_baseline(standard, evidence.files, progress) if standard else None
+    require_full_package("--baseline with a config, in place of an output folder,")
+    from frcnn2trt.autoconfig.check import run_baseline
+
+    return run_baseline(standard, evidence.files, progress)

@@ -4,24 +4,27 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import filelock
 import onnx
 
 from frcnn2trt.artefact.manifest import FORMAT_VERSION, GraphRecord, Manifest, migrated, tensor_records
-from frcnn2trt.artefact.onnx_file import graph_inputs, graph_outputs, read_contract
+from frcnn2trt.artefact.onnx_file import graph_inputs, graph_outputs, read_contract, read_onnx
 from frcnn2trt.base.errors import InputError, StageError
 from frcnn2trt.base.files import (
     PARTIAL_SUFFIX,
     explaining_write_errors,
+    is_replaceable,
     prepare_folder,
     read_bytes,
+    refusal,
     sha256,
     write_files,
 )
 from frcnn2trt.base.libraries import library_versions
-from frcnn2trt.base.ownership import is_replaceable, refusal
+from frcnn2trt.spec.contract import Contract
 
 _MANIFEST_SIGNATURE = rb'\{\s*"format_version": \d+,\s*"config"'
 _GRAPH_SIGNATURE = rb"\x08.\x12\x09frcnn2trt"  # ONNX starts with its version and its producer
@@ -148,3 +151,32 @@ class Folder:
             state = "is missing" if data is None else "is not the file that model.json describes"
             raise StaleError(f"{path} {state}. Run `frcnn2trt convert` again.")
         return data
+
+
+@dataclass(frozen=True)
+class Source:
+    model: onnx.ModelProto
+    folder: Folder | None = None
+    artefacts: Artefacts | None = None
+
+    @staticmethod
+    def of(folder: Folder, artefacts: Artefacts) -> "Source":
+        return Source(onnx.load_model_from_string(artefacts.graph), folder, artefacts)
+
+    @staticmethod
+    def at(path: Path) -> "Source":
+        if is_onnx_file(path):
+            return Source(read_onnx(path))
+        if not path.is_dir():
+            raise InputError(f"{path} is not a folder. Give the one that `frcnn2trt convert` wrote, or an .onnx file.")
+        return Source.of(Folder(path), Folder(path).read())
+
+    @cached_property
+    def contract(self) -> Contract:
+        if contract := read_contract(self.model):
+            return contract
+        raise InputError("This graph was not exported by frcnn2trt, so its inputs and outputs are unknown.")
+
+
+def is_onnx_file(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx" and not path.is_dir()

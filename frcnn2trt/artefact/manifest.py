@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from frcnn2trt.spec.config import PATH_KEYS
-from frcnn2trt.spec.contract import TensorSpec
+from frcnn2trt.spec.contract import Cutoffs, TensorSpec
 
 FORMAT_VERSION = 2
 _FORMAT_1_SOURCES = {"the weights": "weights", "the model's code": "code", "the model's settings": "settings"}
@@ -41,6 +41,7 @@ class Manifest(BaseModel):
     outputs: list[TensorRecord]
     versions: dict[str, str]
     weights_sha256: str | None = None
+    cutoffs: Cutoffs | None = None  # for verifying the folder without its model
     graph: GraphRecord
     engine: EngineRecord | None = None
 
@@ -61,7 +62,7 @@ def migrated(data: dict[str, Any]) -> Manifest:
 def without_folders(config: dict[str, Any]) -> dict[str, Any]:
     """An output folder travels, so it keeps files' names and not where they lay."""
     for section, key in PATH_KEYS:
-        if path := config[section][key]:
+        if path := config[section].get(key):
             config = config | {section: config[section] | {key: PureWindowsPath(path).name}}  # reads either slash
     return config
 

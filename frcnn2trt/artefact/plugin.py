@@ -15,10 +15,13 @@ PLUGIN_OP = "EfficientNMS_TRT"
 PLUGIN_INPUTS = _Inputs(boxes="detections/all_boxes", scores="detections/all_scores")
 PLUGIN_PAIRS = 5000  # the box-class pairs per image that the plugin looks at
 PLUGIN_MIN_SCORE = 0.007  # below this it takes another path, which can count rejected rows as detections
+NO_BACKGROUND = -1
 _DOMAIN = "TRT"  # TensorRT finds plugins by name in any domain; ONNX's checker needs one other than its own
 
 
-def append_plugin(model: onnx.ModelProto, outputs: list[str], score: float, overlap: float, count: int) -> None:
+def append_plugin(
+    model: onnx.ModelProto, outputs: list[str], score: float, iou: float, count: int, background: int
+) -> None:
     node = helper.make_node(
         PLUGIN_OP,
         PLUGIN_INPUTS,
@@ -27,9 +30,9 @@ def append_plugin(model: onnx.ModelProto, outputs: list[str], score: float, over
         domain=_DOMAIN,
         plugin_version="1",
         score_threshold=float(score),
-        iou_threshold=float(overlap),
+        iou_threshold=float(iou),
         max_output_boxes=count,
-        background_class=0,
+        background_class=background,
         score_activation=0,
         class_agnostic=0,
         box_coding=0,

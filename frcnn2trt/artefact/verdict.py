@@ -1,13 +1,12 @@
-"""verdict.json: the last verification of a folder, tied to the very files that it ran."""
+"""verdict.json: what the verifications of a folder have shown, tied to the very files that they ran."""
 
 from contextlib import suppress
 
 from pydantic import BaseModel
 
-from frcnn2trt.artefact.folder import Folder
+from frcnn2trt.artefact.folder import Folder, Source
 from frcnn2trt.artefact.manifest import Manifest
-from frcnn2trt.base.files import write_text
-from frcnn2trt.base.ownership import is_replaceable, refusal
+from frcnn2trt.base.files import is_replaceable, refusal, write_text
 
 _SIGNATURE = rb'\{\s*"graph_sha256"'
 
@@ -16,6 +15,9 @@ class StoredFailure(BaseModel):
     kind: str
     message: str
     artefact: str | None = None
+    # What it takes to clear it: this evidence, on at least so many pictures. Format 2 did not record them.
+    needs: list[str] | None = None
+    images: int | None = None
 
 
 class Verdict(BaseModel):
@@ -24,6 +26,10 @@ class Verdict(BaseModel):
     passed: bool
     images: int
     failures: list[StoredFailure]
+    evidence: list[str] = ["images"]  # the options that its runs were given, without their dashes
+    proof: str | None = None
+    slimming: str | None = None  # for a slimmed model, how it compared with its original
+    smallest_scale: float | None = None  # the most that the model shrinks any picture that it was verified on
 
 
 def write_verdict(folder: Folder, verdict: Verdict) -> None:
@@ -40,7 +46,11 @@ def read_verdict(folder: Folder, manifest: Manifest) -> Verdict | None:
             return None
         if manifest.engine and verdict.engine_sha256 == manifest.engine.sha256:
             return verdict
-        failures = [each for each in verdict.failures if each.artefact != "engine"]
+        failures = [each for each in verdict.failures if not (each.artefact or "").startswith("engine")]
         if failures or verdict.passed:
             return verdict.model_copy(update={"engine_sha256": None, "failures": failures})
     return None
+
+
+def verdict_of(source: Source) -> Verdict | None:
+    return read_verdict(source.folder, source.artefacts.manifest) if source.folder and source.artefacts else None

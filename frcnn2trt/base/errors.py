@@ -1,6 +1,7 @@
 """The exceptions. Each message says what came, what was expected, and the fix."""
 
 import difflib
+import signal
 from collections.abc import Iterable, Sequence
 
 
@@ -31,6 +32,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Did you mean {valid[nearest[0]]}?" if nearest else f"Choose from: {', '.join(valid.values())}."
 
 
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    """Such as "1 image" and "1,200 images"."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
 def first_few(items: Sequence[object], count: int = 5, separator: str = ", ") -> str:
     rest = f" and {len(items) - count} more" if len(items) > count else ""
     return separator.join(map(str, items[:count])) + rest
@@ -42,3 +48,11 @@ def describe(error: BaseException) -> str:
         error = error.__cause__
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:400]}" if lines else type(error).__name__
+
+
+def how_it_ended(status: int, errors: str) -> str:
+    """A sentence without its subject."""
+    if status < 0:
+        return f"crashed with {signal.Signals(-status).name}. Check that memory has not run out."
+    reason = (errors.strip().splitlines() or [f"exit status {status}"])[-1]
+    return f"failed: {reason.rstrip('.')}."

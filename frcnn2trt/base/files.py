@@ -1,8 +1,9 @@
-"""Reading, hashing and atomic writing, with errors that name the file."""
+"""Reading, hashing and atomic writing, and replacing only the files that frcnn2trt wrote."""
 
 import errno
 import hashlib
 import os
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -80,3 +81,30 @@ def write_text(path: Path, text: str) -> None:
 def _sync(file: BinaryIO) -> None:
     file.flush()
     os.fsync(file.fileno())
+
+
+_HEAD_BYTES = 2048
+
+
+def is_replaceable(path: Path, signature: bytes) -> bool:
+    """Whether it is absent, empty, or starts as the pattern `signature` says."""
+    if not path.exists():
+        return True
+    if not path.is_file():
+        return False
+    with explaining_write_errors(path), path.open("rb") as file:
+        head = file.read(_HEAD_BYTES)
+    return not head or re.match(signature, head, re.DOTALL) is not None
+
+
+def refusal(path: Path, fix: str) -> InputError:
+    return InputError(f"Cannot write {path}: a file that frcnn2trt did not write for this is there. {fix}.")
+
+
+def clear_for_writing(path: Path, signature: bytes) -> None:
+    """An earlier result goes now, so that it cannot outlive a run that fails."""
+    prepare_file(path)
+    if not is_replaceable(path, signature):
+        raise refusal(path, "Choose another name, or remove it")
+    with explaining_write_errors(path):
+        path.unlink(missing_ok=True)

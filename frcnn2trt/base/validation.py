@@ -3,9 +3,9 @@
 import re
 import reprlib
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, model_serializer
 
 from frcnn2trt.base.errors import InputError
 
@@ -13,6 +13,20 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 # Where a value may take several forms, pydantic adds the name of each form that it tried to the location.
 _FORM_NAME = re.compile(r"(constrained-)?(int|str|float|bool)|[a-z-]+\[.*\]")
+
+
+class Extensible(BaseModel, frozen=True):
+    """Stored data that gains keys in later releases. Those in `newer_keys` are left out while at their default.
+
+    A file that does not use them is then, byte for byte, what the earlier release wrote.
+    """
+
+    newer_keys: ClassVar[tuple[str, ...]] = ()
+
+    @model_serializer(mode="wrap")
+    def _without_unused_keys(self, serialise: Any) -> dict[str, Any]:
+        unused = [key for key in self.newer_keys if getattr(self, key) == type(self).model_fields[key].default]
+        return {key: value for key, value in serialise(self).items() if key not in unused}
 
 
 def validate(schema: type[Schema], data: Any, source: str, folder: Path = Path()) -> Schema:

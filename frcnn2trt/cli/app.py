@@ -5,20 +5,20 @@ from typing import Annotated
 import typer
 
 from frcnn2trt.base.version import __version__
-from frcnn2trt.cli import conversion, deployment, diagnosis, speed
+from frcnn2trt.cli import conversion, deployment, diagnosis, optimization, speed, verification
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 for function in (
     conversion.init,
-    conversion.convert,
+    verification.convert,
     conversion.export,
     conversion.build_engine,
-    conversion.verify,
+    verification.verify,
     deployment.predict,
     deployment.package,
     speed.benchmark,
-    speed.tune,
+    optimization.tune,
     speed.gpu_check,
     diagnosis.inspect,
     diagnosis.doctor,
@@ -36,4 +36,4 @@ def _print_version(wanted: bool) -> None:
 def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Turn a torchvision Faster R-CNN into a TensorRT engine: no plugins, and the same detections."""
+    """Turn a Faster, Mask or Keypoint R-CNN into a TensorRT engine: no plugins, and the same detections."""

@@ -1,4 +1,4 @@
-"""The commands of the pipeline. Each reads its config before it imports anything heavy."""
+"""The commands that make a config, a graph and an engine. Each reads its config before it imports anything heavy."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,28 +6,18 @@ from typing import Annotated
 import typer
 
 from frcnn2trt import api
-from frcnn2trt.api.conversion import is_exported
-from frcnn2trt.base.errors import InputError
+from frcnn2trt.api.arguments import is_exported
 from frcnn2trt.cli.command import command
 from frcnn2trt.cli.options import (
-    Baseline,
     ConfigFile,
     Force,
-    Images,
-    JsonFile,
     Labels,
-    MaxMapDrop,
-    MinMap,
     Out,
     Overrides,
-    Page,
     Rebuild,
-    RequireEngine,
-    Sigmas,
     Verbose,
 )
-from frcnn2trt.cli.summary import show_files, show_folder, show_next, show_report
-from frcnn2trt.spec.config import DEFAULT_MAP_DROP
+from frcnn2trt.cli.summary import show_files, show_folder, show_next
 from frcnn2trt.spec.config_file import default_folder, load_config, parse_overrides
 
 
@@ -100,99 +90,8 @@ def build_engine(
             converted = api.build_engine(source, out, settings=values, force=force, progress=terminal)
             show_folder(terminal, converted)
             if converted.manifest.classes:
-                show_next(terminal, "predict", converted.folder, "YOUR_IMAGES")
+                show_next(terminal, "verify", converted.folder, "--images", "YOUR_IMAGES")
             return
         settings = load_config(source, overrides or ())
         show_folder(terminal, api.build_engine(settings, out or default_folder(source), force=force, progress=terminal))
         show_next(terminal, "verify", source, "--images", "YOUR_IMAGES", out=out, overrides=overrides)
-
-
-def verify(
-    config: ConfigFile,
-    out: Out = None,
-    images: Images = None,
-    onnx: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare this file as it is, not DIR's.")] = None,
-    annotations: Labels = None,
-    max_map_drop: MaxMapDrop = DEFAULT_MAP_DROP,
-    min_map: MinMap = None,
-    baseline: Baseline = None,
-    sigmas: Sigmas = None,
-    json_file: JsonFile = None,
-    page: Page = None,
-    require_engine: RequireEngine = False,
-    overrides: Overrides = None,
-    verbose: Verbose = False,
-) -> None:
-    """Compare the converted model's detections with torchvision's."""
-    with command(verbose) as terminal:
-        files, folder = api.ReportFiles(json_file, page), out or default_folder(config)
-        report = api.verify_config(
-            load_config(config, overrides or ()),
-            folder,
-            images=images,
-            onnx=onnx,
-            annotations=annotations,
-            max_map_drop=max_map_drop,
-            min_map=min_map,
-            baseline=baseline,
-            sigmas=_numbers(sigmas),
-            require_engine=require_engine,
-            progress=terminal,
-        )
-        show_report(terminal, report)
-        show_files(terminal, files.write(report))
-        if not report.passed:
-            raise typer.Exit(1)
-        if onnx is None:
-            show_next(terminal, "predict", folder, images or "YOUR_IMAGES")
-
-
-def convert(
-    config: ConfigFile,
-    out: Out = None,
-    images: Images = None,
-    annotations: Labels = None,
-    max_map_drop: MaxMapDrop = DEFAULT_MAP_DROP,
-    min_map: MinMap = None,
-    baseline: Baseline = None,
-    sigmas: Sigmas = None,
-    json_file: JsonFile = None,
-    page: Page = None,
-    require_engine: RequireEngine = False,
-    force: Rebuild = False,
-    overrides: Overrides = None,
-    verbose: Verbose = False,
-) -> None:
-    """Export, build the engine and verify, in one go."""
-    with command(verbose) as terminal:
-        files = api.ReportFiles(json_file, page)
-        converted = api.convert(
-            load_config(config, overrides or ()),
-            out or default_folder(config),
-            images=images,
-            annotations=annotations,
-            max_map_drop=max_map_drop,
-            min_map=min_map,
-            baseline=baseline,
-            sigmas=_numbers(sigmas),
-            require_engine=require_engine,
-            force=force,
-            progress=terminal,
-        )
-        assert converted.report is not None
-        show_report(terminal, converted.report)
-        show_folder(terminal, converted)
-        show_files(terminal, files.write(converted.report))
-        if not converted.report.passed:
-            if page is None:
-                chosen = ["--images", images] if images else []
-                show_next(terminal, "verify", config, *chosen, "--report", "report.html", out=out, overrides=overrides)
-            raise typer.Exit(1)
-        show_next(terminal, "predict", converted.folder, images or "YOUR_IMAGES")
-
-
-def _numbers(text: str | None) -> list[float] | None:
-    try:
-        return None if text is None else [float(each) for each in text.strip("[] ").replace(",", " ").split()]
-    except ValueError:
-        raise InputError(f"--sigmas takes numbers such as 0.025,0.05, but got {text!r}.") from None

@@ -31,3 +31,6 @@ Baseline = Annotated[
 ]
 Sigmas = Annotated[str | None, typer.Option(metavar="S1,S2,...", help="Each keypoint's sigma, for keypoint AP.")]
 RequireEngine = Annotated[bool, typer.Option("--require-engine", help="Fail if the engine cannot run.")]
+Device = Annotated[
+    int | None, typer.Option("--device", metavar="N", min=0, help="The GPU's number, as `doctor` lists them.")
+]

@@ -17,7 +17,7 @@ from frcnn2trt.spec.config_file import default_folder, load_config
 
 if TYPE_CHECKING:
     from frcnn2trt.experiment.benchmark import Benchmark
-    from frcnn2trt.experiment.plan import Plan
+    from frcnn2trt.measure.plan import Plan
 
 
 def benchmark(
@@ -47,44 +47,6 @@ def benchmark(
         show_files(terminal, files.write(result))
 
 
-def tune(
-    config: ConfigFile,
-    images: Annotated[Path, typer.Option(help="A folder of your pictures: 100 or more, if you can.")],
-    write: Annotated[Path, typer.Option(metavar="TUNED.yaml", help="The config to write.")],
-    annotations: Labels = None,
-    max_map_drop: MaxMapDrop = DEFAULT_MAP_DROP,
-    page: Annotated[Path | None, typer.Option("--report", metavar="FILE.html", help="Default: beside --write.")] = None,
-    overrides: Overrides = None,
-    verbose: Verbose = False,
-) -> None:
-    """Find the fastest settings that lose no more mAP than you allow."""
-    with command(verbose) as terminal:
-        files, settings = api.ReportFiles(page=page or write.with_suffix(".html")), load_config(config, overrides or ())
-        if write.resolve() == config.resolve():
-            raise InputError("--write is the config itself, which stays the baseline. Name a new file.")
-        tuning = api.tune(
-            settings, images, write, annotations=annotations, max_map_drop=max_map_drop, progress=terminal
-        )
-        terminal.table(tuning.search_table())
-        terminal.table(tuning.finalist_table())
-        for fact in tuning.facts():
-            terminal.say(fact)
-        terminal.say(tuning.conclusion(), "bold")
-        show_files(terminal, [*files.write(tuning), *([write] if tuning.winner else [])])
-        if tuning.winner:
-            labels = ["--annotations", annotations] if annotations else []
-            show_next(
-                terminal,
-                "convert",
-                write,
-                "--images",
-                images,
-                *labels,
-                "--baseline",
-                config,
-                "--max-map-drop",
-                max_map_drop,
-            )
 
 
 def gpu_check(

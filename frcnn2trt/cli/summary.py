@@ -11,7 +11,7 @@ from frcnn2trt.spec.config import BACKEND_TITLES
 
 if TYPE_CHECKING:
     from frcnn2trt.api import Converted
-    from frcnn2trt.verify.report import Report
+    from frcnn2trt.report.report import Report
 
 _MOST_LISTED = 10
 
@@ -32,17 +32,25 @@ def show_folder(terminal: Terminal, converted: "Converted") -> None:
         )
 
 
+def command_line(*words: object, out: Path | None = None, overrides: Sequence[str] | None = None) -> str:
+    options: list[object] = ["--out", out] if out else []
+    for each in overrides or ():
+        options += ["--set", each]
+    return f"frcnn2trt {shlex.join(map(str, [*words, *options]))}"
+
+
 def show_next(
     terminal: Terminal, *words: object, out: Path | None = None, overrides: Sequence[str] | None = None
 ) -> None:
-    options = [*(["--out", out] if out else []), *(word for each in overrides or () for word in ("--set", each))]
-    terminal.say(f"Next: frcnn2trt {shlex.join(map(str, [*words, *options]))}", "cyan")
+    terminal.say(f"Next: {command_line(*words, out=out, overrides=overrides)}", "cyan")
 
 
 def show_report(terminal: Terminal, report: "Report") -> None:
     for note in report.notes:
         terminal.notice(note)
-    terminal.table(report.agreement_table())
+    for title, table in report.sections():
+        terminal.say(f"\n{title}", "bold")
+        terminal.table(table)
     for name, tally in report.artefacts.items():
         # In FP32 every one deserves a look. In lower precisions a few are expected, and matter only past the limit.
         listed = tally.listed if report.precision == "fp32" or not report.passed else []
@@ -53,8 +61,6 @@ def show_report(terminal: Terminal, report: "Report") -> None:
             )
         if len(tally.listed) > len(listed[:_MOST_LISTED]):
             terminal.say(f"`verify --json` and `--report` list the unmatched {name} detections.")
-    if report.accuracy:
-        terminal.table(report.accuracy_table())
     for fact in report.facts():
         terminal.say(fact)
     for failure in report.failures:
@@ -63,9 +69,5 @@ def show_report(terminal: Terminal, report: "Report") -> None:
         terminal.say(report.diagnosis.message, "red")
     for caveat in report.caveats:
         terminal.say(caveat, "yellow")
-    if not report.passed:
-        terminal.say("Verification FAILED.", "bold red")
-    elif report.caveats:
-        terminal.say("Verification passed, within the limits named above.", "bold yellow")
-    else:
-        terminal.say("Verification passed.", "bold green")
+    colour = "red" if not report.passed else "yellow" if report.has_reservations else "green"
+    terminal.say(report.conclusion(), f"bold {colour}")

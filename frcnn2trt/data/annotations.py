@@ -3,6 +3,7 @@
 import json
 import math
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any, NamedTuple
 from unicodedata import normalize
@@ -12,8 +13,9 @@ from pydantic import BaseModel, BeforeValidator, FiniteFloat
 from frcnn2trt.base.errors import InputError, first_few
 from frcnn2trt.base.files import read_bytes
 from frcnn2trt.base.validation import validate
+from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.data.voc import read_voc
-from frcnn2trt.spec.classes import are_named
+from frcnn2trt.spec.contract import Contract, are_named
 
 Id = int | str
 
@@ -54,7 +56,7 @@ class LabelMap(NamedTuple):
 class Annotations:
     def __init__(self, path: Path, file: CocoFile, by_stem: bool = False) -> None:
         self.path, self.file, self._by_stem = path, file, by_stem
-        names = [_plain_name(image.file_name) for image in self.file.images]
+        names = [plain_name(image.file_name) for image in self.file.images]
         if repeated := _repeated(names):
             raise InputError(f"{path} lists {first_few(repeated)} more than once. Images are found by name alone.")
         self._images = dict(zip(names, self.file.images, strict=True))
@@ -71,7 +73,7 @@ class Annotations:
                 setattr(box, key, ids[str(getattr(box, key))])
 
     def find(self, name: str) -> CocoImage | None:
-        return self._images.get(_plain_name(PureWindowsPath(name).stem if self._by_stem else name))
+        return self._images.get(plain_name(PureWindowsPath(name).stem if self._by_stem else name))
 
     def box_format_problem(self) -> str | None:
         """A sign that the boxes are not COCO's x, y, width and height in pixels."""
@@ -83,11 +85,12 @@ class Annotations:
             return "Many annotated boxes leave their image. They may be x1, y1, x2, y2; COCO's are x, y, width, height."
         return None
 
-    def labels_by_category(self, classes: list[str]) -> LabelMap:
+    def labels_by_category(self, contract: Contract) -> LabelMap:
+        """By name. For a model with no class names, as its framework numbers a dataset's categories."""
         used = {box.category_id for box in self.file.annotations}
         needed = [category for category in self.file.categories if category.id in used]
-        numbers = {str(label): label for label in range(1, len(classes))}
-        labels = {name.strip().casefold(): label for label, name in enumerate(classes) if label}
+        numbers = {str(label): label for label in contract.names_by_label}
+        labels = {name.strip().casefold(): label for label, name in contract.names_by_label.items()}
         # Categories with boxes go last, so that they win over unused ones of the same name.
         named = [each for each in [*self.file.categories, *needed] if each.name.strip().casefold() in labels]
         if all(category in named for category in needed) and named:
@@ -99,15 +102,25 @@ class Annotations:
             ]
             note = f"Category ids are mapped to labels by name: {first_few(moved)}."
             return LabelMap(mapping, note if moved and not self._by_stem else None)
-        if not are_named(classes) and not self._by_stem and set(map(str, used)) <= set(numbers):
-            note = "The model has no class names, so category ids are taken to be its labels."
-            ids = {str(each.id): each.id for each in self.file.categories}
-            return LabelMap({ids.get(text, label): label for text, label in numbers.items()}, note)
+        if not are_named(contract.classes) and not self._by_stem:
+            ids_fit = set(map(str, used)) <= set(numbers)
+            if len(self.file.categories) == len(numbers) and (contract.first_label == 0 or not ids_fit):
+                note = "The model has no class names, so its labels are taken to follow the order of the category ids."
+                ids = [each.id for each in self.categories_by_id()]
+                return LabelMap(dict(zip(ids, numbers.values(), strict=True)), note)
+            if ids_fit and contract.first_label:
+                note = "The model has no class names, so category ids are taken to be its labels."
+                by_text = {str(each.id): each.id for each in self.file.categories}
+                return LabelMap({by_text.get(text, label): label for text, label in numbers.items()}, note)
         unknown = [f"{category.name} ({category.id})" for category in needed if category not in named]
         raise InputError(
             f"{self.path} has categories that the model does not name: {first_few(unknown)}. The model's classes are "
-            f"{first_few(classes[1:], 10)}. Set model.classes to the file's names, in the order of the model's labels."
+            f"{first_few(list(contract.names_by_label.values()), 10)}. Set model.classes to the file's names, in the "
+            "order of the model's labels."
         )
+
+    def categories_by_id(self) -> list[CocoCategory]:
+        return sorted(self.file.categories, key=lambda each: (len(str(each.id)), str(each.id)))
 
 
 def read_annotations(path: Path) -> Annotations:
@@ -128,6 +141,29 @@ def _repeated(words: list[str]) -> list[str]:
     return [word for word, count in Counter(words).items() if count > 1]
 
 
-def _plain_name(file_name: str) -> str:
+def plain_name(file_name: str) -> str:
     """Without folders of either kind of slash, and with accents composed, which macOS may not have done."""
     return normalize("NFC", PureWindowsPath(file_name).name)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    images: ImageFiles  # each of which the annotations list
+    annotations: Annotations
+    notes: list[str]
+
+
+def labelled(images: ImageFiles, annotations: Annotations) -> Dataset:
+    listed = [path for path in images.paths if annotations.find(path.name)]
+    unlisted = [path.name for path in images.paths if not annotations.find(path.name)]
+    if not listed:
+        theirs = first_few([image.file_name for image in annotations.file.images], 3)
+        raise InputError(
+            f"{annotations.path} lists none of these images ({first_few(unlisted, 3)}). It lists {theirs}."
+        )
+    notes = []
+    if unlisted:
+        notes.append(f"Left out of the mAP, because the annotations do not list them: {first_few(unlisted, 3)}.")
+    if len(listed) < len(annotations.file.images):
+        notes.append(f"The mAP covers the {len(listed)} images found, of the {len(annotations.file.images)} annotated.")
+    return Dataset(ImageFiles(images.root, listed, []), annotations, notes)

@@ -28,6 +28,19 @@ def decode_image(data: bytes, pixels: Pixels, name: str) -> np.ndarray:
     return _decode(io.BytesIO(data), "", pixels, name, ["JPEG", "PNG"])
 
 
+def picture_size(path: Path) -> tuple[int, int]:
+    """The height and width that `read_image` gives, from the file's header."""
+    try:
+        if path.suffix.lower() == ".npy":
+            shape = np.load(path, mmap_mode="r").shape
+            return shape[1:] if len(shape) == 3 and shape[0] < shape[2] else shape[:2]
+        with Image.open(path) as image:
+            turned = image.format != "TIFF" and image.getexif().get(0x0112, 1) in (5, 6, 7, 8)
+            return (image.width, image.height) if turned else (image.height, image.width)
+    except Exception as error:
+        raise InputError(f"Cannot read the image {path} ({describe(error)}). Replace or remove it.") from error
+
+
 def _decode(file: Any, suffix: str, pixels: Pixels, name: str, formats: list[str] | None = None) -> np.ndarray:
     try:
         if suffix == ".npy":

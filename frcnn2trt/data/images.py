@@ -1,6 +1,6 @@
 """Finding users' images, and the built-in ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -40,6 +40,9 @@ class ImageFiles:
 
     def read(self, pixels: Pixels) -> Iterator[Picture]:
         return (Picture(name, read_image(self.root / name, pixels)) for name in self.names)
+
+    def named(self, names: Iterable[str]) -> "ImageFiles":
+        return ImageFiles(self.root, [self.root / name for name in names], [])
 
     def spread(self, count: int) -> "ImageFiles":
         """At most `count`, from all over the list, since neighbours are often alike."""

@@ -12,9 +12,8 @@ from typing import IO, NamedTuple
 
 import onnx
 
-from frcnn2trt.base.errors import StageError
+from frcnn2trt.base.errors import StageError, how_it_ended
 from frcnn2trt.base.files import explaining_write_errors, prepare_file, read_bytes, write_files
-from frcnn2trt.base.processes import how_it_ended
 from frcnn2trt.base.progress import Progress, Stage, megabytes
 from frcnn2trt.engine import cuda
 from frcnn2trt.engine.backend import Backend

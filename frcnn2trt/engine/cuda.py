@@ -5,11 +5,14 @@ import functools
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from frcnn2trt.base.errors import StageError, describe
+from frcnn2trt.base.errors import InputError, StageError, counted, describe
+
+_chosen_ordinal: ContextVar[int | None] = ContextVar("chosen_ordinal", default=None)
 
 
 class CudaError(StageError):
@@ -50,8 +53,50 @@ def call(name: str, *arguments: Any) -> Any:
     return results[0] if results else None
 
 
+@contextmanager
+def using_gpu(device: int | None) -> Iterator[None]:
+    """Inside the block, and on this thread only, `current_gpu()` is the GPU of that number. None changes nothing.
+
+    CUDA's own state is left alone, because each engine and each build opens its GPU itself.
+    """
+    if device is None:
+        yield
+        return
+    if isinstance(device, bool) or not isinstance(device, int) or device < 0:
+        raise InputError(f"The device is a GPU's number, such as 0 or 1, and not {device!r}.")
+    try:
+        gpus = list_gpus()
+    except NoGpuError as why:
+        raise InputError(f"Device {device} cannot be used, because {why}. Leave the device out.") from why
+    if device >= len(gpus):
+        listed = "; ".join(f"{gpu.ordinal} is {gpu}" for gpu in gpus)
+        raise InputError(
+            f"There is no device {device}. CUDA sees {counted(len(gpus), 'GPU')}: {listed}. "
+            "CUDA_VISIBLE_DEVICES hides and renumbers GPUs."
+        )
+    token = _chosen_ordinal.set(device)
+    try:
+        yield
+    finally:
+        _chosen_ordinal.reset(token)
+
+
 def current_gpu() -> Gpu:
-    """The GPU that this thread already uses, as after torch.cuda.set_device, or else the first."""
+    """The one that `using_gpu` chose, or else this thread's own (as after torch.cuda.set_device), or else the first."""
+    _start_driver()
+    ordinal = _chosen_ordinal.get()
+    if ordinal is None:
+        ordinal = int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
+    return _describe_gpu(ordinal)
+
+
+def list_gpus() -> list[Gpu]:
+    """In CUDA's order, which is also torch's. nvidia-smi's can differ."""
+    _start_driver()
+    return [_describe_gpu(ordinal) for ordinal in range(call("cuDeviceGetCount"))]
+
+
+def _start_driver() -> None:
     try:
         call("cuInit", 0)
     except ImportError as error:
@@ -60,11 +105,15 @@ def current_gpu() -> Gpu:
         raise NoGpuError(f"the NVIDIA driver finds no GPU that it can use ({str(error).rstrip('.')})") from error
     except (RuntimeError, OSError) as error:  # the driver's library is not on this machine
         raise NoGpuError("there is no GPU here: no NVIDIA driver is installed") from error
-    ordinal = int(call("cuCtxGetDevice")) if int(call("cuCtxGetCurrent")) else 0
-    device, attributes = call("cuDeviceGet", ordinal), driver().CUdevice_attribute
+
+
+def _describe_gpu(ordinal: int) -> Gpu:
+    device = call("cuDeviceGet", ordinal)
+    attributes = driver().CUdevice_attribute
     major = call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
     minor = call("cuDeviceGetAttribute", attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-    name, version = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode(), call("cuDriverGetVersion")
+    name = call("cuDeviceGetName", 256, device).split(b"\0")[0].decode()
+    version = call("cuDriverGetVersion")
     return Gpu(ordinal, name, (major, minor), (version // 1000, version % 1000 // 10))
 
 

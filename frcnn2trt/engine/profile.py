@@ -1,4 +1,7 @@
-"""The range of input shapes that an engine accepts."""
+"""The range of input shapes that an engine accepts, and the trtexec command that gives the same range."""
+
+import shlex
+from pathlib import Path
 
 import onnx
 
@@ -40,3 +43,18 @@ def stored_profile(contract: Contract, manifest: Manifest) -> Profile:
     """As the folder's engine was built, or else as its config would build one."""
     settings = manifest.engine.settings if manifest.engine else (manifest.config or {}).get("engine", {})
     return contract.profile(Sizes(**settings["size"]) if settings.get("size") else None)
+
+
+def shape_arguments(profile: Profile) -> dict[str, str]:
+    """The min, opt and max shapes as NVIDIA's tools spell them. Empty if they are all the same."""
+    shapes = {
+        end: ",".join(f"{tensor}:{'x'.join(map(str, each[index]))}" for tensor, each in profile.items())
+        for index, end in enumerate(("min", "opt", "max"))
+    }
+    return shapes if shapes["min"] != shapes["max"] else {}
+
+
+def trtexec_line(folder: Path, profile: Profile) -> str:
+    files = [f"--onnx={folder / 'model.onnx'}", f"--saveEngine={folder / 'model.plan'}"]
+    shapes = [f"--{end}Shapes={value}" for end, value in shape_arguments(profile).items()]
+    return shlex.join(["trtexec", *files, "--stronglyTyped", "--noTF32", *shapes])

@@ -1,1 +1,1 @@
-"""Measuring and searching: benchmark, gpu-check and tune."""
+"""`benchmark` and `gpu-check`."""

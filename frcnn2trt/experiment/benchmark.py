@@ -12,18 +12,17 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from frcnn2trt.artefact.source import Source
+from frcnn2trt.artefact.folder import Source
 from frcnn2trt.base.batching import full_batches
 from frcnn2trt.base.errors import InputError, StageError, describe
 from frcnn2trt.base.libraries import library_versions
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.data.images import built_in_pictures, find_images
 from frcnn2trt.engine.machine import hardware
-from frcnn2trt.experiment.engine_profile import profile_engine
-from frcnn2trt.experiment.host_cost import HostCost, measure_host_cost
-from frcnn2trt.experiment.onnx_profile import StageCost, profile_stages
-from frcnn2trt.experiment.plan import Plan, plan_of
-from frcnn2trt.experiment.timing import Timing, time_in_turn
+from frcnn2trt.measure.host_cost import HostCost, measure_host_cost
+from frcnn2trt.measure.plan import Plan, plan_of
+from frcnn2trt.measure.profiles import StageCost, profile_engine, profile_stages
+from frcnn2trt.measure.timing import Timing, time_in_turn
 from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.runtime.feed import make_feed, size_of
 from frcnn2trt.runtime.loading import NoEngineError, open_engine

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torchvision.models.detection import FasterRCNN
 
-from frcnn2trt.artefact.folder import Folder
-from frcnn2trt.artefact.source import Source
+from frcnn2trt.artefact.folder import Folder, Source
 from frcnn2trt.base.errors import describe
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.engine import cuda
@@ -36,7 +35,7 @@ from frcnn2trt.runtime.onnx_runner import open_session
 from frcnn2trt.runtime.runner import Outputs, Runner
 from frcnn2trt.spec.config import Config
 from frcnn2trt.spec.contract import BatchRange
-from frcnn2trt.static.copying import private_copy
+from frcnn2trt.static.layers import private_copy
 
 EAGER, THEIR_ONNX = "torchvision eager", "torchvision ONNX"
 EAGER_CUDA, AUTOCAST, CUDA_GRAPH = "torchvision CUDA", "torchvision autocast", "wrapper CUDA graph"

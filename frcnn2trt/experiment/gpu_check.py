@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from frcnn2trt.artefact.folder import Folder
-from frcnn2trt.artefact.source import Source
+import numpy as np
+
+from frcnn2trt.artefact.folder import Folder, Source
 from frcnn2trt.base.batching import full_batches
 from frcnn2trt.base.errors import Frcnn2TrtError, InputError, StageError, describe
-from frcnn2trt.base.files import write_text
-from frcnn2trt.base.ownership import clear_for_writing
+from frcnn2trt.base.files import clear_for_writing, write_text
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.base.templates import render
 from frcnn2trt.engine import cuda
@@ -18,15 +18,18 @@ from frcnn2trt.engine.machine import check_up
 from frcnn2trt.engine.targets import rtx_misses
 from frcnn2trt.experiment import contenders
 from frcnn2trt.experiment.benchmark import ENGINE, benchmark_frames, whole_batches
-from frcnn2trt.experiment.ties import tie_problems
-from frcnn2trt.experiment.timing import Timing, time_in_turn
 from frcnn2trt.exporter import pipeline
+from frcnn2trt.judge.agreement import duplicate_count
+from frcnn2trt.measure.timing import Timing, time_in_turn
+from frcnn2trt.proof.evidence import Evidence
+from frcnn2trt.report.report import Report
+from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.runtime.loading import open_engine
 from frcnn2trt.runtime.onnx_runner import OnnxRunner
 from frcnn2trt.spec.config import Config
 from frcnn2trt.spec.config_file import load_config
-from frcnn2trt.verify.evidence import Evidence
-from frcnn2trt.verify.report import Report
+from frcnn2trt.spec.kinds.kind import Detections
+from frcnn2trt.static.description import DetectionSettings
 from frcnn2trt.verify.run import verify_prepared
 
 _REPEATS = 50
@@ -119,3 +122,32 @@ def _run(check: Check, config: Config, folder: Folder, images: Path, progress: P
         check.timings = {timing.name: timing for timing in time_in_turn(runs, inputs, size, _REPEATS, stage)}
         stage.result = f"{len(runs)} ways of running, {_REPEATS} runs of each"
     check.outcome = "FAILED" if check.messages else "passed"
+
+
+_TILES = 2
+
+
+def tie_problems(engine: Detector, graph: Detector, frame: np.ndarray, settings: DetectionSettings) -> list[str]:
+    """Which of two tied boxes wins is free. The result must still be sorted, suppressed, and about as long."""
+    tile = frame[: len(frame) // _TILES * _TILES : _TILES, : frame.shape[1] // _TILES * _TILES : _TILES]
+    frames = {
+        "a flat picture": np.full_like(frame, frame.mean()),
+        "a tiled picture": np.tile(tile, (_TILES, _TILES, 1)),
+    }
+    problems = []
+    for name, tied in frames.items():
+        (ours,), (expected,) = engine.detect([tied]), graph.detect([tied])
+        if problem := _problem(ours, expected, settings):
+            problems.append(f"With tied scores, on {name}, the engine's detections {problem}.")
+    return problems
+
+
+def _problem(ours: Detections, expected: Detections, settings: DetectionSettings) -> str | None:
+    count, wanted = len(ours["scores"]), len(expected["scores"])
+    if not all(np.isfinite(values).all() for values in ours.values()):
+        return "hold NaN or infinity"
+    if (np.diff(ours["scores"]) > 0).any():
+        return "are out of order"
+    if duplicate_count(ours, settings.nms_thresh):
+        return "hold duplicates"
+    return f"number {count}, and the ONNX graph's {wanted}" if abs(count - wanted) > 3 + wanted / 4 else None

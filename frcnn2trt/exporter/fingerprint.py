@@ -3,11 +3,15 @@
 import hashlib
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor
+from torch._subclasses import FakeTensor, FakeTensorMode
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+
+from frcnn2trt.spec.contract import Contract
+from frcnn2trt.spec.sizes import Size
 
 
 class Fingerprint(TorchFunctionMode):
@@ -31,3 +35,30 @@ class Fingerprint(TorchFunctionMode):
             return tuple(value.shape)
         with unset_fake_temporarily():
             return value.tolist()
+
+
+_STEP = 32
+
+
+def traced_size(contract: Contract) -> Size:
+    return contract.resize.padded(contract.resize.fixed_size or (512, 640))
+
+
+def smallest_traced_side(backbone: nn.Module, contract: Contract) -> int | None:
+    """The side below which it takes other steps, as Swin does once a map fits one window. None if it never does."""
+    dtype = next(backbone.parameters()).dtype
+
+    def steps(size: Size) -> list[str] | None:
+        calls = Fingerprint(backbone)
+        try:
+            with FakeTensorMode(allow_non_fake_inputs=True), calls:
+                backbone(torch.empty(1, contract.channels, *size, dtype=dtype))
+        except Exception:  # the user's layers can raise anything on so small a picture
+            return None
+        return calls.names
+
+    if contract.input.size or contract.resize.fixed_size:
+        return None
+    traced, sides = steps(traced_size(contract)), range(_STEP, min(traced_size(contract)) + 1, _STEP)
+    side = next((side for side in sides if steps(contract.resize.padded((side, side))) == traced), sides[-1])
+    return side if side > _STEP else None

@@ -7,15 +7,18 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
-from frcnn2trt.artefact.plugin import PLUGIN_INPUTS, PLUGIN_MIN_SCORE, append_plugin
-from frcnn2trt.base.errors import InputError, UnsupportedModelError
+from frcnn2trt.artefact.plugin import NO_BACKGROUND, PLUGIN_INPUTS, PLUGIN_MIN_SCORE, append_plugin
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.exporter.probe import Pooling
 from frcnn2trt.rules import causes
 from frcnn2trt.spec.config import GraphConfig
 from frcnn2trt.spec.contract import Contract
+from frcnn2trt.spec.sizes import Size
 from frcnn2trt.spec.stages import stage_of
+from frcnn2trt.static.adaptive_pooling import AdaptivePooler
+from frcnn2trt.static.description import DetectionSettings
 from frcnn2trt.static.detections import MatrixScorer, PluginScorer, Scorer, Scoring
 from frcnn2trt.static.pooling import GatherPooler, NativePooler
-from frcnn2trt.static.settings import DetectionSettings, PoolerSettings
 
 
 class Form:
@@ -30,14 +33,12 @@ class Form:
 
 
 class GatherPooling(Form):
-    def module(self, settings: PoolerSettings, scales: list[float], max_batch: int, dtype: torch.dtype) -> nn.Module:
-        if settings.sampling_ratio <= 0:
-            raise UnsupportedModelError(
-                f"The pooler's sampling_ratio is {settings.sampling_ratio}, so its sample count depends on each "
-                "box, and that has no static form. Use graph.roi_align: native (classic TensorRT only), or give the "
-                "model a sampling_ratio of 2 and check its accuracy."
-            )
-        return GatherPooler(settings, scales, max_batch, dtype)
+    def module(
+        self, pooling: Pooling, graph: GraphConfig, max_batch: int, largest: Size, dtype: torch.dtype
+    ) -> nn.Module:
+        if pooling.settings.sampling_ratio > 0:
+            return GatherPooler(pooling.settings, pooling.scales, max_batch, dtype)
+        return AdaptivePooler(pooling.settings, pooling.scales, max_batch, dtype, graph.pooling_cells, largest)
 
     def rewrite_traced(self, graph: ir.Graph) -> None:
         """The exporter widens an FP16 sum, and TensorRT then stores the pooled features twice. Ours cannot overflow."""
@@ -54,8 +55,10 @@ class NativePooling(Form):
     plugin_setting = "graph.roi_align: native"
     excused_from = (causes.ROI_ALIGN,)
 
-    def module(self, settings: PoolerSettings, scales: list[float], max_batch: int, dtype: torch.dtype) -> nn.Module:
-        return NativePooler(settings, scales)
+    def module(
+        self, pooling: Pooling, graph: GraphConfig, max_batch: int, largest: Size, dtype: torch.dtype
+    ) -> nn.Module:
+        return NativePooler(pooling.settings, pooling.scales)
 
 
 class MatrixSuppression(Form):
@@ -88,7 +91,8 @@ class PluginSuppression(Form):
 
     def finish(self, model: onnx.ModelProto, contract: Contract, settings: DetectionSettings) -> None:
         names = [tensor.name for tensor in contract.outputs]
-        append_plugin(model, names, settings.score_thresh, settings.nms_thresh, contract.detections)
+        background = 0 if settings.background == "first" else NO_BACKGROUND
+        append_plugin(model, names, settings.score_thresh, settings.nms_thresh, contract.detections, background)
 
 
 class Forms:

@@ -7,9 +7,9 @@ from frcnn2trt.base.errors import StageError, describe
 from frcnn2trt.base.progress import Progress, megabytes
 from frcnn2trt.data.images import find_images
 from frcnn2trt.exporter.assemble import StaticModel
+from frcnn2trt.exporter.fingerprint import smallest_traced_side
 from frcnn2trt.exporter.forms import Forms
 from frcnn2trt.exporter.simplify import simplify
-from frcnn2trt.exporter.size_branches import smallest_traced_side
 from frcnn2trt.exporter.trace import trace
 from frcnn2trt.rules import causes
 from frcnn2trt.rules.checks import check_rules

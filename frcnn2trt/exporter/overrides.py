@@ -10,7 +10,8 @@ from frcnn2trt.base.errors import UnsupportedModelError, describe
 from frcnn2trt.data.images import built_in_pictures
 from frcnn2trt.exporter.assemble import assemble
 from frcnn2trt.exporter.eager import EagerRunner, to_tensor
-from frcnn2trt.model.support import LEFT_OUT, UserModel
+from frcnn2trt.model.torchvision.describe import describe_model
+from frcnn2trt.model.torchvision.support import LEFT_OUT, UserModel
 from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.spec.config import GraphForm
 from frcnn2trt.spec.kinds.kind import Detections
@@ -20,9 +21,9 @@ _MOST_PROPOSALS = 100  # enough to tell, and quick
 _MOST_APART = 0.05  # rounding can tip a few of an untrained model's near-tied boxes
 
 
-def prove_harmless(user: UserModel) -> list[str]:
+def prove_harmless(user: UserModel | None) -> list[str]:
     """A note that says what was accepted, if there was anything to accept."""
-    if not user.overrides:
+    if user is None or not user.overrides:
         return []
     subject, trial = "; ".join(user.overrides), user.copy()
     core, compared = trial.core, 0
@@ -30,7 +31,7 @@ def prove_harmless(user: UserModel) -> list[str]:
     core.roi_heads.score_thresh = core.rpn.score_thresh = 0.0
     core.rpn._post_nms_top_n["testing"] = min(core.rpn._post_nms_top_n["testing"], _MOST_PROPOSALS)
     stock_results = _watch_stock_results(core)
-    static = assemble(core, GraphForm.model_validate({"input": {"size": "any"}}))
+    static = assemble(describe_model(core), GraphForm.model_validate({"input": {"size": "any"}}))
     detector = Detector(EagerRunner(static), static.contract)
     for size in _SIZES:
         frame = next(built_in_pictures(size, static.contract.channels)).frame

@@ -33,7 +33,7 @@ class Prepared:
 def prepare(config: Config, progress: Progress) -> Prepared:
     with progress.stage("Build model") as stage:
         built = build_model(config.model)
-        static = assemble(built.model, config, built.classes)
+        static = assemble(built.description, config, built.classes)
         notes = [*built.notes, *prove_harmless(built.user)]
         sources = staleness.graph_sources(config, built, static)
         parameters = sum(each.numel() for each in built.model.parameters())
@@ -97,7 +97,9 @@ def _export_stage(prepared: Prepared, old: Artefacts | None, progress: Progress)
         progress.skip("Export", "the model, config and libraries")
         return _of_config(old, prepared.config)
     new = artefacts_of(export_graph(prepared.static, prepared.config, progress))
-    new.manifest.weights_sha256, new.manifest.graph.sources = prepared.sources["weights"], prepared.sources
+    new.manifest.weights_sha256 = prepared.sources["weights"]
+    new.manifest.graph.sources = prepared.sources
+    new.manifest.cutoffs = prepared.built.description.detections.cutoffs
     return _of_config(new, prepared.config)
 
 

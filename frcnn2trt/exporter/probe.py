@@ -2,20 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses import FakeTensorMode
-from torchvision.models.detection import FasterRCNN
 
 from frcnn2trt.base.errors import InputError, UnsupportedModelError, describe
 from frcnn2trt.exporter.fingerprint import Fingerprint
+from frcnn2trt.model.eager import inferred_scales
 from frcnn2trt.spec.config import MAX_CHANNELS, MAX_COUNT, GraphForm
-from frcnn2trt.spec.sizes import Resize, Size
-from frcnn2trt.static.copying import private_copy
-from frcnn2trt.static.proposal_levels import proposing
-from frcnn2trt.static.settings import PoolerSettings, Settings, read_pooler
+from frcnn2trt.spec.sizes import Size
+from frcnn2trt.static.description import Description, PoolerSettings, RoiHead
 from frcnn2trt.static.wrapper import as_levels
 
 
@@ -49,26 +47,26 @@ class Probe:
     fingerprint: str
 
 
-def probe_model(model: FasterRCNN, settings: Settings, resize: Resize, target: GraphForm) -> Probe:
-    channels = _input_channels(model, settings)
+def probe_model(description: Description, target: GraphForm) -> Probe:
+    resize = description.preprocessing.resize
+    channels = _input_channels(description)
     usual = resize.resized(target.input.size) if target.input.size else resize.usual
     largest = resize.padded(usual) if target.input.size else resize.padded_range().max
-    model = private_copy(model)
-    heads, fingerprint, sizes = model.roi_heads, Fingerprint(model), _watch_sizes(model.backbone)
+    model = description.copy()
+    fingerprint = Fingerprint(model.layers)
+    sizes = _watch_sizes(model.backbone)
     try:
         with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad(), fingerprint:
             shapes = sorted({largest, resize.padded(usual)})
             at_size = {size: as_levels(model.backbone(torch.empty(1, channels, *size))) for size in shapes}
             features = at_size[resize.padded(usual)]
-            proposing_levels = proposing(model, list(features))
-            objectness, _ = model.rpn.head([features[name] for name in proposing_levels])
+            proposing_levels = model.proposals.level_names(list(features))
+            objectness, _ = model.rpn_head([features[name] for name in proposing_levels])
             width = next(iter(features.values())).shape[1]
-            hidden = heads.box_head(torch.empty(2, width, *settings.pooler.output_size))
-            logits, _ = heads.box_predictor(hidden)
-            masks, keypoints = (
-                None if f"{task}s" in target.graph.leave_out else _head(heads, task, features, usual)
-                for task in ("mask", "keypoint")
-            )
+            hidden = model.boxes.head(torch.empty(2, width, *model.boxes.pooler.output_size))
+            logits, _ = model.boxes.predictor(hidden)
+            masks = None if "masks" in target.graph.leave_out else _head(model.masks, features, usual)
+            keypoints = None if "keypoints" in target.graph.leave_out else _head(model.keypoints, features, usual)
     except InputError:
         raise
     except Exception as error:  # the user's layers can raise anything
@@ -77,7 +75,7 @@ def probe_model(model: FasterRCNN, settings: Settings, resize: Resize, target: G
             f"Check that they fit together, that they take the {channels} channel(s) that image_mean and image_std "
             "suggest, and that none branches on its input's values."
         ) from error
-    _check_anchors(settings, len(proposing_levels), objectness[0].shape[1])
+    _check_anchors(description, len(proposing_levels), objectness[0].shape[1])
     cells = {name: level.shape[2] * level.shape[3] for name, level in at_size[largest].items()}
     unbounded = resize.keeps_size and not target.input.size
     return Probe(
@@ -87,7 +85,7 @@ def probe_model(model: FasterRCNN, settings: Settings, resize: Resize, target: G
         classes=logits.shape[1],
         level_names=list(features),
         proposing_levels=proposing_levels,
-        pooling=_pooling(heads.box_roi_pool, features, usual),
+        pooling=_pooling(model.boxes.pooler, features, usual),
         masks=masks,
         keypoints=keypoints,
         most_cells=MAX_COUNT if unbounded else max(cells[name] for name in proposing_levels),
@@ -103,32 +101,29 @@ def _watch_sizes(layers: nn.Module) -> list[int]:
     return sizes
 
 
-def _head(heads: Any, task: str, features: dict[str, Tensor], usual: Size) -> Head | None:
-    if not getattr(heads, f"has_{task}")():
+def _head(head: RoiHead | None, features: dict[str, Tensor], usual: Size) -> Head | None:
+    if head is None:
         return None
-    pooling = _pooling(getattr(heads, f"{task}_roi_pool"), features, usual)
-    layers = nn.Sequential(getattr(heads, f"{task}_head"), getattr(heads, f"{task}_predictor"))
-    pooled, sizes = (
-        torch.empty(2, features[pooling.levels[0]].shape[1], *pooling.settings.output_size),
-        _watch_sizes(layers),
-    )
+    pooling = _pooling(head.pooler, features, usual)
+    layers = nn.Sequential(head.head, head.predictor)
+    pooled = torch.empty(2, features[pooling.levels[0]].shape[1], *head.pooler.output_size)
+    sizes = _watch_sizes(layers)
     return Head(pooling, tuple(layers(pooled).shape[1:]), max(pooled.numel(), *sizes) // 2)
 
 
-def _pooling(pooler: Any, features: dict[str, Tensor], usual: Size) -> Pooling:
+def _pooling(pooler: PoolerSettings, features: dict[str, Tensor], usual: Size) -> Pooling:
     levels = [name for name in features if name in pooler.featmap_names]
     if not levels:
         raise InputError(f"The pooler reads {list(pooler.featmap_names)}, but the backbone gives {list(features)}.")
-    # torchvision infers the scales from the unpadded height, once, and keeps them.
-    scales = pooler.scales or [2.0 ** round(math.log2(features[name].shape[2] / usual[0])) for name in levels]
+    scales = pooler.scales or inferred_scales([features[name] for name in levels], usual[0])
     if scales[0] < scales[-1]:
         raise UnsupportedModelError("The backbone lists its levels coarsest first. torchvision needs the finest first.")
-    return Pooling(read_pooler(pooler), levels, list(scales))
+    return Pooling(pooler, levels, list(scales))
 
 
-def _input_channels(model: FasterRCNN, settings: Settings) -> int:
+def _input_channels(model: Description) -> int:
     stem = next((layer for layer in model.backbone.modules() if isinstance(layer, nn.Conv2d)), None)
-    means, deviations = len(settings.image_mean), len(settings.image_std)
+    means, deviations = len(model.preprocessing.mean), len(model.preprocessing.std)
     # A backbone may rearrange pixels before its first convolution, whose width then says nothing.
     is_stem = stem is not None and (stem.in_channels <= 4 or max(means, deviations) == 1)
     channels = stem.in_channels if stem is not None and is_stem else max(means, deviations)
@@ -142,8 +137,8 @@ def _input_channels(model: FasterRCNN, settings: Settings) -> int:
     return channels
 
 
-def _check_anchors(settings: Settings, levels: int, per_cell: int) -> None:
-    counts = [len(anchors) for anchors in settings.proposals.cell_anchors]
+def _check_anchors(model: Description, levels: int, per_cell: int) -> None:
+    counts = [len(anchors) for anchors in model.proposals.cell_anchors]
     if counts != [per_cell] * levels:
         raise InputError(
             f"The anchors do not fit the model. It has {levels} feature level(s) with {per_cell} anchor(s) per "

@@ -7,8 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from frcnn2trt.base.errors import UnsupportedModelError, first_few
-from frcnn2trt.rules.checks import OPSET
-from frcnn2trt.rules.operators import BY_PLUGIN, UNPARSED
+from frcnn2trt.rules.checks import BY_PLUGIN, OPSET, UNPARSED
 
 _NO_STATIC_FORM = {"NonZero", "NonMaxSuppression", "If", "Loop", "Scan"}
 # Where the wrapper keeps each of the model's parts.

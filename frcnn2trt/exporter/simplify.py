@@ -7,9 +7,8 @@ from pathlib import Path
 
 import onnx
 
-from frcnn2trt.base.errors import StageError, describe
+from frcnn2trt.base.errors import StageError, describe, how_it_ended
 from frcnn2trt.base.files import explaining_write_errors
-from frcnn2trt.base.processes import how_it_ended
 from frcnn2trt.rules.checks import OPSET
 
 _IR_VERSION = 8  # the one that came with opset 17

@@ -8,15 +8,16 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from frcnn2trt.artefact.manifest import Manifest
 from frcnn2trt.base.files import read_bytes, sha256
 from frcnn2trt.base.libraries import library_versions
 from frcnn2trt.data.images import find_images
 from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.model.build import BuiltModel
-from frcnn2trt.model.weights import inference_state
-from frcnn2trt.spec.config import GRAPH_SHAPING_KEYS, Config
-from frcnn2trt.static.settings import read_pooler, read_settings
+from frcnn2trt.model.checkpoint.weights import inference_state
+from frcnn2trt.spec.config import GRAPH_SHAPING_KEYS, Config, GraphConfig, InputConfig, ModelConfig
 
 _TITLES = {
     "weights": "the weights",
@@ -33,7 +34,7 @@ def graph_sources(config: Config, built: BuiltModel, static: StaticModel) -> dic
     """Everything that decides the graph. It holds no paths, and how each entry is computed is part of the format."""
     settings = config.model_dump(mode="json")
     return {
-        "weights": _weights_hash(built),
+        "weights": weights_hash(built),
         "code": _files_hash(_defining_files(built)),
         "imported_code": _files_hash(built.imported_files),
         "layers": static.probe.fingerprint,
@@ -49,24 +50,34 @@ def graph_sources(config: Config, built: BuiltModel, static: StaticModel) -> dic
 
 def is_reusable(manifest: Manifest, sources: dict[str, Any]) -> bool:
     """Whether an export now would give this very graph."""
-    return manifest.graph.sources == sources and manifest.versions == library_versions()
+    return _with_defaults(manifest.graph.sources) == _with_defaults(sources) and manifest.versions == library_versions()
 
 
 def changes(manifest: Manifest, sources: dict[str, Any]) -> list[str]:
     """How the model or config differs from the graph's. Another frcnn2trt or library leaves it the same model."""
-    stored, versions = manifest.graph.sources, library_versions()
+    stored, sources = _with_defaults(manifest.graph.sources), _with_defaults(sources)
+    versions = library_versions()
     same_tracer = all(manifest.versions.get(name) == versions[name] for name in ("frcnn2trt", "torch", "torchvision"))
     ignored = {"frcnn2trt"} if same_tracer else {"frcnn2trt", "layers"}
     changed = [key for key, value in stored.items() if key not in ignored and sources.get(key) != value]
-    changed += [
-        key for key, value in sources.items() if key not in stored and "." in key and value not in (None, [])
-    ]  # a newer key
     if set(changed) != {"layers"}:  # it follows from most others
         changed = [key for key in changed if key != "layers"]
     return list(dict.fromkeys(_TITLES.get(key, key) for key in changed))
 
 
-def _weights_hash(built: BuiltModel) -> str:
+def _with_defaults(sources: dict[str, Any]) -> dict[str, Any]:
+    """A graph from before a config key existed was made with that key's default."""
+    sections: dict[str, Any] = {"model": ModelConfig, "input": InputConfig, "graph": GraphConfig}
+    defaults = {
+        f"{section}.{key}": to_jsonable_python(field.default)
+        for section, schema in sections.items()
+        for key, field in schema.model_fields.items()
+        if not field.is_required() and (section != "model" or key in GRAPH_SHAPING_KEYS)
+    }
+    return sources | {key: value for key, value in defaults.items() if key not in sources}
+
+
+def weights_hash(built: BuiltModel) -> str:
     digest = hashlib.sha256()
     for key, value in sorted(inference_state(built.model).items()):
         digest.update(key.encode())
@@ -87,14 +98,33 @@ def _files_hash(files: Iterable[Path]) -> str:
 
 
 def _settings_hash(built: BuiltModel) -> str:
-    transform = built.model.transform
-    sizes = [transform.min_size[-1], transform.max_size, transform.size_divisible, transform.fixed_size]
-    others = (built.model.roi_heads.mask_roi_pool, built.model.roi_heads.keypoint_roi_pool)
-    poolers = [dataclasses.asdict(read_pooler(each)) for each in others if each is not None]
+    model = built.description
+    if built.user:
+        transform = built.user.core.transform
+        sizes = [transform.min_size[-1], transform.max_size, transform.size_divisible, transform.fixed_size]
+    else:
+        sizes = [model.preprocessing.resize.model_dump(), model.preprocessing.blue_first]
+    # torchvision fills its scales in at its first call, so they say nothing of the model.
+    scales: dict[str, Any] = {"scales": None} if built.user else {}
+    poolers = [_fields(dataclasses.replace(head.pooler, **scales)) for head in model.roi_heads.values()]
+    settings = {
+        "image_mean": model.preprocessing.mean,
+        "image_std": model.preprocessing.std,
+        # The config's key stands for the levels.
+        "proposals": _fields(dataclasses.replace(model.proposals, levels=None)),
+        "pooler": poolers[0],
+        "detections": _fields(model.detections),
+    }
     epsilons = [layer.eps for layer in built.model.modules() if hasattr(layer, "eps")]
-    return sha256(
-        json.dumps([dataclasses.asdict(read_settings(built.model)), sizes, epsilons, *poolers], default=float).encode()
-    )
+    return sha256(json.dumps([settings, sizes, epsilons, *poolers[1:]], default=float).encode())
+
+
+def _fields(settings: Any) -> Any:
+    """As a dict, without those at their default. A convention that is added later then changes no earlier hash."""
+    if not dataclasses.is_dataclass(settings):
+        return settings
+    values = {field: getattr(settings, field.name) for field in dataclasses.fields(settings)}
+    return {field.name: _fields(value) for field, value in values.items() if value != field.default}
 
 
 def _calibration_hash(config: Config) -> str | None:

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from frcnn2trt.base.errors import StageError, describe
 from frcnn2trt.exporter.assemble import StaticModel
+from frcnn2trt.exporter.fingerprint import traced_size
 from frcnn2trt.exporter.forms import Forms
 from frcnn2trt.exporter.refusals import refuse_foreign_operators
 from frcnn2trt.exporter.rewrites import lower_einsum_letters, replace_cast_like, replace_sequences
-from frcnn2trt.exporter.size_branches import traced_size
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.stages import STAGES
 

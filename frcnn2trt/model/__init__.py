@@ -1,1 +1,1 @@
-"""From a config and a checkpoint to a torchvision model."""
+"""From a config to an eager model and its description."""

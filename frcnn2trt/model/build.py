@@ -1,37 +1,46 @@
 """The config's `model` section, as a torchvision model with its weights loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from torchvision.models.detection import FasterRCNN
 
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.model.adjust import adjust, set_options
-from frcnn2trt.model.architectures import build_architecture, named_weights
-from frcnn2trt.model.checkpoint import Checkpoint, read_checkpoint
-from frcnn2trt.model.factory import call_factory
-from frcnn2trt.model.old_pickles import modernise
-from frcnn2trt.model.support import UserModel, examine
-from frcnn2trt.model.weights import load_weights
+from frcnn2trt.model.checkpoint.contents import Checkpoint, read_checkpoint
+from frcnn2trt.model.checkpoint.weights import load_weights
+from frcnn2trt.model.torchvision.adjust import adjust, set_options
+from frcnn2trt.model.torchvision.architectures import build_architecture, named_weights
+from frcnn2trt.model.torchvision.describe import describe_model
+from frcnn2trt.model.torchvision.factory import call_factory
+from frcnn2trt.model.torchvision.support import UserModel, examine, modernise
 from frcnn2trt.spec.architectures import ZERO_EPS_ARCHITECTURES
-from frcnn2trt.spec.classes import BACKGROUND
 from frcnn2trt.spec.config import ModelConfig
+from frcnn2trt.spec.contract import BACKGROUND
+from frcnn2trt.static.description import Description
 
 
 @dataclass(frozen=True)
 class BuiltModel:
-    user: UserModel
-    classes: list[str] | None
-    factory: Any
-    imported_files: list[Path]
-    notes: list[str]
+    description: Description
+    user: UserModel | None  # the untouched torchvision model; None for another framework's
+    classes: list[str] | None = None
+    is_rebuilt: bool = False  # we put it together from weights, and none of the user's code says that it is theirs
+    factory: Any = None
+    imported_files: list[Path] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @staticmethod
+    def of(model: nn.Module) -> "BuiltModel":
+        """A torchvision model that is in memory already."""
+        user = examine(model)
+        return BuiltModel(describe_model(user.core), user)
 
     @property
-    def model(self) -> FasterRCNN:
-        return self.user.core
+    def model(self) -> Any:
+        """The detector's layers, named as torchvision names them."""
+        return self.user.core if self.user else self.description.layers
 
 
 def build_model(config: ModelConfig) -> BuiltModel:
@@ -63,7 +72,7 @@ def build_model(config: ModelConfig) -> BuiltModel:
         notes.append("The weights are random, as the config asks. The detections will mean nothing.")
     if checkpoint and config.batch_norm_eps is None and may_need_zero_eps(config, checkpoint):
         notes.append("Batch norm's eps is 1e-5 here. If you fine-tuned from COCO_V1, set model.batch_norm_eps: 0.")
-    return BuiltModel(user, classes, factory, imported, notes)
+    return BuiltModel(describe_model(user.core), user, classes, bool(config.architecture and checkpoint), factory, imported, notes)
 
 
 def _modernised(model: nn.Module) -> list[str]:

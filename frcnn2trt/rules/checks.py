@@ -9,7 +9,22 @@ from frcnn2trt.artefact.onnx_file import graph_outputs
 from frcnn2trt.rules import causes
 from frcnn2trt.rules.analysis import Analysis, attribute, label, subgraphs
 from frcnn2trt.rules.causes import Cause, Finding
-from frcnn2trt.rules.operators import BY_PLUGIN, UNPARSED
+
+UNPARSED = frozenset(
+    {
+        *("AffineGrid", "Bernoulli", "BitCast", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"),
+        *("CenterCropPad", "Col2Im", "Compress", "ConcatFromSequence", "ConvInteger", "CumProd", "DFT"),
+        *("DequantizePacked", "Det", "DynamicQuantizeLinear", "Expm1", "GeGLU", "GroupedMatMul", "ImageDecoder"),
+        *("Log1p", "LogCumSumExp", "MatMulInteger", "MaxRoiPool", "MaxUnpool", "MelWeightMatrix", "Multinomial"),
+        *("NegativeLogLikelihoodLoss", "Optional", "OptionalGetElement", "OptionalHasElement", "Pack", "QLinearConv"),
+        *("QLinearMatMul", "RegexFullMatch", "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase"),
+        *("SequenceInsert", "SequenceLength", "SequenceMap", "SoftmaxCrossEntropyLoss", "SplitToSequence"),
+        *("StringConcat", "StringNormalizer", "StringSplit", "SwiGLU", "TfIdfVectorizer", "Unique", "Unpack"),
+    }
+)
+# The parser hands these to a plugin, which TensorRT-RTX does not have.
+BY_PLUGIN = frozenset({"CausalConvWithState", "DeformConv"})
+
 
 Violations = Iterator[tuple[Cause, str]]
 

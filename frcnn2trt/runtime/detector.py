@@ -7,10 +7,9 @@ from frcnn2trt.base.batching import batches
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.base.progress import QUIET, Progress
 from frcnn2trt.runtime.feed import Feed, make_feed, padded_size, read_outputs
-from frcnn2trt.runtime.inputs import checked_images, image_size, looks_unscaled
+from frcnn2trt.runtime.inputs import MinScore, above, checked_images, image_size, looks_unscaled, thresholds_by_label
 from frcnn2trt.runtime.runner import Runner
 from frcnn2trt.runtime.tensors import as_frame, as_tensors, device_feed, is_tensor
-from frcnn2trt.runtime.thresholds import MinScore, above, thresholds_by_label
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections
 from frcnn2trt.spec.kinds.masks import paste_masks
@@ -66,7 +65,7 @@ class Detector:
         for image, found in self._run(map(self._noticed, checked_images(images, self.contract.channels))):
             found = found if thresholds is None else above(found, thresholds)
             if masks == "full" and "box_masks" in found:
-                found["masks"] = paste_masks(found.pop("box_masks"), found["boxes"], image_size(image))
+                found["masks"] = paste_masks(found.pop("box_masks"), found["boxes"], image_size(image), self.contract.mask_pasting)
             results.append(as_tensors(found, image.device) if is_tensor(image) else found)
         return results
 

@@ -8,10 +8,11 @@ from typing import Any
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections, Kind
-from frcnn2trt.spec.sizes import Size
+from frcnn2trt.spec.sizes import ResizeMethod, Size
 
 Feed = dict[str, Any]
 
@@ -23,6 +24,12 @@ def size_of(frame: np.ndarray) -> Size:
 def graph_size(size: Size, contract: Contract) -> Size:
     """The size whose pixels the graph's boxes are in."""
     return contract.input.size or contract.resize.resized(size)
+
+
+def scale_of(size: Size, contract: Contract) -> float:
+    """The factor by which a picture has been scaled when the backbone sees it. Stretched, the smaller of two."""
+    seen = contract.resize.resized(contract.input.size or size)
+    return min(seen[0] / size[0], seen[1] / size[1])
 
 
 def padded_size(sizes: Sequence[Size], contract: Contract) -> Size:
@@ -56,11 +63,24 @@ def make_feed(frames: Sequence[np.ndarray], contract: Contract, padded: Size | N
     height, width = padded or padded_size([size_of(frame) for frame in frames], contract)
     batch = np.empty((len(frames), contract.channels, height, width), wanted.dtype)
     for planes, frame, (rows, columns) in zip(batch, frames, sizes, strict=True):
+        if wanted.size is None and contract.resize.method != "float" and size_of(frame) != (rows, columns):
+            frame = resize_bytes(frame, (rows, columns), contract.resize.method)
         _fill(planes[:, :rows, :columns], frame, order, contract)
         planes[:, rows:], planes[:, :rows, columns:] = 0, 0
     if wanted.size is None:
         return {"images": batch, "image_sizes": np.array(sizes, np.int32)}
     return {"images": np.ascontiguousarray(batch.transpose(0, 2, 3, 1)) if wanted.layout == "nhwc" else batch}
+
+
+def resize_bytes(frame: np.ndarray, size: Size, method: ResizeMethod) -> np.ndarray:
+    """Resize with the library that the model's framework calls. Like it, this works on whole levels of 0..255."""
+    if frame.dtype != np.uint8:
+        frame = np.rint(frame * np.float32(255)).clip(0, 255).astype(np.uint8)
+    if method == "opencv":
+        return np.atleast_3d(cv2.resize(frame, size[::-1], interpolation=cv2.INTER_LINEAR))
+    parts = [frame] if frame.shape[2] == 3 else frame.transpose(2, 0, 1)  # Pillow would take a fourth channel for alpha
+    resized = [Image.fromarray(each).resize(size[::-1], Image.Resampling.BILINEAR) for each in parts]
+    return np.dstack([np.asarray(each) for each in resized])
 
 
 def read_outputs(outputs: Mapping[str, np.ndarray], sizes: Sequence[Size], contract: Contract) -> list[Detections]:

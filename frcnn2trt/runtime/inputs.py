@@ -1,12 +1,14 @@
-"""Checking what a caller passes as images: NumPy frames [H,W,C], or float tensors [C,H,W]."""
+"""Checking what a caller passes: NumPy frames [H,W,C] or tensors [C,H,W], and score thresholds."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from frcnn2trt.base.errors import InputError
+from frcnn2trt.base.errors import InputError, suggest
 from frcnn2trt.runtime.tensors import is_tensor
+from frcnn2trt.spec.kinds.kind import Detections, select
 from frcnn2trt.spec.sizes import Size
 
 _BRIGHTEST_SCALED = 16  # far past 0..1 and any normalised picture, and far below 255
@@ -60,3 +62,21 @@ def _checked_frame(image: Any, channels: int | None) -> np.ndarray:
             f"Expected frames of uint8, or of floats in 0..1, got {frame.dtype}. Scale it to one of those."
         )
     return frame if frame.dtype == np.uint8 else frame.astype(np.float32, copy=False)
+
+
+MinScore = float | Mapping[str, float]
+
+
+def thresholds_by_label(min_score: MinScore, classes: list[str]) -> np.ndarray:
+    """Classes that a mapping does not name keep every detection."""
+    named = min_score if isinstance(min_score, Mapping) else dict.fromkeys(classes, min_score)
+    for name, score in named.items():
+        if name not in classes:
+            raise InputError(f"The model has no class {name!r} to give a score for. {suggest(str(name), classes[1:])}")
+        if not isinstance(score, Real) or not 0 <= float(score) <= 1:
+            raise InputError(f"A minimum score is a number from 0 to 1, not {score!r}.")
+    return np.array([named.get(name, 0) for name in classes], np.float32)
+
+
+def above(found: Detections, thresholds: np.ndarray) -> Detections:
+    return select(found, found["scores"] >= thresholds[found["labels"]])

@@ -1,6 +1,6 @@
 """Choosing what runs a converted model: its engine where that loads, and ONNX Runtime otherwise."""
 
-from frcnn2trt.artefact.source import Source
+from frcnn2trt.artefact.folder import Source
 from frcnn2trt.base.errors import InputError, StageError
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.engine import cuda

@@ -13,8 +13,7 @@ from PIL import Image
 
 from frcnn2trt.base.batching import batches
 from frcnn2trt.base.errors import InputError, first_few
-from frcnn2trt.base.files import atomic_file, prepare_folder
-from frcnn2trt.base.ownership import is_replaceable, refusal
+from frcnn2trt.base.files import atomic_file, is_replaceable, prepare_folder, refusal
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.data.annotations import Annotations, Id
 from frcnn2trt.data.decoding import read_image
@@ -23,8 +22,8 @@ from frcnn2trt.data.images import ImageFiles, Picture
 from frcnn2trt.data.results import coco_fields
 from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.runtime.feed import graph_size, size_of
-from frcnn2trt.runtime.thresholds import above
-from frcnn2trt.spec.contract import Pixels
+from frcnn2trt.runtime.inputs import above
+from frcnn2trt.spec.contract import Contract, Pixels
 
 _RESULTS_NAME, _RESULTS_SIGNATURE = "results.json", rb'\[\n(\]\n$|\{"image_id": [^\n]*, "file_name": )'
 _QUALITY, _MARK = 92, b"Drawn by frcnn2trt"
@@ -53,7 +52,7 @@ def predict_images(
 ) -> Predicted:
     """`thresholds` limit what is drawn; the results hold everything. `annotations` lends them its ids."""
     contract, done = detector.contract, Predicted(out, out / _RESULTS_NAME)
-    image_ids, category_ids = _ids(images.names, contract.classes, annotations)
+    image_ids, category_ids = _ids(images.names, contract, annotations)
     targets = _claim_outputs(images, out)
     # At any size, padding to a neighbour would make an image's result depend on what else is in the folder.
     group_size = min(contract.input.batch.opt, detector.batch_size) if contract.input.size else 1
@@ -126,9 +125,9 @@ def _drawn_names(names: list[str]) -> dict[str, str]:
     return drawn
 
 
-def _ids(names: list[str], classes: list[str], annotations: Annotations | None) -> tuple[dict[str, Id], dict[int, Id]]:
+def _ids(names: list[str], contract: Contract, annotations: Annotations | None) -> tuple[dict[str, Id], dict[int, Id]]:
     if annotations is None:
-        return {name: number for number, name in enumerate(names, 1)}, {label: label for label in range(len(classes))}
+        return {name: number for number, name in enumerate(names, 1)}, {label: label for label in contract.names_by_label}
     listed = {name: image.id for name in names if (image := annotations.find(name))}
     if unlisted := [name for name in names if name not in listed]:
         raise InputError(
@@ -136,6 +135,6 @@ def _ids(names: list[str], classes: list[str], annotations: Annotations | None) 
         )
     if len(set(listed.values())) < len(listed):
         raise InputError(f"Some images share a name, so {annotations.path} cannot tell them apart. Rename them.")
-    categories = {label: category for category, label in annotations.labels_by_category(classes).labels.items()}
+    categories = {label: category for category, label in annotations.labels_by_category(contract).labels.items()}
     # -1 is no category's id, so evaluators pass over a class that the file does not have.
-    return listed, {label: categories.get(label, -1) for label in range(len(classes))}
+    return listed, {label: categories.get(label, -1) for label in contract.names_by_label}

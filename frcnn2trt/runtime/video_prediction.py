@@ -12,16 +12,15 @@ import numpy as np
 
 from frcnn2trt.base.batching import batches
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.base.files import atomic_file, prepare_folder
-from frcnn2trt.base.ownership import is_replaceable, refusal
+from frcnn2trt.base.files import atomic_file, is_replaceable, prepare_folder, refusal
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.data.drawing import draw
 from frcnn2trt.data.results import coco_fields
 from frcnn2trt.data.video import VideoReader, VideoWriter, is_ours
 from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.runtime.feed import size_of
+from frcnn2trt.runtime.inputs import above
 from frcnn2trt.runtime.prediction import Predicted
-from frcnn2trt.runtime.thresholds import above
 from frcnn2trt.spec.kinds.kind import Detections
 
 Item = TypeVar("Item")

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from frcnn2trt.artefact.source import Source
+from frcnn2trt.artefact.folder import Source
 from frcnn2trt.base.errors import Frcnn2TrtError, InputError
 from frcnn2trt.base.progress import QUIET, megabytes
 from frcnn2trt.data.decoding import decode_image

@@ -7,13 +7,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from frcnn2trt.artefact.folder import Folder
-from frcnn2trt.artefact.source import Source
+from frcnn2trt.artefact.folder import Folder, Source
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.base.files import prepare_folder, write_files
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.base.templates import render
-from frcnn2trt.engine.trtexec import trtexec_line
+from frcnn2trt.engine.profile import trtexec_line
 from frcnn2trt.serve.shipping import labels_file, open_for_shipping
 from frcnn2trt.spec.contract import Contract
 

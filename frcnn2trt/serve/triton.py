@@ -4,9 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from frcnn2trt.artefact.folder import Artefacts, Folder
+from frcnn2trt.artefact.folder import Artefacts, Folder, Source
 from frcnn2trt.artefact.plugin import has_plugin
-from frcnn2trt.artefact.source import Source
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.base.files import prepare_folder, write_files
 from frcnn2trt.base.progress import Progress

@@ -25,6 +25,7 @@ MAX_BATCH = 64
 MAX_CHANNELS = 32
 MAX_COUNT = 16384
 MAX_ROUNDS = 255
+MAX_POOLING_CELLS = 1024
 DEFAULT_MAP_DROP = 0.005
 
 BACKEND_TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
@@ -32,15 +33,27 @@ BACKEND_TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
 STRUCTURE_KEYS = ("channels", "fpn_layers", "pooler", "head_width", "mask_head", "keypoint_head")
 GRAPH_SHAPING_KEYS = (
     *("architecture", "options", *STRUCTURE_KEYS, "anchors", "batch_norm_eps"),
-    *("resize", "loader_normalize", "color", "proposal_levels"),
+    *("resize", "loader_normalize", "color", "proposal_levels", "fpn_channels", "rpn_channels"),
 )
-PATH_KEYS = (("model", "weights"), ("model", "factory"), ("calibration", "images"), ("engine", "timing_cache"))
+PATH_KEYS = (("model", "weights"), ("model", "factory"), ("model", "slimmed_from"), ("calibration", "images"), ("engine", "timing_cache"))
 # The keywords of torchvision's that can be set on a model that is already built.
 ADJUSTABLE_OPTIONS = (
     *("min_size", "max_size", "fixed_size", "size_divisible", "image_mean", "image_std"),
     *("rpn_pre_nms_top_n_test", "rpn_post_nms_top_n_test", "rpn_nms_thresh", "rpn_score_thresh"),
     *("box_score_thresh", "box_nms_thresh", "box_detections_per_img"),
 )
+
+
+_FORMAT_2_GRAPH_KEYS = {
+    "nms_rounds",
+    "candidates",
+    "undecided",
+    "exact_output",
+    "roi_align",
+    "nms",
+    "leave_out",
+    "also_output",
+}
 
 
 def _lower(value: Any) -> Any:
@@ -181,6 +194,9 @@ class ModelConfig(Section):
     anchors: Anchors | None = None
     pooler: Pooler | None = None
     head_width: Count | None = None
+    fpn_channels: Count | None = None
+    rpn_channels: Count | None = None
+    slimmed_from: ConfigPath | None = None
     batch_norm_eps: Annotated[float, Field(ge=0, le=1)] | None = None
     mask_head: MaskHeadConfig | None = None
     keypoint_head: KeypointHeadConfig | None = None
@@ -314,11 +330,16 @@ class GraphConfig(Section):
     nms_rounds: Annotated[Whole, Field(ge=1, le=MAX_ROUNDS)] = 33
     candidates: Count | None = None
     undecided: Count | None = None
+    pooling_cells: Annotated[Whole, Field(ge=1, le=MAX_POOLING_CELLS)] | None = None
     exact_output: bool = False
     roi_align: Annotated[Literal["gather", "native"], AnyCase] = "gather"
     nms: Annotated[Literal["matrix", "efficientnms"], AnyCase] = "matrix"
     leave_out: Annotated[list[Annotated[Literal["masks", "keypoints"], AnyCase]], OneOrMany] = []
     also_output: Annotated[list[Annotated[Literal["probabilities", "features"], AnyCase]], OneOrMany] = []
+
+    def as_exported(self) -> dict[str, Any]:
+        """What a graph records of this section. Keys newer than format 2 are left out while at their default."""
+        return self.model_dump(include=_FORMAT_2_GRAPH_KEYS | set(self.model_dump(exclude_defaults=True)))
 
     @field_validator("nms_rounds")
     @classmethod

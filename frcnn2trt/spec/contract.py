@@ -4,19 +4,22 @@ The contract shares no schema with the config, and a reader passes over keys tha
 must obey raises `version` in the files that use it, and in no others.
 """
 
+from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
-from pydantic import BaseModel, BeforeValidator
+from pydantic import BaseModel, BeforeValidator, Field
 
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.base.validation import Extensible
 from frcnn2trt.spec.kinds.boxes import Boxes
-from frcnn2trt.spec.kinds.keypoints import Keypoints
+from frcnn2trt.spec.kinds.keypoints import Keypoints, KeypointScores
 from frcnn2trt.spec.kinds.kind import Kind
-from frcnn2trt.spec.kinds.masks import Masks
+from frcnn2trt.spec.kinds.masks import Masks, Pasting
 from frcnn2trt.spec.kinds.vectors import Vectors
 from frcnn2trt.spec.sizes import Resize, Size, Sizes
 
 METADATA_KEY = "frcnn2trt"
-NEWEST_VERSION = 2
+NEWEST_VERSION = 3
 
 Shape = tuple[int, ...]
 Profile = dict[str, tuple[Shape, Shape, Shape]]
@@ -59,6 +62,14 @@ class GraphOptions(BaseModel, frozen=True, extra="allow"):
     exact_output: bool = False
 
 
+class Cutoffs(NamedTuple):
+    """The settings of a detector's last stage, which decide which boxes make its list."""
+
+    score_thresh: float
+    nms_thresh: float
+    detections_per_img: int
+
+
 class Pixels(NamedTuple):
     """How a picture's samples become the model's floats."""
 
@@ -71,8 +82,10 @@ class Pixels(NamedTuple):
         return 1.0 if self.raw else 255.0
 
 
-class Contract(BaseModel, frozen=True):
+class Contract(Extensible, frozen=True):
     """All that is needed to run a graph without its model. It travels in the ONNX file's metadata."""
+
+    newer_keys = ("first_label", "mask_pasting", "keypoint_scores")
 
     version: int = 1  # of the oldest reader that runs this graph rightly
     input: InputFormat
@@ -81,11 +94,19 @@ class Contract(BaseModel, frozen=True):
     channels: int
     detections: int
     resize: Resize
-    classes: list[str]
+    classes: list[str]  # by label
     raw_pixels: bool = False
     mask_size: Size | None = None
     keypoints: int | None = None
-    vectors: dict[str, int] = {}  # the width of each
+    vectors: dict[str, int] = Field(default_factory=dict)  # the width of each
+    first_label: int = 1  # where it is 1, label 0 is the background and is never detected
+    mask_pasting: Pasting = "padded"
+    keypoint_scores: KeypointScores = "logit"
+
+    @property
+    def names_by_label(self) -> dict[int, str]:
+        """The classes that can be detected."""
+        return dict(list(enumerate(self.classes))[self.first_label :])
 
     @property
     def pixels(self) -> Pixels:
@@ -93,13 +114,14 @@ class Contract(BaseModel, frozen=True):
 
     def with_needed_version(self) -> "Contract":
         needs_2 = self.raw_pixels or self.resize.keeps_size or self.input.bit_depth or len(self.kinds) > 1
-        return self.model_copy(update={"version": 2 if needs_2 else 1})
+        needs_3 = self.resize.method != "float" or set(self.newer_keys) & set(self.model_dump())
+        return self.model_copy(update={"version": 3 if needs_3 else 2 if needs_2 else 1})
 
     @property
     def kinds(self) -> list[Kind]:
         """Boxes first."""
-        masks = [Masks(self.mask_size)] if self.mask_size else []
-        keypoints = [Keypoints(self.keypoints)] if self.keypoints else []
+        masks = [Masks(self.mask_size, self.mask_pasting)] if self.mask_size else []
+        keypoints = [Keypoints(self.keypoints, self.keypoint_scores)] if self.keypoints else []
         return [Boxes(), *masks, *keypoints, *(Vectors(name, width) for name, width in self.vectors.items())]
 
     @property
@@ -136,3 +158,25 @@ class Contract(BaseModel, frozen=True):
 def expects_raw_pixels(mean: list[float], std: list[float]) -> bool:
     """No pictures in 0..1 have such statistics."""
     return max(mean) > 2 or min(std) > 2
+
+
+BACKGROUND = "__background__"
+
+
+def class_names(given: Sequence[str] | None, logits: int, first_label: int = 1) -> list[str]:
+    """A name for each label. `logits` counts the background, which has a label only where `first_label` is 1."""
+    count = logits - 1 + first_label
+    if given is None:
+        return [BACKGROUND] * first_label + [f"class_{label}" for label in range(first_label, count)]
+    if len(given) != count:
+        hint = f"Put {BACKGROUND} first." if first_label and len(given) + 1 == count else "List one name for each."
+        counted = "with" if first_label else "without the"
+        raise InputError(
+            f"model.classes has {len(given)} names, but the model has {count} {counted} background. {hint}"
+        )
+    return list(given)
+
+
+def are_named(classes: Sequence[str]) -> bool:
+    """False for the numbered names that a model without any is given."""
+    return any(name not in (BACKGROUND, f"class_{label}") for label, name in enumerate(classes))

@@ -1,15 +1,17 @@
-"""The size arithmetic of torchvision's transform. Sizes are height, width."""
+"""The size to which a model resizes and pads a picture. Sizes are height, width."""
 
 import math
-from typing import NamedTuple
-
-from pydantic import BaseModel
+from typing import Literal, NamedTuple
 
 from frcnn2trt.base.errors import InputError
+from frcnn2trt.base.validation import Extensible
 
 SMALLEST_SIDE = 32
 
+UNRESIZED_LIMIT = 2048  # the engine's largest side where the model does not resize, unless engine.size says more
 Size = tuple[int, int]
+# Bilinear on floats, with the size rounded down. Or that library's bilinear on bytes, with the size rounded to nearest.
+ResizeMethod = Literal["float", "pillow", "opencv"]
 
 
 class Sizes(NamedTuple):
@@ -18,24 +20,42 @@ class Sizes(NamedTuple):
     max: Size
 
 
-class Resize(BaseModel, frozen=True):
+class Resize(Extensible, frozen=True):
+    newer_keys = ("method",)
+
     min_size: int
     max_size: int
     size_divisible: int
     fixed_size: Size | None
     keeps_size: bool = False  # then `max_size` is only the default limit of the engine's profile
+    method: ResizeMethod = "float"
+
+    def unresized(self) -> "Resize":
+        """The same padding, for a model that keeps each picture's size."""
+        limits = {"min_size": UNRESIZED_LIMIT, "max_size": UNRESIZED_LIMIT}
+        return self.model_copy(update=limits | {"fixed_size": None, "keeps_size": True})
 
     def resized(self, size: Size) -> Size:
         if self.keeps_size:
             return size
         if self.fixed_size:
             return self.fixed_size
-        # torchvision floors a double, so a side of 539 scales to 799, not 800.
-        scale = min(self.min_size / min(size), self.max_size / max(size))
-        height, width = (math.floor(side * scale) for side in size)
+        height, width = self._scaled(size)
         if not height or not width:
             raise InputError(f"An image of {size[0]}×{size[1]} is too thin: the model resizes it to nothing. Crop it.")
         return height, width
+
+    def _scaled(self, size: Size) -> list[int]:
+        """Each framework's own steps, in doubles, because a side that ends on a rounding boundary shows their order."""
+        scale = min(self.min_size / min(size), self.max_size / max(size))
+        if self.method == "float":  # so a side of 539 scales to 799, not 800
+            return [math.floor(side * scale) for side in size]
+        sides = [side * scale for side in size]
+        if self.method == "pillow":  # detectron2 scales to min_size, and then back down to max_size
+            sides = [self.min_size if side == min(size) else self.min_size / min(size) * side for side in size]
+            if max(sides) > self.max_size:
+                sides = [side * (self.max_size / max(sides)) for side in sides]
+        return [int(side + 0.5) for side in sides]
 
     def padded(self, size: Size) -> Size:
         height, width = (math.ceil(side / self.size_divisible) * self.size_divisible for side in size)

@@ -1,1 +1,1 @@
-"""torchvision's inference path, rewritten so that no shape depends on the data."""
+"""A two-stage detector's forward pass, written so that no shape depends on the data."""

@@ -3,24 +3,29 @@
 import torch
 from torch import Tensor, nn
 
-from .settings import BoxCoding
+from frcnn2trt.static.description import BoxCoding
 
 
 class Decoder(nn.Module):
     """Moves and scales reference boxes by deltas, rounding as torchvision's BoxCoder does."""
 
     weights: Tensor
+    means: Tensor
 
     def __init__(self, coding: BoxCoding) -> None:
         super().__init__()
-        self.max_log_scale = coding.max_log_scale
+        self.coding = coding
         self.register_buffer("weights", torch.tensor(coding.weights))
+        self.register_buffer("means", torch.tensor(coding.means))
 
     def forward(self, deltas: Tensor, references: Tensor) -> Tensor:
         deltas = deltas.float() / self.weights
+        if any(self.coding.means):
+            deltas = deltas + self.means
         size = sides(references)
         centre = deltas[..., :2] * size + (references[..., :2] + 0.5 * size)
-        half = 0.5 * (torch.exp(deltas[..., 2:].clamp(max=self.max_log_scale)) * size)
+        log_scale = deltas[..., 2:].clamp(self.coding.min_log_scale, self.coding.max_log_scale)
+        half = 0.5 * (torch.exp(log_scale) * size)
         return torch.cat([centre - half, centre + half], dim=-1)
 
 

@@ -9,15 +9,15 @@ from torch.nn import functional
 
 from frcnn2trt.artefact.plugin import PLUGIN_INPUTS, PLUGIN_PAIRS
 from frcnn2trt.spec.config import GraphConfig
+from frcnn2trt.static import boxes as box_math
+from frcnn2trt.static.description import DetectionSettings
+from frcnn2trt.static.layers import Predictions
+from frcnn2trt.static.ops import DEAD, is_live, quotient, take_rows, top_k
+from frcnn2trt.static.proposals import Proposed
+from frcnn2trt.static.suppression import Group, Suppression
 
-from . import boxes as box_math
-from .layers import Predictions
-from .proposals import Proposed
-from .ranking import DEAD, is_live, quotient, take_rows, top_k
-from .settings import DetectionSettings
-from .suppression import Group, Suppression
-
-_MIN_SIZE = 1e-2  # fixed in torchvision's RoIHeads
+# The shortest side that a detection may have, by when empty ones are dropped.
+MIN_SIDES = {"before_nms": 1e-2, "after_top_k": 1e-30, "never": 0.0}
 
 
 class Candidates(NamedTuple):
@@ -81,12 +81,18 @@ class MatrixScorer(Scorer):
         found = self.candidates(predictions.logits, predictions.deltas, proposals.boxes, proposals.live, bounds)
         keep, settled = self.suppress(found.group)
         wanted = self.settings.detections_per_img
+        # The detections are the D best survivors. Suppressed boxes get a dead score, so they sort last.
         scores, rows = top_k(torch.where(keep, found.scores, DEAD), wanted)
+        ranked = scores
+        if self.settings.drop_empty == "after_top_k":
+            scores, rows = self._without_empty(scores, rows, found.group.boxes)
         used = is_live(scores)
         count = used.float().sum(dim=1, keepdim=True)
         boxes = torch.where(used[..., None], take_rows(found.group.boxes, rows), 0.0)
         labels = torch.where(used, found.labels.gather(1, rows).float(), 0.0)
-        exact = proposals.settled & settled & ((found.passing < self.budget + 0.5) | (count > wanted - 0.5))
+        listed = count if ranked is scores else is_live(ranked).float().sum(dim=1, keepdim=True)
+        # Pairs past the budget do not matter once the list is full, because they all score lower.
+        exact = proposals.settled & settled & ((found.passing < self.budget + 0.5) | (listed > wanted - 0.5))
         results = {
             "num_dets": count.int(),
             "det_boxes": boxes * self.to_input,
@@ -104,29 +110,49 @@ class MatrixScorer(Scorer):
         return results, Chosen(boxes, labels.long(), used)
 
     def candidates(self, logits: Tensor, deltas: Tensor, proposals: Tensor, live: Tensor, bounds: Tensor) -> Candidates:
-        """Only the K chosen pairs are decoded."""
-        foreground = self.classes - 1
-        pairs = self.scores(logits, live)[..., 1:].reshape(-1, self.proposals * foreground)
+        """Rank all box-class pairs, and decode only the best K."""
+        settings, foreground = self.settings, self.classes - 1
+        pairs = self.scores(logits, live)[..., settings.foreground].reshape(-1, self.proposals * foreground)
         scores, pair = top_k(pairs, self.budget)
         proposal = quotient(pair, foreground)
-        labels = pair - proposal * foreground + 1
-        chosen_deltas = take_rows(deltas.reshape(-1, self.proposals * self.classes, 4), pair + proposal + 1)
+        labels = pair - proposal * foreground + settings.first_label
+        deltas = deltas.reshape(-1, self.proposals * deltas.shape[1] // 4, 4)
+        chosen_deltas = take_rows(deltas, self._rows_of_deltas(pair, proposal))
         boxes = box_math.clip(self.decode(chosen_deltas, take_rows(proposals, proposal)), bounds)
-        valid = (scores > self.settings.score_thresh) & box_math.large_enough(boxes, _MIN_SIZE)
-        passing = (pairs > self.settings.score_thresh).float().sum(dim=1, keepdim=True)
+        valid = scores > settings.score_thresh
+        if settings.drop_empty == "before_nms":
+            valid = valid & box_math.large_enough(boxes, MIN_SIDES["before_nms"])
+        passing = (pairs > settings.score_thresh).float().sum(dim=1, keepdim=True)
         return Candidates(Group(boxes, valid, labels.int()), scores, labels, proposal, passing)
+
+    def _rows_of_deltas(self, pair: Tensor, proposal: Tensor) -> Tensor:
+        if self.settings.class_agnostic:
+            return proposal
+        # Pairs leave the background out. Where it has deltas, each proposal up to this one has a row more.
+        return pair + proposal + 1 if self.settings.background == "first" else pair
+
+    def _without_empty(self, scores: Tensor, rows: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """Empty boxes leave the list, and those after them move up."""
+        is_whole = box_math.large_enough(take_rows(boxes, rows), MIN_SIDES["after_top_k"])
+        scores, order = top_k(torch.where(is_whole, scores, DEAD), scores.shape[1])
+        return scores, rows.gather(1, order)
 
 
 class PluginScorer(Scorer):
-    """What EfficientNMS_TRT takes: boxes [B,R,N,4] in the input's pixels, and scores [B,R,N]."""
+    """What EfficientNMS_TRT takes: boxes [B,R,N,4] in the input's pixels, and scores [B,R,N].
+
+    Boxes that all classes share are [B,R,1,4].
+    """
 
     budget = PLUGIN_PAIRS
 
     def forward(self, predictions: Predictions, proposals: Proposed, bounds: Tensor) -> tuple[dict[str, Tensor], None]:
-        deltas = predictions.deltas.reshape(-1, self.proposals, self.classes, 4)
+        deltas = predictions.deltas.reshape(-1, self.proposals, predictions.deltas.shape[1] // 4, 4)
         boxes = box_math.clip(self.decode(deltas, proposals.boxes[:, :, None]), bounds[:, :, None])
-        scores = torch.where(
-            box_math.large_enough(boxes, _MIN_SIZE), self.scores(predictions.logits, proposals.live), DEAD
-        )
-        # Scaling first is harmless: it does not change how much two boxes overlap.
+        is_whole = box_math.large_enough(boxes, MIN_SIDES[self.settings.drop_empty])
+        scores = self.scores(predictions.logits, proposals.live)
+        if self.settings.background == "last":  # the plugin's labels are its columns
+            scores = scores[..., :-1]
+        scores = torch.where(is_whole, scores, DEAD)
+        # Scaling first is harmless: it does not change the IoU of two boxes.
         return {PLUGIN_INPUTS.boxes: boxes * self.to_input, PLUGIN_INPUTS.scores: scores}, None

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .boxes import sides
-from .layers import borrow
-from .ranking import DEAD, quotient
+from frcnn2trt.spec.kinds.keypoints import KeypointScores
+from frcnn2trt.static.boxes import sides
+from frcnn2trt.static.layers import borrow
+from frcnn2trt.static.ops import DEAD, quotient
 
 _PEAKS, _FINALISTS = 48, 2
 _REACH = 3  # a window spans this many of its steps each way, which is one step of the window before
@@ -23,15 +24,26 @@ _CUBIC = -0.75  # torch's
 class KeypointHead(nn.Module):
     """`longest_side` is that of the largest resized image."""
 
-    def __init__(self, head: nn.Module, predictor: nn.Module, longest_side: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, head: nn.Module, predictor: nn.Module, longest_side: int, scores: KeypointScores, dtype: torch.dtype
+    ) -> None:
         super().__init__()
         self.head, self.predictor = borrow(head, dtype), borrow(predictor, dtype)
-        self.longest_side, self.dtype = longest_side, dtype
+        self.longest_side = longest_side
+        self.scores = scores
+        self.dtype = dtype
 
     def forward(self, pooled: Tensor, boxes: Tensor) -> Tensor:
         """[N,P,Q,C], [N,4] -> x, y and score, [N,K,3]."""
         heatmaps = self.predictor(self.head(pooled.to(self.dtype).permute(0, 3, 1, 2)))
-        return decode(heatmaps, boxes, self.longest_side)
+        keypoints = decode(heatmaps, boxes, self.longest_side)
+        return as_probabilities(keypoints, heatmaps) if self.scores == "probability" else keypoints
+
+
+def as_probabilities(keypoints: Tensor, heatmaps: Tensor) -> Tensor:
+    """Each score, a logit, becomes its share of a softmax over the heatmap's own cells."""
+    relative = heatmaps.float().reshape(-1, heatmaps.shape[1], math.prod(heatmaps.shape[2:])) - keypoints[..., 2:]
+    return torch.cat([keypoints[..., :2], 1 / relative.exp().sum(dim=2, keepdim=True)], dim=2)
 
 
 def decode(heatmaps: Tensor, boxes: Tensor, longest_side: int) -> Tensor:

@@ -3,17 +3,35 @@
 import copy
 import math
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import prune
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 from torchvision.models._utils import IntermediateLayerGetter
 from torchvision.models.detection.faster_rcnn import TwoMLPHead
 from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.ops import FrozenBatchNorm2d
 
-from .copying import private_copy
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def private_copy(module: Module) -> Module:
+    """In FP32 on the CPU, in eval mode, with any pruning made permanent."""
+    # Pruning keeps each layer's weight as a computed tensor, which deepcopy refuses.
+    computed = {
+        id(value): value.detach().clone()
+        for layer in module.modules()
+        for value in vars(layer).values()
+        if isinstance(value, Tensor) and not value.is_leaf
+    }
+    module = copy.deepcopy(module, computed)
+    for layer in module.modules():
+        for hook in list(layer._forward_pre_hooks.values()):
+            if isinstance(hook, prune.BasePruningMethod):
+                prune.remove(layer, hook._tensor_name)
+    return module.cpu().float().eval().requires_grad_(False)
 
 
 def borrow(layers: nn.Module, dtype: torch.dtype) -> nn.Module:

@@ -4,12 +4,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .layers import borrow, has_hooks
+from frcnn2trt.static.layers import borrow, has_hooks
 
 
 class MaskHead(nn.Module):
-    def __init__(self, head: nn.Module, predictor: nn.Module, dtype: torch.dtype) -> None:
+    def __init__(self, head: nn.Module, predictor: nn.Module, maps: int, dtype: torch.dtype) -> None:
+        """`maps` is the number that the predictor gives."""
         super().__init__()
+        self.is_class_agnostic = maps == 1
         self.head, self.predictor, self.dtype = borrow(head, dtype), borrow(predictor, dtype), dtype
         self.classifier = _last_pointwise(self.predictor)
         if self.classifier is not None:
@@ -18,6 +20,8 @@ class MaskHead(nn.Module):
     def forward(self, pooled: Tensor, labels: Tensor) -> Tensor:
         """[N,P,Q,C], int64 [N] -> each one's probabilities for its own class, [N,M,M]."""
         hidden = self.predictor(self.head(pooled.to(self.dtype).permute(0, 3, 1, 2)))
+        if self.is_class_agnostic:
+            labels = torch.zeros_like(labels)
         if self.classifier is None:  # a predictor of the user's own has given every class
             chosen = labels[:, None, None, None] + labels.new_zeros(hidden.shape[2:])
             return hidden.gather(1, chosen).squeeze(1).float().sigmoid()

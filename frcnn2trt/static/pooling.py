@@ -1,24 +1,36 @@
-"""Multi-scale RoIAlign. B images, R proposals, C channels, P×Q bins of S×S samples.
+"""Multi-scale RoIAlign. B images, R boxes, C channels, P×Q bins of S×S samples.
 
-Proposals are in the resized image's pixels. Both poolers return [B*R,P,Q,C].
+Boxes are in the resized image's pixels. Every pooler returns [B*R,P,Q,C].
 """
 
 import math
+from collections.abc import Callable
 from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.ops import roi_align
 
-from .boxes import areas
-from .geometry import map_sizes
-from .settings import PoolerSettings
+from frcnn2trt.static.boxes import areas
+from frcnn2trt.static.description import PoolerSettings
+from frcnn2trt.static.ops import map_sizes
 
 # The gathered corners are the graph's largest tensor. Chunks keep it within TensorRT's 2^31, and bound the memory of
 # runtimes that store it. Equal chunks of corners stay one kernel; chunks of proposals would each read the whole table.
 MAX_CHUNK_ELEMENTS = 2**28
 _LEVEL_MAPPER_EPS = 1e-6
+
+
+class Placed(NamedTuple):
+    """Boxes in the cells of their own level's map, [B,R,4], and that map's figures, each [B,R,1]."""
+
+    box: Tensor
+    height: Tensor
+    width: Tensor
+    cells_before: Tensor  # in the finer maps
+    has_map: Tensor
 
 
 class _Pooler(nn.Module):
@@ -74,7 +86,19 @@ class GatherPooler(_Pooler):
         return reduce(torch.add, sums).reshape(-1, *self.settings.output_size, channels)
 
     def _corners(self, features: list[Tensor], proposals: Tensor, cells_per_image: int) -> tuple[Tensor, Tensor]:
-        """Each bin's table rows [B,R,P*Q,4*S*S] and their weights [B,R,P*Q,4*S*S,1]."""
+        """The K table rows that each bin reads, [B,R,P*Q,K], and their weights [B,R,P*Q,K,1]."""
+        placed = self._on_maps(features, proposals)
+        y, weight_y, x, weight_x = self._taps(placed)
+        if self.levels_lack_maps:
+            weight_y = weight_y * placed.has_map[..., None]
+        image_start = torch.arange(proposals.shape[0], device=proposals.device)[:, None, None] * cells_per_image
+        row_start = (image_start + placed.cells_before).int()[..., None] + y * placed.width.int()[..., None]
+        rows = self._for_each_bin(torch.add, row_start, x)
+        weights = self._for_each_bin(torch.mul, weight_y, weight_x)
+        shape = (-1, proposals.shape[1], math.prod(self.settings.output_size), math.prod(rows.shape[4:]))
+        return rows.reshape(shape), weights.to(self.dtype).reshape(*shape, 1)
+
+    def _on_maps(self, features: list[Tensor], proposals: Tensor) -> Placed:
         level = self.level_of(proposals)
         has_map = level < len(self.scales)
         level = level.clamp(max=len(self.scales) - 1) if self.levels_lack_maps else level
@@ -83,29 +107,33 @@ class GatherPooler(_Pooler):
             for each in (self.level_scales, *map_sizes(features))
         )
         box = proposals * scale
-        bins_y, bins_x = self.settings.output_size
-        y, weight_y = self._along_axis(box[..., 1:2], box[..., 3:4], height, bins_y)
-        x, weight_x = self._along_axis(box[..., 0:1], box[..., 2:3], width, bins_x)
-        if self.levels_lack_maps:
-            weight_y = weight_y * has_map[..., None]
+        return Placed(box - 0.5 if self.settings.aligned else box, height, width, cells_before, has_map)
 
-        image_start = torch.arange(proposals.shape[0], device=proposals.device)[:, None, None] * cells_per_image
-        row_start = (image_start + cells_before).int()[..., None] + y * width.int()[..., None]
-        shape = (-1, proposals.shape[1], bins_y * bins_x)
-        corners = 4 * self.settings.sampling_ratio**2
-        rows = row_start[:, :, :, None, :, None] + x[:, :, None, :, None, :]
-        weights = weight_y[:, :, :, None, :, None] * weight_x[:, :, None, :, None, :]
-        return rows.reshape(*shape, corners), weights.to(self.dtype).reshape(*shape, corners, 1)
+    def _taps(self, placed: Placed) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The rows that each bin reads and their weights, [B,R,P,T] twice. Then the same for columns, [B,R,Q,T]."""
+        bins_y, bins_x = self.settings.output_size
+        return (
+            *self._along_axis(placed.box[..., 1:2], placed.box[..., 3:4], placed.height, bins_y),
+            *self._along_axis(placed.box[..., 0:1], placed.box[..., 2:3], placed.width, bins_x),
+        )
+
+    def _for_each_bin(self, combine: Callable[[Tensor, Tensor], Tensor], rows: Tensor, columns: Tensor) -> Tensor:
+        """Every row of a bin meets every column: [B,R,P,T], [B,R,Q,T] -> [B,R,P,Q,T,T]."""
+        return combine(rows[:, :, :, None, :, None], columns[:, :, None, :, None, :])
+
+    def _extent(self, start: Tensor, end: Tensor) -> Tensor:
+        """Unless it is aligned, a box is at least one cell wide."""
+        return end - start if self.settings.aligned else (end - start).clamp(min=1.0)
 
     def _along_axis(self, start: Tensor, end: Tensor, cells: Tensor, bins: int) -> tuple[Tensor, Tensor]:
         """The cells that each bin reads along one axis, and their weights: [B,R,1] -> [B,R,bins,2*S] twice."""
         samples = self.settings.sampling_ratio
         steps = ((torch.arange(bins * samples, device=start.device).float() + 0.5) / samples).reshape(bins, samples)
-        bin_size = (end - start).clamp(min=1.0) / bins  # aligned=False: a box is at least one cell wide
+        bin_size = self._extent(start, end) / bins
         position = start[..., None] + steps * bin_size[..., None]
         size = cells.float()[..., None]
-        share = (position <= size).float() / samples  # zero past the border; clipping has ruled out negatives
-        position = torch.minimum(position, size - 1)
+        share = (position <= size).float() / samples  # a sample past the border counts as zero
+        position = torch.minimum(position.relu() if self.settings.aligned else position, size - 1)
         low = position.floor()
         high_weight = (position - low) * share
         indices = torch.cat([low, low + 1], dim=3).int()
@@ -122,8 +150,9 @@ class NativePooler(_Pooler):
         rois = torch.cat([image + torch.zeros_like(proposals[..., :1]), proposals], dim=2).reshape(-1, 5)
         level = self.level_of(proposals).reshape(-1, 1, 1, 1)
         pooled = proposals.new_zeros(())
+        size, samples = self.settings.output_size, self.settings.sampling_ratio
         for index, (feature, scale) in enumerate(zip(features, self.scales, strict=False)):
             # FP32, because the operator's boxes must have the features' type.
-            aligned = roi_align(feature.float(), rois, self.settings.output_size, scale, self.settings.sampling_ratio)
-            pooled = torch.where(level == index, aligned, pooled)
+            of_level = roi_align(feature.float(), rois, size, scale, samples, aligned=self.settings.aligned)
+            pooled = torch.where(level == index, of_level, pooled)
         return pooled.permute(0, 2, 3, 1)

@@ -9,15 +9,42 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torchvision.models.detection.rpn import RPNHead
 
 from frcnn2trt.spec.config import GraphConfig
+from frcnn2trt.static import boxes as box_math
+from frcnn2trt.static.description import ProposalSettings
+from frcnn2trt.static.layers import borrow, has_hooks
+from frcnn2trt.static.ops import DEAD, is_live, map_sizes, quotient, size_vector, take_rows, top_k
+from frcnn2trt.static.suppression import Group, Suppression
 
-from . import boxes as box_math
-from .geometry import map_sizes, size_vector
-from .ranking import DEAD, is_live, quotient, take_rows, top_k
-from .rpn_head import JoinedHead
-from .settings import ProposalSettings
-from .suppression import Group, Suppression
+
+class JoinedHead(nn.Module):
+    def __init__(self, head: nn.Module, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.head = borrow(head, dtype)
+        # torchvision's two last convolutions each read the hidden map, where one can.
+        self.joined = _as_one(self.head) if type(self.head) is RPNHead and not has_hooks(self.head) else None
+
+    def forward(self, features: list[Tensor]) -> list[Tensor]:
+        if self.joined is None:
+            return join(*self.head(features))
+        return [self.joined(self.head.get_submodule("conv")(level)) for level in features]
+
+
+def join(objectness: list[Tensor], deltas: list[Tensor]) -> list[Tensor]:
+    return [torch.cat(pair, dim=1) for pair in zip(objectness, deltas, strict=True)]
+
+
+def _as_one(head: RPNHead) -> nn.Conv2d | None:
+    parts = (head.cls_logits, head.bbox_pred)
+    plain = repr(nn.Conv2d(1, 1, 1, device="meta")).partition("kernel_size")[2]
+    if any(type(each) is not nn.Conv2d or has_hooks(each) or not repr(each).endswith(plain) for each in parts):
+        return None
+    joined = nn.Conv2d(parts[0].in_channels, sum(each.out_channels for each in parts), 1, device="meta")
+    joined.weight = nn.Parameter(torch.cat([each.weight for each in parts]), requires_grad=False)
+    joined.bias = nn.Parameter(torch.cat([each.bias for each in parts]), requires_grad=False)
+    return joined
 
 
 class Proposed(NamedTuple):
@@ -46,6 +73,7 @@ class Proposals(nn.Module):
     def forward(self, features: list[Tensor], batch: Tensor, bounds: Tensor) -> Proposed:
         logits, group = self.candidates(self.head(features), batch, bounds)
         keep, exact = self.suppress(group)
+        # The proposals are the R best survivors of all levels. Suppressed boxes get a dead score, so they sort last.
         best, chosen = top_k(torch.where(keep.reshape(-1, logits.shape[1]), logits, DEAD), self.count)
         settled = exact.reshape(-1, self.levels).float().amin(dim=1, keepdim=True) > 0.5
         return Proposed(take_rows(group.boxes.reshape(-1, logits.shape[1], 4), chosen), is_live(best), settled)
@@ -55,6 +83,7 @@ class Proposals(nn.Module):
 
         Levels do not suppress each other, so each is a group.
         """
+        # Rank first and decode afterwards, so that only K boxes a level are computed and not one for every anchor.
         best = [self._best_of_level(level[:, : self.anchors_per_cell]) for level in maps]
         logits = torch.cat([values for values, _ in best], dim=1)
         indices = torch.stack([indices for _, indices in best], dim=1)
@@ -69,6 +98,7 @@ class Proposals(nn.Module):
         """[B,A,H,W] -> logits and flat indices [B,K]. A level with fewer than K anchors is filled with dead rows."""
         anchors = math.prod(objectness.shape[1:])
         logits = objectness.reshape(-1, anchors).float()
+        # Top-k needs K rows. Where the map's size is dynamic, K dead ones are always added, in case it is small.
         missing = self.per_level - anchors if isinstance(anchors, int) else self.per_level
         return top_k(functional.pad(logits, (0, missing), value=DEAD) if missing > 0 else logits, self.per_level)
 
@@ -77,20 +107,21 @@ class Proposals(nn.Module):
         height, width, cells_before = (size[:, None] for size in map_sizes(maps))
         cells = height * width
         indices = torch.minimum(indices, cells * self.anchors_per_cell - 1)  # dead rows must stay in range
+        # A flat index counts through anchors, then rows, then columns.
         anchor = quotient(indices, cells)
         cell = indices - anchor * cells
         row = quotient(cell, width)
-        # torchvision's strides are padded size // grid size, which is not always the nominal stride.
-        stride_y, stride_x = (
-            size_vector([batch.shape[axis] // level.shape[axis] for level in maps], batch.device)[:, None]
-            for axis in (2, 3)
-        )
+        stride_y, stride_x = (size_vector(self._strides(batch, maps, axis), batch.device)[:, None] for axis in (2, 3))
         x, y = (cell - row * width) * stride_x, row * stride_y
         first_of_level = torch.arange(self.levels, device=indices.device)[:, None] * self.anchors_per_cell
         anchors = functional.embedding(first_of_level + anchor, self.cell_anchors) + torch.stack([x, y, x, y], 3)
 
+        # With all maps in one row, a level has A planes of logits and then four planes of deltas for each anchor.
         flat = torch.cat([level.reshape(-1, math.prod(level.shape[1:])) for level in maps], dim=1)
         first = (cells_before * 5 + cells) * self.anchors_per_cell + anchor * cells * 4 + cell
         positions = first[..., None] + cells[..., None] * torch.arange(4, device=indices.device)
         count = self.levels * self.per_level
         return anchors.reshape(-1, count, 4), flat.gather(1, positions.reshape(-1, count * 4)).reshape(-1, count, 4)
+
+    def _strides(self, batch: Tensor, maps: list[Tensor], axis: int) -> list[int]:
+        return self.settings.strides or [batch.shape[axis] // level.shape[axis] for level in maps]

@@ -11,11 +11,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .boxes import areas
-from .ranking import take_rows, top_k
+from frcnn2trt.static.boxes import areas
+from frcnn2trt.static.ops import take_rows, top_k
 
 FULL_ROUNDS = 4  # over all N boxes; even
-_UNDECIDED_SHARE, _SPARE_UNDECIDED, _FEWEST_UNDECIDED = 4, 128, 256
+# By default there is room for a quarter of the boxes to stay undecided, and some more.
+_UNDECIDED_SHARE = 4
+_SPARE_UNDECIDED = 128
+_FEWEST_UNDECIDED = 256
 
 
 class Group(NamedTuple):
@@ -42,7 +45,9 @@ class Suppression(nn.Module):
 
     def __init__(self, threshold: float, count: int, rounds: int, undecided: int | None, dtype: torch.dtype) -> None:
         super().__init__()
-        self.threshold, self.rounds, self.dtype = _float32_at_most(threshold), rounds, dtype
+        self.threshold = _float32_at_most(threshold)
+        self.rounds = rounds
+        self.dtype = dtype
         room = undecided or max(_FEWEST_UNDECIDED, 8 * math.ceil(count / _UNDECIDED_SHARE / 8) + _SPARE_UNDECIDED)
         # With little to save, one matrix serves every round.
         self.undecided = room if room < count and rounds > FULL_ROUNDS + 1 else None
@@ -52,12 +57,14 @@ class Suppression(nn.Module):
             before, after = self._last_two_rounds(group, self.rounds)
             return Survivors(after > 0.5, _unchanged(before, after))
         # No surely kept box overlaps an undecided one, so those can go on alone, in a far smaller matrix.
-        overlapped_by, surely, possibly = self._overlapped_by(group), group.valid, group.valid
+        suppressed_by = self._suppressed_by(group)
+        surely = possibly = group.valid
         for _ in range(FULL_ROUNDS):
             # TensorRT fuses this into one kernel that reads a byte for each pair. A MatMul would read two or four.
-            suppressed = (overlapped_by & possibly[:, None]).float().amax(dim=2)
+            suppressed = (suppressed_by & possibly[:, None]).float().amax(dim=2)
             surely, possibly = possibly, group.valid & (suppressed < 0.5)
         is_open = possibly.float() - surely.float()
+        # Gather the open boxes in their order of score: the earlier a box, the higher its priority.
         priority, rows = top_k(is_open * torch.arange(is_open.shape[1], 0, -1, device=is_open.device), self.undecided)
         labels = None if group.labels is None else group.labels.gather(1, rows)
         rest = Group(take_rows(group.boxes, rows), priority > 0.5, labels)
@@ -68,7 +75,7 @@ class Suppression(nn.Module):
 
     def needs(self, group: Group) -> Needs:
         """The least budgets that prove the result for these boxes."""
-        matrix, start = self._overlapped_by(group, transposed=True).float(), group.valid.float()[:, None]
+        matrix, start = self._suppressed_by(group, transposed=True).float(), group.valid.float()[:, None]
         after, rounds, undecided = start, 0, 0
         while True:
             before, after, rounds = after, (start - after @ matrix).relu(), rounds + 1
@@ -81,12 +88,12 @@ class Suppression(nn.Module):
         # Each round settles one more box at least. TensorRT-RTX unrolls products of under four boxes, and with more
         # rounds than they need, it does not finish.
         rounds = min(rounds, (group.valid.shape[1] + 1) | 1)
-        matrix = self._overlapped_by(group, transposed=True).to(self.dtype)
+        matrix = self._suppressed_by(group, transposed=True).to(self.dtype)
         before, after = run_rounds(group.valid.to(self.dtype)[:, None], matrix, rounds)
         return before.squeeze(1), after.squeeze(1)
 
-    def _overlapped_by(self, group: Group, transposed: bool = False) -> Tensor:
-        """bool [G,N,N]: box j comes before box i, shares its label, and overlaps it past the threshold."""
+    def _suppressed_by(self, group: Group, transposed: bool = False) -> Tensor:
+        """bool [G,N,N]: box j comes before box i, shares its label, and their IoU is above the threshold."""
         columns = [group.boxes[..., side : side + 1] for side in range(4)] + [areas(group.boxes)]
         (x1, y1, x2, y2, area), (u1, v1, u2, v2, other) = columns, [each.transpose(1, 2) for each in columns]
         # One clamp is enough: a negative product is below every threshold.
@@ -120,6 +127,6 @@ def _unchanged(before: Tensor, after: Tensor) -> Tensor:
 
 
 def _float32_at_most(threshold: float) -> float:
-    """torchvision compares an FP32 overlap with the threshold as a double. This gives the same answers in FP32."""
+    """torchvision compares an FP32 IoU with the threshold as a double. This gives the same answers in FP32."""
     nearest = struct.unpack("f", struct.pack("f", threshold))[0]
     return nearest if nearest <= threshold else nearest - 2.0 ** (math.frexp(threshold)[1] - 24)

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from frcnn2trt.spec import stages
-
-from .detections import Chosen, Scorer
-from .proposals import Proposals
+from frcnn2trt.static.adaptive_pooling import AdaptivePooler
+from frcnn2trt.static.detections import Chosen, Scorer
+from frcnn2trt.static.proposals import Proposals, Proposed
 
 
 def as_levels(features: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
@@ -32,6 +32,11 @@ class StaticFasterRCNN(nn.Module):
         inner = [stages.PROPOSALS, stages.LIVE, stages.POOLED, stages.LOGITS, stages.DELTAS]
         self.handover_names = [stages.BATCH, *self.level_tensors.values(), *inner]
 
+    @property
+    def adaptive_poolers(self) -> dict[str, AdaptivePooler]:
+        """The stages that have a budget of cells."""
+        return {stage: part for stage, part in self.named_children() if isinstance(part, AdaptivePooler)}
+
     def forward(self, images: Tensor, image_sizes: Tensor | None = None) -> dict[str, Tensor]:
         """The outputs, then what each stage handed to the next."""
         part = self.get_submodule
@@ -50,10 +55,21 @@ class StaticFasterRCNN(nn.Module):
             keypoints = part("keypoints")(around, chosen.boxes.reshape(-1, 4))
             results["det_keypoints"] = _by_image(keypoints * self.detections.keypoints_to_input(), chosen)
 
+        if "det_exact" in self.output_names:
+            results["det_exact"] = self._unless_pooling_ran_out(results["det_exact"], levels, proposals, chosen)
         results |= {tensor: features[name] for name, tensor in self.level_tensors.items()}
         results |= {stages.BATCH: batch, stages.PROPOSALS: proposals.boxes, stages.LIVE: proposals.live}
         results |= {stages.POOLED: pooled, stages.LOGITS: predictions.logits, stages.DELTAS: predictions.deltas}
         return {name: results[name] for name in [*self.output_names, *self.handover_names]}
+
+    def _unless_pooling_ran_out(
+        self, exact: Tensor, levels: dict[str, list[Tensor]], proposals: Proposed, chosen: Chosen
+    ) -> Tensor:
+        for stage, pooler in self.adaptive_poolers.items():
+            boxes, used = (proposals.boxes, proposals.live) if stage == "pooling" else (chosen.boxes, chosen.used)
+            needed = torch.where(used, pooler.cells_needed(levels[stage], boxes), 0.0).amax(dim=1, keepdim=True)
+            exact = exact * (needed < pooler.cells + 0.5).int()
+        return exact
 
 
 def _by_image(rows: Tensor, chosen: Chosen) -> Tensor:

@@ -1,1 +1,1 @@
-"""Proof that a converted model gives torchvision's detections."""
+"""Comparing a converted model with the eager model that it came from, stage by stage."""

@@ -2,36 +2,38 @@
 
 import math
 
-import numpy as np
-
+from frcnn2trt.base.batching import batches
+from frcnn2trt.base.errors import counted
 from frcnn2trt.data.images import Picture
-from frcnn2trt.runtime.feed import read_outputs, rescaled, size_of
+from frcnn2trt.judge.agreement import Agreement
+from frcnn2trt.judge.checks import malformed
+from frcnn2trt.judge.sources import Recording
+from frcnn2trt.judge.tolerances import TOLERANCES
+from frcnn2trt.model.eager import Trace
+from frcnn2trt.report.report import ENGINE, ONNX, Report
+from frcnn2trt.runtime.feed import read_outputs, rescaled, scale_of, size_of
 from frcnn2trt.runtime.runner import Outputs
-from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections
-from frcnn2trt.verify.accuracy import Scorecard
-from frcnn2trt.verify.agreement import Agreement
 from frcnn2trt.verify.budgets import Budgets
-from frcnn2trt.verify.evidence import Evidence
-from frcnn2trt.verify.reference import Trace
-from frcnn2trt.verify.report import REFERENCE, Report
-from frcnn2trt.verify.sides import ENGINE, BatchRun, Sides
+from frcnn2trt.verify.sides import BatchRun, Sides
 from frcnn2trt.verify.stage_errors import Departure, StageProbe
-from frcnn2trt.verify.tolerances import TOLERANCES
 
 
 class Comparison:
-    def __init__(self, sides: Sides, evidence: Evidence) -> None:
-        self._sides, self.contract = sides, sides.static.contract
-        settings = sides.static.wrapper.detections.settings
+    """With `recording`, it also keeps each side's detections in every picture's own pixels, for the other checks."""
+
+    def __init__(self, sides: Sides, recording: bool) -> None:
+        self._sides = sides
+        self.contract = contract = sides.static.contract
+        cutoffs = sides.static.description.detections.cutoffs
         self._agreements = {
-            name: Agreement(each.title, self.contract, settings) for name, each in sides.runners.items()
+            name: Agreement(runner.title, TOLERANCES[contract.precision], cutoffs, contract.kinds[1:])
+            for name, runner in sides.runners.items()
         }
-        labels = evidence.dataset and evidence.dataset.annotations
-        names = [REFERENCE, *sides.runners] if labels else []
-        self._scorecards = {name: Scorecard(labels, self.contract, evidence.sigmas) for name in names if labels}
+        self.recordings = {name: Recording(name) for name in (sides.reference.name, *sides.runners) if recording}
         self._budgets = Budgets(sides.static)
-        self._images = self.stretched = self._thin = 0
+        self._images = self._stretched = self._thin = 0
+        self._smallest_scale = math.inf
         self._worst_unmatched = -1
         self.worst_batch: list[Picture] = []
         self.malformed: dict[str, str] = {}  # by artefact
@@ -39,24 +41,26 @@ class Comparison:
 
     def add(self, batch: BatchRun) -> None:
         self._images += len(batch.samples)
-        pairs = zip(batch.frames, batch.originals, strict=True)
-        self.stretched += sum(size_of(frame) != size_of(original.frame) for frame, original in pairs)
-        for trace in batch.traces:
-            self._budgets.add(trace)
+        for frame, original in zip(batch.frames, batch.originals, strict=True):
+            self._stretched += size_of(frame) != size_of(original.frame)
+            self._smallest_scale = min(self._smallest_scale, scale_of(size_of(original.frame), self.contract))
+        for trace, frames in zip(batch.traces, batches(batch.frames, [len(batch.traces[0].detections)]), strict=True):
+            self._budgets.add(trace, frames)
             self._thin += self._sides.reference.is_primed and self._would_scale_otherwise(trace)
-        self._score(REFERENCE, batch, [sample.expected for sample in batch.samples])
-        for name, outputs in batch.outputs.items():
-            self._sides.clipping.add(outputs)
-            if problem := _malformed(outputs, batch.rows, self.contract):
+        self._record(self._sides.reference.name, batch, [sample.expected for sample in batch.samples])
+        for name, raw in batch.outputs.items():
+            self._sides.clipping.add(raw)
+            outputs, problem = malformed(raw, batch.rows, self.contract)
+            if problem:
                 self.malformed.setdefault(name, f"The {name} outputs for {batch.originals[0].name} {problem}.")
-                outputs = _nothing(batch.rows, self.contract)
             found = read_outputs(outputs, [size_of(frame) for frame in batch.frames], self.contract)
-            self._score(name, batch, found)
+            self._record(name, batch, found)
             unmatched = sum(map(self._agreements[name].add, batch.samples, found))
             if name == self._sides.inspected and not problem:
                 unmatched += self._inspect(batch, outputs)
             if name != ENGINE and unmatched > self._worst_unmatched:
-                self._worst_unmatched, self.worst_batch = unmatched, batch.originals
+                self._worst_unmatched = unmatched
+                self.worst_batch = batch.originals
 
     def report(self, notes: list[str]) -> Report:
         """The figures, with no verdict yet."""
@@ -70,10 +74,12 @@ class Comparison:
             budgets=self._budgets.all,
             notes=[*notes, *self._notes()],
             images=self._images,
-            reference_detections=next(iter(tallies.values())).reference,
+            reference_detections=tallies[ONNX].reference,
             fp16_peak=max(self._sides.reference.peaks.items(), key=lambda item: item[1], default=None),
             int8_clipping=self._sides.clipping.worst(),
-            accuracy={name: scorecard.accuracy() for name, scorecard in self._scorecards.items()},
+            reference=self._sides.reference.name,
+            stretched=self._stretched,
+            smallest_scale=self._smallest_scale if self._images else None,
         )
 
     def _inspect(self, batch: BatchRun, outputs: Outputs) -> int:
@@ -83,12 +89,12 @@ class Comparison:
         self.departures = {each.stage: each for each in departing} | self.departures
         return len(departing)
 
-    def _score(self, side: str, batch: BatchRun, results: list[Detections]) -> None:
+    def _record(self, side: str, batch: BatchRun, results: list[Detections]) -> None:
         for original, frame, found in zip(batch.originals, batch.frames, results, strict=True):
-            if side in self._scorecards:
+            if side in self.recordings:
                 size = size_of(original.frame)
                 found = rescaled(found, size_of(frame), size, self.contract.kinds)
-                self._scorecards[side].add(original.name, size, found)
+                self.recordings[side].add(original.name, size, found, self.contract.mask_pasting)
 
     def _would_scale_otherwise(self, trace: Trace) -> bool:
         """Whether a fresh torchvision model, given this batch first, would infer other pooling scales."""
@@ -97,10 +103,10 @@ class Comparison:
 
     def _notes(self) -> list[str]:
         notes, size = [], self.contract.input.size
-        if size and self.stretched:
+        if size and self._stretched:
             notes.append(
-                f"{self.stretched} of {self._images} images are not {size[0]}×{size[1]}. They were stretched to that "
-                "size, for torchvision too. `input.size: any` keeps each image's shape."
+                f"{self._stretched} of {counted(self._images, 'image')} had to be stretched to {size[0]}×{size[1]}, "
+                "for the reference too. `input.size: any` keeps each image's shape."
             )
         if self._thin:
             notes.append(
@@ -112,23 +118,4 @@ class Comparison:
             notes.append("This graph lacks the inner tensors of an export, so only its outputs were compared.")
         if any(getattr(runner, "plugin", None) for runner in self._sides.runners.values()):
             notes.append("The ONNX graph ran up to EfficientNMS_TRT. The plugin's behaviour was then emulated.")
-        return notes + (self._scorecards[REFERENCE].notes if self._scorecards else [])
-
-
-def _malformed(outputs: Outputs, batch: int, contract: Contract) -> str | None:
-    """How one batch's outputs break the contract, if they do."""
-    rows = [outputs[row.name] for kind in contract.kinds for row in kind.rows]
-    if any(outputs[each.name].shape != (batch, *each.shape[1:]) for each in contract.outputs):
-        return f"have the wrong shapes for a batch of {batch}"
-    if not all(np.isfinite(each).all() for each in rows):
-        return "hold NaN or infinity"
-    if outputs["num_dets"].min() < 0 or outputs["num_dets"].max() > contract.detections:
-        return "have num_dets out of range"
-    unused = np.arange(contract.detections) >= outputs["num_dets"]
-    if any(each[unused].any() for each in rows):
-        return "are not zero past num_dets"
-    return "are not in descending order of score" if (np.diff(outputs["det_scores"]) > 0).any() else None
-
-
-def _nothing(batch: int, contract: Contract) -> Outputs:
-    return {each.name: np.zeros((batch, *map(int, each.shape[1:])), each.dtype) for each in contract.outputs}
+        return notes

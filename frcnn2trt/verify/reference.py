@@ -1,8 +1,8 @@
-"""The user's whole model, watched through forward hooks. They change nothing but that masks stay compact."""
+"""The eager model that a graph is compared with: whole, and one stage at a time."""
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,112 +10,109 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torchvision.models.detection.image_list import ImageList
-from torchvision.ops import clip_boxes_to_image
 
 from frcnn2trt.exporter.eager import to_tensor
-from frcnn2trt.model.support import UserModel
-from frcnn2trt.runtime.feed import rescaled, size_of
-from frcnn2trt.spec.contract import Contract
+from frcnn2trt.model import eager
+from frcnn2trt.model.build import BuiltModel
+from frcnn2trt.model.eager import Batch, Features, RpnMaps, Trace
+from frcnn2trt.model.torchvision.describe import describe_model
+from frcnn2trt.model.torchvision.support import UserModel
+from frcnn2trt.report.report import MODEL, TORCHVISION
+from frcnn2trt.runtime.feed import fit_to_graph, rescaled, size_of
+from frcnn2trt.spec.contract import Contract, Cutoffs
 from frcnn2trt.spec.kinds.kind import Detections, select
-from frcnn2trt.static.layers import foldable_pairs
+from frcnn2trt.spec.sizes import Size
+from frcnn2trt.static.description import Description
+from frcnn2trt.static.layers import Predictions, foldable_pairs
 from frcnn2trt.static.wrapper import as_levels
 
 _WATCHED = ("transform", "backbone", "rpn.head", "rpn", "roi_heads.box_head", "roi_heads.box_predictor")
 
 
-@dataclass(frozen=True)
-class Trace:
-    """One call of the model: its detections, and what its stages computed on the way."""
-
-    detections: list[Detections]
-    images: ImageList
-    features: dict[str, Tensor]
-    objectness: list[Tensor]
-    anchor_deltas: list[Tensor]
-    proposals: list[Tensor]
-    logits: Tensor
-    deltas: Tensor
+def reference_for(built: BuiltModel, contract: Contract) -> "Reference":
+    """The user's own torchvision model where there is one."""
+    return TorchvisionReference(built.user, contract) if built.user else Reference(built.description.copy(), contract)
 
 
 class Reference:
-    """A private FP32 copy on the CPU. `peaks` has the largest magnitude at each layer that the graph runs in FP16."""
+    """A described model in FP32 on the CPU. `peaks` has the largest magnitude at each of the graph's FP16 layers."""
 
-    def __init__(self, user: UserModel, contract: Contract) -> None:
-        own = user.copy()
-        self._whole, self.model, self.contract = own.whole, own.core, contract
+    name = MODEL
+    is_primed = False
+
+    def __init__(self, description: Description, contract: Contract) -> None:
+        self.description = description
+        self.contract = contract
         self.peaks: dict[str, float] = {}
-        self._seen: dict[str, Any] = {}
-        for name in _WATCHED:
-            self.model.get_submodule(name).register_forward_hook(partial(self._remember, name))
-        self.model.roi_heads.register_forward_hook(self._keep_compact)
-        # torchvision keeps the pooling scales of its first call, which a very thin image would distort.
-        self.is_primed = contract.input.size is None and self.model.roi_heads.box_roi_pool.scales is None
-        if self.is_primed:
-            self([np.zeros((*contract.resize.usual, contract.channels), np.float32)])
-        for name, layer in self._fp16_layers(contract.precision):
+        for name, layer in self._fp16_layers():
             layer.register_forward_hook(partial(self._measure, name))
 
+    @torch.no_grad()
     def __call__(self, frames: Sequence[np.ndarray]) -> Trace:
-        with torch.no_grad():
-            results = self._whole([to_tensor(frame, self.contract) for frame in frames])
-        seen, self._seen = self._seen, {}
-        (images, _), (proposals, _) = seen["transform"], seen["rpn"]
-        (objectness, anchor_deltas), (logits, deltas) = seen["rpn.head"], seen["roi_heads.box_predictor"]
-        detections = [{key: values.numpy() for key, values in each.items()} for each in results]
+        trace = self._run([to_tensor(frame, self.contract) for frame in frames])
         if self.contract.vectors:
-            self._add_vectors(detections, seen)
-        return Trace(
-            detections=detections,
-            images=images,
-            features=as_levels(seen["backbone"]),
-            objectness=objectness,
-            anchor_deltas=anchor_deltas,
-            proposals=proposals,
-            logits=logits,
-            deltas=deltas,
+            self._add_vectors(trace)
+        return replace(
+            trace, detections=[{key: each[key] for key in each if key != "proposals"} for each in trace.detections]
         )
+
+    def detect(self, frame: np.ndarray) -> Detections:
+        """One picture as the graph would see it, answered in the picture's own pixels."""
+        fitted = fit_to_graph(frame, self.contract)
+        return rescaled(self([fitted]).detections[0], size_of(fitted), size_of(frame), self.contract.kinds)
 
     def runners_up(self, trace: Trace, frames: Sequence[np.ndarray]) -> list[Detections]:
         """What it would also report with a far lower score threshold and a longer list."""
-        heads = copy.copy(self.model.roi_heads)
-        heads.score_thresh, heads.detections_per_img = heads.score_thresh / 20, 5 * heads.detections_per_img + 100
+        own = self.description.detections
+        longer = Cutoffs(own.score_thresh / 20, own.nms_thresh, 5 * own.detections_per_img + 100)
         sizes = trace.images.image_sizes
-        longer = final_stage(heads, trace.logits, trace.deltas, trace.proposals, sizes)
+        lists = self.last_stage(trace.predictions, trace.proposals, sizes, longer)
         return [
             select(in_frame(found, size, frame, self.contract), slice(len(reported["scores"]), None))
-            for found, size, frame, reported in zip(longer, sizes, frames, trace.detections, strict=True)
+            for found, size, frame, reported in zip(lists, sizes, frames, trace.detections, strict=True)
         ]
 
-    def _add_vectors(self, detections: list[Detections], seen: dict[str, Any]) -> None:
-        """torchvision does not say which proposal a detection came from, so it is found by its score and its box."""
-        (images, _), (proposals, _), (logits, deltas) = seen["transform"], seen["rpn"], seen["roi_heads.box_predictor"]
-        counts = [len(each) for each in proposals]
-        tables = {"probabilities": logits.softmax(dim=1), "features": seen["roi_heads.box_head"].flatten(1)}
-        boxes = self.model.roi_heads.box_coder.decode(deltas, proposals).split(counts)
-        for image, (found, chosen) in enumerate(zip(detections, seen["chosen"], strict=True)):
-            own = {name: table.split(counts)[image] for name, table in tables.items()}
-            decoded = clip_boxes_to_image(boxes[image], images.image_sizes[image])[:, found["labels"]]
-            gaps = (own["probabilities"][:, found["labels"]] - torch.from_numpy(found["scores"])).abs()
-            rows = (gaps + (decoded - chosen).abs().sum(dim=2)).argmin(dim=0) if counts[image] else found["labels"]
-            found |= {name: own[name][rows].numpy() for name in self.contract.vectors}
+    def propose(self, images: Batch, features: Features) -> list[Tensor]:
+        return eager.propose(self.description.proposals, eager.rpn_maps(self.description, features), images)
 
-    def _keep_compact(self, layer: nn.Module, inputs: Any, output: Any) -> None:
-        """Under another key, masks are not pasted, which would take memory for every box times every pixel."""
-        self._seen["chosen"] = [each["boxes"] for each in output[0]]
-        for each in output[0]:
-            if "masks" in each:
-                each["box_masks"] = each.pop("masks")[:, 0]
+    def pool(self, features: Features, proposals: list[Tensor], images: Batch) -> Tensor:
+        return eager.pool(self.description.boxes.pooler, features, proposals, images)
 
-    def _fp16_layers(self, precision: str) -> list[tuple[str, nn.Module]]:
-        if precision != "fp16":  # an INT8 graph pools the backbone's features in FP16
-            return [("backbone", self.model.backbone)] if precision == "int8" else []
+    def last_stage(
+        self, predictions: Predictions, proposals: list[Tensor], sizes: Sequence[Size], cutoffs: Cutoffs
+    ) -> list[Detections]:
+        """Decoding and NMS, in the resized images' pixels."""
+        settings = replace(self.description.detections, **cutoffs._asdict())
+        found = eager.detect(settings, predictions, proposals, sizes)
+        return [{key: each[key].numpy() for key in ("boxes", "scores", "labels")} for each in found]
+
+    def _run(self, images: list[Tensor]) -> Trace:
+        return eager.run(self.description, images)
+
+    def _add_vectors(self, trace: Trace) -> None:
+        """A model does not say which proposal a detection came from, so it is found by its score and its box."""
+        settings = self.description.detections
+        counts = [len(each) for each in trace.proposals]
+        by_image = zip(*(each.split(counts) for each in trace.predictions), strict=True)
+        chosen = self.last_stage(trace.predictions, trace.proposals, trace.images.image_sizes, settings.cutoffs)
+        for image, (logits, deltas, features) in enumerate(by_image):
+            boxes, scores = eager.refine(
+                settings, logits, deltas, trace.proposals[image], trace.images.image_sizes[image]
+            )
+            own = {key: torch.from_numpy(values) for key, values in chosen[image].items()}
+            columns = own["labels"] - settings.first_label
+            gaps = (scores[:, columns] - own["scores"]).abs() + (boxes[:, columns] - own["boxes"]).abs().sum(dim=2)
+            rows = gaps.argmin(dim=0) if counts[image] else columns
+            tables = {"probabilities": logits.softmax(dim=1), "features": features}
+            trace.detections[image].update({name: tables[name][rows].numpy() for name in self.contract.vectors})
+
+    def _fp16_layers(self) -> list[tuple[str, nn.Module]]:
+        if self.contract.precision != "fp16":  # an INT8 graph pools the backbone's features in FP16
+            return [("backbone", self.description.backbone)] if self.contract.precision == "int8" else []
         # Once batch norm is folded in, the bare convolution's output no longer exists.
-        folded = {getattr(parent, conv) for parent, conv, _ in foldable_pairs(self.model)}
-        parts = ("backbone", "rpn.head", "roi_heads.")
-        return [each for each in self.model.named_modules() if each[0].startswith(parts) and each[1] not in folded]
-
-    def _remember(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
-        self._seen[name] = output
+        layers = self.description.layers
+        folded = {getattr(parent, conv) for parent, conv, _ in foldable_pairs(layers)}
+        return [(name, layer) for name, layer in layers.named_modules() if layer not in folded]
 
     def _measure(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
         values = list(output.values()) if isinstance(output, dict) else [output]
@@ -126,11 +123,68 @@ class Reference:
                 self.peaks[name] = max(self.peaks.get(name, 0.0), -float(low), float(high))
 
 
-def final_stage(heads: Any, logits: Tensor, deltas: Tensor, proposals: list[Tensor], sizes: Any) -> list[Detections]:
-    """torchvision's own decoding and suppression, in the resized images' pixels."""
-    results = zip(*heads.postprocess_detections(logits, deltas, proposals, sizes), strict=True)
-    return [{"boxes": box.numpy(), "scores": score.numpy(), "labels": label.numpy()} for box, score, label in results]
+class TorchvisionReference(Reference):
+    """A private copy of the user's whole model, watched through hooks. Their one change is to keep masks compact."""
+
+    name = TORCHVISION
+
+    def __init__(self, user: UserModel, contract: Contract) -> None:
+        own = user.copy()
+        self._whole = own.whole
+        self._model = own.core
+        self._seen: dict[str, Any] = {}
+        for name in _WATCHED:
+            self._model.get_submodule(name).register_forward_hook(partial(self._remember, name))
+        self._model.roi_heads.register_forward_hook(_keep_masks_compact)
+        # torchvision keeps the pooling scales of its first call, which a very thin image would distort.
+        self.is_primed = contract.input.size is None and self._model.roi_heads.box_roi_pool.scales is None
+        if self.is_primed:
+            with torch.no_grad():
+                self._run([torch.zeros(contract.channels, *contract.resize.usual)])
+        super().__init__(describe_model(self._model), contract)
+
+    def propose(self, images: Batch, features: Features) -> list[Tensor]:
+        return self._model.rpn(ImageList(*images), features)[0]
+
+    def pool(self, features: Features, proposals: list[Tensor], images: Batch) -> Tensor:
+        return self._model.roi_heads.box_roi_pool(features, proposals, images.image_sizes)
+
+    def last_stage(
+        self, predictions: Predictions, proposals: list[Tensor], sizes: Sequence[Size], cutoffs: Cutoffs
+    ) -> list[Detections]:
+        heads = copy.copy(self._model.roi_heads)
+        heads.score_thresh, heads.nms_thresh, heads.detections_per_img = cutoffs
+        results = zip(
+            *heads.postprocess_detections(predictions.logits, predictions.deltas, proposals, sizes), strict=True
+        )
+        return [
+            {"boxes": box.numpy(), "scores": score.numpy(), "labels": label.numpy()} for box, score, label in results
+        ]
+
+    def _run(self, images: list[Tensor]) -> Trace:
+        results = self._whole(images)
+        seen, self._seen = self._seen, {}
+        batch = seen["transform"][0]
+        logits, deltas = seen["roi_heads.box_predictor"]
+        return Trace(
+            detections=[{key: values.numpy() for key, values in each.items()} for each in results],
+            images=Batch(batch.tensors, batch.image_sizes),
+            features=as_levels(seen["backbone"]),
+            rpn=RpnMaps(*seen["rpn.head"]),
+            proposals=seen["rpn"][0],
+            predictions=Predictions(logits, deltas, seen["roi_heads.box_head"].flatten(1)),
+        )
+
+    def _remember(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        self._seen[name] = output
 
 
-def in_frame(found: Detections, resized: tuple[int, int], frame: np.ndarray, contract: Contract) -> Detections:
+def _keep_masks_compact(layer: nn.Module, inputs: Any, output: Any) -> None:
+    """Under another key, masks are not pasted, which would take memory for every box times every pixel."""
+    for each in output[0]:
+        if "masks" in each:
+            each["box_masks"] = each.pop("masks")[:, 0]
+
+
+def in_frame(found: Detections, resized: Size, frame: np.ndarray, contract: Contract) -> Detections:
     return rescaled(found, resized, size_of(frame), contract.kinds[:1])

@@ -46,7 +46,7 @@ def corner_and_size(boxes: np.ndarray) -> np.ndarray:
     return np.concatenate([boxes[..., :2], sides(boxes)], axis=-1)
 
 
-def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Intersection over union: [N,4], [M,4] -> [N,M]. Two empty boxes give 0."""
     low, high = np.maximum(first[:, None, :2], second[:, :2]), np.minimum(first[:, None, 2:], second[:, 2:])
     shared = (high - low).clip(min=0).prod(axis=2)

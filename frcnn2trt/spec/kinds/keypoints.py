@@ -2,17 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image, ImageDraw
 
 from frcnn2trt.spec.kinds.kind import Colour, Detections, Kind, Row
 
+KeypointScores = Literal["logit", "probability"]
+_VISIBLE_FROM = {"logit": 0.0, "probability": 0.05}  # below this score, a keypoint is most likely hidden
+
 
 @dataclass(frozen=True)
 class Keypoints(Kind):
     count: int
+    scores: KeypointScores = "logit"
     name = "keypoints"
 
     @property
@@ -31,16 +35,15 @@ class Keypoints(Kind):
         outputs["det_keypoints"][..., :2] *= ratios[:, None, None]
 
     def errors(self, theirs: Detections, ours: Detections) -> np.ndarray:
-        """For each keypoint, the larger of its two coordinates' errors, in pixels."""
-        return np.abs(theirs["keypoints"] - ours["keypoints"])[..., :2].max(axis=2)
+        """For each keypoint, the larger of its two coordinates' errors, in pixels. One that they mark hidden has none."""
+        errors = np.abs(theirs["keypoints"] - ours["keypoints"])[..., :2].max(axis=2)
+        return np.where(theirs["keypoints"][..., 2] == 0, 0, errors)
 
     def draw(self, picture: Image.Image, one: Detections, colour: Colour) -> None:
         pen, radius = ImageDraw.Draw(picture), max(2, min(picture.size) // 160)
-        # A score is a logit. Below zero, the keypoint is most likely hidden.
-        for x, y, _ in one["keypoints"][one["keypoints_scores"] > 0].tolist():
+        for x, y, _ in one["keypoints"][one["keypoints_scores"] > _VISIBLE_FROM[self.scores]].tolist():
             pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill="white", outline="black")
 
     def coco(self, one: Detections, size: tuple[int, int]) -> dict[str, Any]:
-        return {
-            key: [round(value, 3) for value in one[key].ravel().tolist()] for key in ("keypoints", "keypoints_scores")
-        }
+        keys = [key for key in ("keypoints", "keypoints_scores") if key in one]
+        return {key: [round(value, 3) for value in one[key].ravel().tolist()] for key in keys}

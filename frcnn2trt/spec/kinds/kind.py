@@ -27,9 +27,9 @@ class Kind(ABC):
     @abstractmethod
     def rows(self) -> list[Row]: ...
 
-    @abstractmethod
     def decode(self, tensors: Mapping[str, np.ndarray]) -> Detections:
         """From one image's N rows of each tensor."""
+        return {}
 
     def rescale(self, found: Detections, ratio: np.ndarray) -> Detections:
         """What changes when x and y are multiplied by `ratio`."""

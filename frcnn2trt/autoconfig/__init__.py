@@ -1,0 +1,1 @@
+"""`init`: recognise a checkpoint, read what it records, search for the rest, and write the config."""

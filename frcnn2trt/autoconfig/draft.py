@@ -1,0 +1,50 @@
+"""The config that `init` writes, in which every value says where it came from."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from frcnn2trt.base.templates import render
+from frcnn2trt.base.validation import validate
+from frcnn2trt.spec.config import ModelConfig
+from frcnn2trt.spec.config_file import inline_yaml, with_values
+
+READ, MEASURED, ASSUMED = "read", "measured", "assumed"
+_HINTS = {
+    "trust_pickle": "loading this file runs code from it",
+    "anchors.sizes": "one list for each level",
+    "batch_norm_eps": "0 in a fine-tune of ResNet-50's COCO_V1 weights",
+    "options.num_classes": "with the background",
+    "loader_normalize": "what the data loader did before the model's own normalisation",
+    "color": "the order of channels in training",
+}
+
+
+@dataclass
+class Draft:
+    """Dotted keys under `model`."""
+
+    values: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, str] = field(default_factory=dict)
+    class_count: int | None = None
+
+    def set(self, values: dict[str, Any], origin: str) -> None:
+        given = {key: value for key, value in values.items() if value is not None}
+        self.values |= json.loads(json.dumps(given))
+        self.origins |= dict.fromkeys(given, origin)
+
+    def config(self, folder: Path) -> ModelConfig:
+        return validate(ModelConfig, with_values({}, self.values), "The checkpoint's settings", folder)
+
+    def text(self) -> str:
+        sections: dict[str, list[dict[str, str]]] = {}
+        for key, value in self.values.items():
+            section, _, name = key.rpartition(".")
+            comment = "; ".join(filter(None, (self.origins[key], _HINTS.get(key))))
+            sections.setdefault(section, []).append({"name": name, "value": inline_yaml(value), "comment": comment})
+        assumed = {key: inline_yaml(self.values[key]) for key, origin in self.origins.items() if origin == ASSUMED}
+        unnamed = None if "classes" in self.values else self.class_count
+        return render(
+            "autoconfig/checkpoint.yaml.j2", top=sections.pop(""), sections=sections, assumed=assumed, unnamed=unnamed
+        )

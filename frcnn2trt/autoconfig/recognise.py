@@ -1,0 +1,98 @@
+"""Working out a checkpoint's architecture from its keys and shapes."""
+
+import math
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from frcnn2trt.autoconfig.recorded import recorded_architectures
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.base.validation import validate
+from frcnn2trt.model.checkpoint.contents import Checkpoint, modern_name
+from frcnn2trt.model.checkpoint.weights import inference_state, used_in_inference, with_pruning_applied
+from frcnn2trt.model.torchvision.architectures import build_architecture, read_heads
+from frcnn2trt.spec.architectures import ONE_LEVEL_ARCHITECTURES, PYRAMID_ARCHITECTURES, STOCK_WITH_HEADS
+from frcnn2trt.spec.config import ModelConfig
+
+State = dict[str, Tensor]
+
+_FACTORY_HELP = """Describe it with a factory, a function of yours that returns the model:
+
+  # my_model.py
+  def build(**options):
+      return FasterRCNN(my_backbone, num_classes=..., **options)
+
+Then run init again with --factory my_model.py:build."""
+
+
+def recognise(checkpoint: Checkpoint, architecture: str | None = None) -> ModelConfig:
+    """The first architecture that, reshaped to the checkpoint's sizes, has exactly its keys and shapes."""
+    stored = with_pruning_applied(used_in_inference(checkpoint.state))
+    state = {modern_name(key): value for key, value in stored.items()}
+    shapes, part = {key: value.shape for key, value in state.items()}, "backbone"
+    has_pyramid = any(key.startswith("backbone.fpn.") for key in state)
+    likely = [
+        *recorded_architectures(checkpoint.recorded),
+        *(PYRAMID_ARCHITECTURES if has_pyramid else ONE_LEVEL_ARCHITECTURES),
+    ]
+    for name in [architecture] if architecture else likely:
+        try:
+            config = validate(ModelConfig, _reshaped(name, state) | {"weights": str(checkpoint.path)}, "")
+            with torch.device("meta"):
+                built = inference_state(build_architecture(config, None))
+        except (LookupError, InputError):  # the keys or sizes make no sense for this architecture
+            continue
+        differing = {key for key, _ in shapes.items() ^ {key: value.shape for key, value in built.items()}.items()}
+        if not differing:
+            return config if architecture else _under_its_usual_name(config)
+        if not any(key.startswith("backbone.") for key in differing):
+            part = f"head (at {min(differing)})"
+    known = f"that of {architecture}" if architecture else "one that frcnn2trt knows"
+    raise InputError(f"The {part} in {checkpoint.path} is not {known}. {_FACTORY_HELP}")
+
+
+def _under_its_usual_name(config: ModelConfig) -> ModelConfig:
+    task = "mask" if config.mask_head else "keypoint" if config.keypoint_head else None
+    name = str(config.architecture).replace("fasterrcnn", f"{task}rcnn")
+    return (
+        config.model_copy(update={"architecture": name})
+        if name in STOCK_WITH_HEADS and not config.fpn_layers
+        else config
+    )
+
+
+def _reshaped(architecture: str, state: State) -> dict[str, Any]:
+    is_resnet_pyramid = "backbone.body.conv1.weight" in state
+    stem = [key for key in state if re.fullmatch(r"backbone\.(body\.)?(conv[01]|0(\.0)?)\.weight", key)][:1]
+    per_cell, features = state["rpn.head.cls_logits.weight"].shape[:2]
+    classes, width = state["roi_heads.box_predictor.cls_score.weight"].shape[:2]
+    first_linear = "roi_heads.box_head.5" if architecture.endswith("fpn_v2") else "roi_heads.box_head.fc6"
+    laterals = [value for key, value in sorted(state.items()) if re.fullmatch(r".*inner_blocks\.\d\.0\.weight", key)]
+    layers = None
+    if is_resnet_pyramid and len(laterals) != 4:
+        first_width = 256 if "backbone.body.layer1.0.conv3.weight" in state else 64
+        layers = [(lateral.shape[1] // first_width).bit_length() for lateral in laterals]
+    return {
+        "architecture": architecture,
+        "options": {"num_classes": classes},
+        "channels": state[stem[0]].shape[1],
+        "fpn_layers": layers,
+        "anchors": _likely_anchors(per_cell, len(laterals) + 1, is_resnet_pyramid),
+        "pooler": {"output_size": math.isqrt(state[f"{first_linear}.weight"].shape[1] // features)},
+        "head_width": width,
+        **read_heads(state),
+    }
+
+
+def _likely_anchors(per_cell: int, levels: int, one_octave_per_level: bool) -> dict[str, Any]:
+    """torchvision's defaults where the count fits them, and otherwise an even spread of the right count."""
+    shapes = 3 if per_cell % 3 == 0 else per_cell
+    ratios = [round(2 ** (index - (shapes - 1) / 2), 3) for index in range(shapes)]
+    count = per_cell // shapes
+    if one_octave_per_level:
+        sizes = [[round(32 * 2 ** (level + index / count)) for index in range(count)] for level in range(levels)]
+    else:
+        sizes = [[32 * 2**index for index in range(count)] for _ in range(levels)]
+    return {"sizes": sizes, "aspect_ratios": ratios}

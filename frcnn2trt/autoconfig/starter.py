@@ -1,0 +1,107 @@
+"""A first config for a checkpoint, from what its weights and its other entries say."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from frcnn2trt.autoconfig.draft import ASSUMED, READ, Draft
+from frcnn2trt.autoconfig.fit import Guess, anchor_values
+from frcnn2trt.autoconfig.recognise import recognise
+from frcnn2trt.autoconfig.recorded import recorded_anchors, recorded_architectures, recorded_options
+from frcnn2trt.base.errors import InputError, suggest
+from frcnn2trt.base.templates import render
+from frcnn2trt.model.build import class_count, may_need_zero_eps, stored_class_names
+from frcnn2trt.model.checkpoint.contents import Checkpoint, read_checkpoint
+from frcnn2trt.model.torchvision.adjust import get_option
+from frcnn2trt.model.torchvision.architectures import build_architecture
+from frcnn2trt.spec.architectures import ARCHITECTURES, STOCK_ARCHITECTURES
+from frcnn2trt.spec.config import ADJUSTABLE_OPTIONS, ModelConfig
+from frcnn2trt.spec.config_file import inline_yaml
+
+_GREY_MEAN, _GREY_STD = 0.449, 0.226  # ImageNet's, averaged over its channels
+_WRITTEN_OPTIONS = [name for name in ADJUSTABLE_OPTIONS if name not in ("fixed_size", "size_divisible")]
+
+
+def stock_config(architecture: str) -> str:
+    if architecture not in STOCK_ARCHITECTURES:
+        raise InputError(
+            f"torchvision has no weights for {architecture!r}. {suggest(architecture, STOCK_ARCHITECTURES)}"
+        )
+    options = default_options(ModelConfig(architecture=architecture, weights="random"))
+    return render("autoconfig/stock.yaml.j2", architecture=architecture, options=options, yaml=inline_yaml)
+
+
+def draft_config(
+    path: Path, folder: Path, architecture: str | None, factory: str | None, key: str | None, trust_pickle: bool
+) -> Draft:
+    """`folder` is where the config will be saved."""
+    if architecture and factory:
+        raise InputError("Give --architecture or --factory, not both.")
+    if architecture is not None and architecture not in ARCHITECTURES:
+        raise InputError(f"Unknown architecture {architecture!r}. {suggest(architecture, ARCHITECTURES)}")
+    checkpoint = read_checkpoint(path, key, trust_pickle)
+    draft = Draft(class_count=class_count(checkpoint))
+    config = None if factory or (checkpoint.whole_model and not architecture) else recognise(checkpoint, architecture)
+    if config:
+        is_known = architecture or config.architecture in recorded_architectures(checkpoint.recorded)
+        has_twin = config.architecture == "fasterrcnn_mobilenet_v3_large_fpn"  # the 320 variant has the same layers
+        draft.set({"architecture": config.architecture}, ASSUMED if has_twin and not is_known else READ)
+    elif factory:
+        source, colon, function = factory.rpartition(":")
+        draft.set(
+            {"factory": f"{_relative(Path(source), folder) if source.endswith('.py') else source}{colon}{function}"},
+            READ,
+        )
+    draft.set({"weights": _relative(path, folder), "weights_key": key, "trust_pickle": trust_pickle or None}, READ)
+    draft.set({"classes": stored_class_names(checkpoint)}, READ)
+    if config:
+        _describe(draft, config, checkpoint)
+    return draft
+
+
+def default_options(config: ModelConfig) -> dict[str, Any]:
+    with torch.device("meta"):
+        model = build_architecture(config, None)
+    options, channels = {name: get_option(model, name) for name in _WRITTEN_OPTIONS}, config.channels or 3
+    for name, grey in (("image_mean", _GREY_MEAN), ("image_std", _GREY_STD)):
+        options[name] = [*options[name], grey][:channels] if channels in (3, 4) else [grey]
+    return options
+
+
+def _describe(draft: Draft, config: ModelConfig, checkpoint: Checkpoint) -> None:
+    assert config.anchors is not None
+    assert config.pooler is not None
+    draft.set({key: getattr(config, key) for key in ("channels", "fpn_layers", "head_width")}, READ)
+    anchors = config.anchors
+    likely = Guess(tuple(map(tuple, anchors.sizes)), tuple(map(tuple, anchors.ratios_by_level)), None)
+    draft.set(anchor_values(likely), ASSUMED)
+    draft.set({f"anchors.{key}": value for key, value in recorded_anchors(checkpoint.recorded, anchors).items()}, READ)
+    draft.set({"pooler.output_size": config.pooler.output_size}, READ)
+    draft.set({"pooler.sampling_ratio": config.pooler.sampling_ratio}, ASSUMED)
+    for name, head in (("mask_head", config.mask_head), ("keypoint_head", config.keypoint_head)):
+        for key, value in head or ():
+            draft.set({f"{name}.{key}": value}, ASSUMED if key == "pool_size" else READ)
+    _describe_eps(draft, config, checkpoint)
+    draft.set({"options.num_classes": draft.class_count}, READ)
+    draft.set({f"options.{name}": value for name, value in default_options(config).items()}, ASSUMED)
+    draft.set({f"options.{name}": value for name, value in recorded_options(checkpoint.recorded).items()}, READ)
+
+
+def _describe_eps(draft: Draft, config: ModelConfig, checkpoint: Checkpoint) -> None:
+    if may_need_zero_eps(config, checkpoint):
+        # torchvision's training script records which weights it started from.
+        from_coco, from_imagenet = (bool(checkpoint.recorded.get(key)) for key in ("weights", "weights_backbone"))
+        eps = 1e-5 if from_imagenet and not from_coco else 0
+        draft.set({"batch_norm_eps": eps}, READ if from_imagenet and not from_coco else ASSUMED)
+        return
+    with torch.device("meta"):
+        layers = build_architecture(config, None).modules()
+    if len(own := {layer.eps for layer in layers if "BatchNorm" in type(layer).__name__}) == 1:
+        draft.set({"batch_norm_eps": own.pop()}, ASSUMED)
+
+
+def _relative(path: Path, folder: Path) -> str:
+    relative = Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve()))
+    return relative.as_posix() if relative.suffix else f"./{relative.as_posix()}"  # a file may be named random

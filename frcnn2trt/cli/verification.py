@@ -1,0 +1,171 @@
+"""The commands that end in a verdict. Each reads its config before it imports anything heavy."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from frcnn2trt import api
+from frcnn2trt.api.arguments import is_exported
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.cli.command import command
+from frcnn2trt.cli.options import (
+    ConfigFile,
+    Images,
+    JsonFile,
+    Labels,
+    MaxMapDrop,
+    MinMap,
+    Out,
+    Overrides,
+    Page,
+    Rebuild,
+    RequireEngine,
+    Sigmas,
+    Verbose,
+)
+from frcnn2trt.cli.summary import command_line, show_files, show_folder, show_next, show_report
+from frcnn2trt.spec.config import DEFAULT_MAP_DROP
+from frcnn2trt.spec.config_file import default_folder, load_config
+
+Expected = Annotated[
+    Path | None, typer.Option(metavar="RESULTS.json", help="What your own code predicts on --images, in COCO's format.")
+]
+Baseline = Annotated[
+    Path | None,
+    typer.Option(metavar="CONFIG_OR_DIR", help="The model that this one is to replace. It must do as well."),
+]
+WorkingScore = Annotated[
+    float | None, typer.Option("--min-score", help="Compare classes with --baseline from this score up. Default: 0.5.")
+]
+MaxClassDrop = Annotated[float | None, typer.Option(help="The most AP, from 0 to 1, that any one class may lose.")]
+
+
+def verify(
+    source: Annotated[Path, typer.Argument(metavar="SOURCE", help="A config, or a converted folder to check alone.")],
+    out: Out = None,
+    images: Images = None,
+    expected: Expected = None,
+    onnx: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare this file as it is, not DIR's.")] = None,
+    annotations: Labels = None,
+    max_map_drop: MaxMapDrop = DEFAULT_MAP_DROP,
+    max_class_drop: MaxClassDrop = None,
+    min_map: MinMap = None,
+    baseline: Baseline = None,
+    min_score: WorkingScore = None,
+    sigmas: Sigmas = None,
+    json_file: JsonFile = None,
+    page: Page = None,
+    require_engine: RequireEngine = False,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """Compare the converted model's detections with the original's, and with your own predictions."""
+    with command(verbose) as terminal:
+        files = api.ReportFiles(json_file, page)
+        checks: dict[str, Any] = {
+            "images": images,
+            "expected": expected,
+            "annotations": annotations,
+            "max_map_drop": max_map_drop,
+            "max_class_drop": max_class_drop,
+            "min_map": min_map,
+            "baseline": baseline,
+            "min_score": _for_baseline(min_score, baseline),
+            "sigmas": _numbers(sigmas),
+            "require_engine": require_engine,
+            "progress": terminal,
+        }
+        if not is_exported(source):
+            folder = out or default_folder(source)
+            report = api.verify_config(load_config(source, overrides or ()), folder, onnx=onnx, **checks)
+        elif out or onnx or overrides:
+            raise InputError("--out, --onnx and --set are for a config. A converted folder is verified as it is.")
+        else:
+            folder = source
+            report = api.verify_folder(source, **checks)
+        report.stronger_command = _with_predictions(source, images, out, overrides)
+        show_report(terminal, report)
+        show_files(terminal, files.write(report))
+        if not report.passed:
+            raise typer.Exit(1)
+        if onnx is None:
+            show_next(terminal, "predict", folder, images or "YOUR_IMAGES")
+
+
+def convert(
+    config: ConfigFile,
+    out: Out = None,
+    images: Images = None,
+    expected: Expected = None,
+    annotations: Labels = None,
+    max_map_drop: MaxMapDrop = DEFAULT_MAP_DROP,
+    max_class_drop: MaxClassDrop = None,
+    min_map: MinMap = None,
+    baseline: Baseline = None,
+    min_score: WorkingScore = None,
+    sigmas: Sigmas = None,
+    json_file: JsonFile = None,
+    page: Page = None,
+    require_engine: RequireEngine = False,
+    force: Rebuild = False,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """Export, build the engine and verify, in one go."""
+    with command(verbose) as terminal:
+        files = api.ReportFiles(json_file, page)
+        converted = api.convert(
+            load_config(config, overrides or ()),
+            out or default_folder(config),
+            images=images,
+            expected=expected,
+            annotations=annotations,
+            max_map_drop=max_map_drop,
+            max_class_drop=max_class_drop,
+            min_map=min_map,
+            baseline=baseline,
+            min_score=_for_baseline(min_score, baseline),
+            sigmas=_numbers(sigmas),
+            require_engine=require_engine,
+            force=force,
+            progress=terminal,
+        )
+        report = converted.report
+        assert report is not None
+        report.stronger_command = _with_predictions(config, images, out, overrides)
+        show_report(terminal, report)
+        show_folder(terminal, converted)
+        show_files(terminal, files.write(report))
+        if not report.passed:
+            if page is None:
+                given = {
+                    "--images": images,
+                    "--expected": expected,
+                    "--annotations": annotations,
+                    "--baseline": baseline,
+                }
+                evidence = [word for flag, value in given.items() if value for word in (flag, value)]
+                show_next(
+                    terminal, "verify", config, *evidence, "--report", "report.html", out=out, overrides=overrides
+                )
+            raise typer.Exit(1)
+        show_next(terminal, "predict", converted.folder, images or "YOUR_IMAGES")
+
+
+def _with_predictions(config: Path, images: Path | None, out: Path | None, overrides: list[str] | None) -> str:
+    words = ["verify", config, "--images", images or "YOUR_IMAGES", "--expected", "RESULTS.json"]
+    return command_line(*words, out=out, overrides=overrides)
+
+
+def _for_baseline(min_score: float | None, baseline: Path | None) -> float | None:
+    if min_score is not None and baseline is None:
+        raise InputError("--min-score is the score at which --baseline is compared. Pass --baseline too.")
+    return min_score
+
+
+def _numbers(text: str | None) -> list[float] | None:
+    try:
+        return None if text is None else [float(each) for each in text.strip("[] ").replace(",", " ").split()]
+    except ValueError:
+        raise InputError(f"--sigmas takes numbers such as 0.025,0.05, but got {text!r}.") from None

@@ -1,0 +1,1 @@
+"""Opening a checkpoint, finding the detector in it, and loading its weights."""

@@ -1,0 +1,68 @@
+"""Loading a checkpoint strictly, and saying why when it does not fit."""
+
+import re
+from collections.abc import Container
+
+import torch
+from torch import Tensor, nn
+
+from frcnn2trt.base.errors import InputError, first_few
+from frcnn2trt.model.checkpoint.contents import MODEL_PARTS, Checkpoint, modern_name
+
+# The first pattern that matches a differing key names the cause.
+_CAUSES = (
+    (r"backbone\.(body\.)?(conv1|0\.0)\.weight$", "another backbone, or another number of channels (model.channels)"),
+    (r"backbone\.", "another architecture (model.architecture)"),
+    (r"rpn\.head\.(cls_logits|bbox_pred)", "another number of anchors per location (model.anchors)"),
+    (r"roi_heads\.box_head\.fc", "another box head width (model.head_width) or pooled size (model.pooler)"),
+    (r"roi_heads\.box_predictor", "another number of classes (model.classes, which counts the background)"),
+    (r"roi_heads\.mask_", "another mask head, or none (model.mask_head; graph.leave_out drops a head's output)"),
+    (r"roi_heads\.keypoint_", "another keypoint head, or none (model.keypoint_head)"),
+    (r"", "a custom head, which needs model.factory"),
+)
+
+
+def inference_state(model: nn.Module) -> dict[str, Tensor]:
+    return used_in_inference(model.state_dict())
+
+
+def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
+    wanted = inference_state(model)
+    stored = with_pruning_applied(used_in_inference(checkpoint.state), wanted)
+    given = {key if key in wanted else modern_name(key): value for key, value in stored.items()}
+    reshaped = [key for key in wanted if key in given and given[key].shape != wanted[key].shape]
+    missing = [key for key in wanted if key not in given]
+    unexpected = [key for key in given if key not in wanted]
+    if reshaped or missing or unexpected:
+        shapes = [f"{key} is {list(given[key].shape)}, the model's is {list(wanted[key].shape)}" for key in reshaped]
+        groups = {"Shapes differ": shapes, "Missing from the file": missing, "Not in the model": unexpected}
+        keys = reshaped + missing + unexpected
+        cause = next(cause for pattern, cause in _CAUSES if any(re.match(pattern, key) for key in keys))
+        raise InputError(
+            f"{checkpoint.path} does not fit the model. Most likely it was trained with {cause}.\n"
+            + "".join(f"  {title}: {first_few(items, 4, '; ')}\n" for title, items in groups.items() if items)
+            + "`frcnn2trt init` on the checkpoint writes a config that fits it."
+        )
+    if broken := [key for key, value in given.items() if not torch.isfinite(value).all()]:
+        raise InputError(f"{checkpoint.path} has NaN or infinite values in {first_few(broken)}. Use an earlier epoch.")
+    with torch.no_grad():
+        for key, value in given.items():
+            wanted[key].copy_(value)
+
+
+def with_pruning_applied(state: dict[str, Tensor], kept: Container[str] = ()) -> dict[str, Tensor]:
+    """torch's pruning saves a weight as `weight_orig` and `weight_mask`. Keys in `kept` stay so."""
+    state = dict(state)
+    for key in [key for key in state if key.endswith("_orig") and key not in kept]:
+        if (name := key.removesuffix("_orig")) + "_mask" in state:
+            state[name] = state.pop(key) * state.pop(f"{name}_mask")
+    return state
+
+
+def used_in_inference(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    # Frozen and ordinary batch norm differ only by this counter.
+    return {
+        key.replace("_orig_mod.", ""): value
+        for key, value in state.items()
+        if key.startswith(MODEL_PARTS) and not key.endswith("num_batches_tracked")
+    }

@@ -1,0 +1,250 @@
+"""Any described detector in plain PyTorch, stage by stage, with shapes that follow the data.
+
+It is the reference for a model whose framework is not installed, and what `init`, `tune` and `slim` search with. It
+shares no arithmetic with the static stages: NMS and RoIAlign are torchvision's operators. Boxes are x1, y1, x2, y2 in
+the resized image's pixels, unless a function says otherwise.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torchvision import ops
+from torchvision.models.detection.roi_heads import heatmaps_to_keypoints
+
+from frcnn2trt.runtime.feed import resize_bytes
+from frcnn2trt.spec.kinds.kind import Detections
+from frcnn2trt.spec.sizes import Size
+from frcnn2trt.static.description import (
+    BoxCoding,
+    Description,
+    DetectionSettings,
+    PoolerSettings,
+    Preprocessing,
+    ProposalSettings,
+)
+from frcnn2trt.static.detections import MIN_SIDES
+from frcnn2trt.static.layers import Predictions
+from frcnn2trt.static.preprocess import blue_first
+from frcnn2trt.static.wrapper import as_levels
+
+Features = dict[str, Tensor]
+
+
+class Batch(NamedTuple):
+    tensors: Tensor  # [B,C,H,W], normalised and padded
+    image_sizes: list[Size]  # before padding
+
+
+class RpnMaps(NamedTuple):
+    """A map for each level that proposes."""
+
+    objectness: list[Tensor]  # [B,A,H,W]
+    deltas: list[Tensor]  # [B,4A,H,W]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One call of a model: its detections in the given images' pixels, and what its stages computed on the way."""
+
+    detections: list[Detections]
+    images: Batch
+    features: Features
+    rpn: RpnMaps
+    proposals: list[Tensor]
+    predictions: Predictions  # for all images' proposals, one after another
+
+
+@torch.no_grad()
+def run(description: Description, images: Sequence[Tensor]) -> Trace:
+    """`images` are [C,H,W] in RGB. Masks come in the compact form."""
+    batch = preprocess(description.preprocessing, images)
+    features = as_levels(description.backbone(batch.tensors))
+    return run_on_features(description, batch, features, [(each.shape[1], each.shape[2]) for each in images])
+
+
+def run_on_features(description: Description, batch: Batch, features: Features, sizes: Sequence[Size]) -> Trace:
+    """Every stage after the backbone. `sizes` are those of the images before resizing."""
+    maps = rpn_maps(description, features)
+    proposals = propose(description.proposals, maps, batch)
+    predictions = predict(description, pool(description.boxes.pooler, features, proposals, batch))
+    found = detect(description.detections, predictions, proposals, batch.image_sizes)
+    _add_masks_and_keypoints(description, found, features, batch)
+    detections = list(map(in_picture, found, batch.image_sizes, sizes))
+    return Trace(detections, batch, features, maps, proposals, predictions)
+
+
+def preprocess(settings: Preprocessing, images: Sequence[Tensor]) -> Batch:
+    resize = settings.resize
+    sizes = [resize.resized((image.shape[1], image.shape[2])) for image in images]
+    padded = resize.padded((max(height for height, _ in sizes), max(width for _, width in sizes)))
+    batch = images[0].new_zeros(len(images), len(images[0]), *padded)
+    mean, std = (images[0].new_tensor(each)[:, None, None] for each in (settings.mean, settings.std))
+    for slot, image, size in zip(batch, images, sizes, strict=True):
+        if resize.method != "float" and size != image.shape[1:]:
+            levels = resize_bytes(image.permute(1, 2, 0).cpu().numpy(), size, resize.method)
+            image = torch.tensor(levels, device=image.device).permute(2, 0, 1) / 255
+        image = (image - mean) / std
+        if size != image.shape[1:]:
+            image = functional.interpolate(image[None], size, mode="bilinear", align_corners=False)[0]
+        slot[:, : size[0], : size[1]] = image
+    return Batch(blue_first(batch) if settings.blue_first else batch, sizes)
+
+
+def rpn_maps(description: Description, features: Features) -> RpnMaps:
+    return RpnMaps(
+        *description.rpn_head([features[name] for name in description.proposals.level_names(list(features))])
+    )
+
+
+def propose(settings: ProposalSettings, maps: RpnMaps, batch: Batch) -> list[Tensor]:
+    """Each image's proposals [R,4], the best first."""
+    proposals = []
+    for image, size in enumerate(batch.image_sizes):
+        kept_boxes, kept_logits = [], []
+        for level in range(len(maps.objectness)):
+            logits, boxes = _best_of_level(settings, maps, batch, image, level)
+            boxes = ops.clip_boxes_to_image(boxes, size)
+            valid = _has_sides(boxes, settings.min_size) & (logits.sigmoid() >= settings.score_thresh)
+            survivors = ops.nms(boxes[valid], logits[valid], settings.nms_thresh)
+            kept_boxes.append(boxes[valid][survivors])
+            kept_logits.append(logits[valid][survivors])
+        best = torch.cat(kept_logits).argsort(descending=True, stable=True)[: settings.post_nms_top_n]
+        proposals.append(torch.cat(kept_boxes)[best])
+    return proposals
+
+
+def pool(settings: PoolerSettings, features: Features, boxes: list[Tensor], batch: Batch) -> Tensor:
+    """All images' boxes, one after another: [N,C,P,Q]."""
+    maps = [level for name, level in features.items() if name in settings.featmap_names]
+    scales = settings.scales or inferred_scales(maps, max(height for height, _ in batch.image_sizes))
+    rois = torch.cat([functional.pad(each, (1, 0), value=image) for image, each in enumerate(boxes)])
+    level = settings.canonical_level + torch.log2(ops.box_area(rois[:, 1:]).sqrt() / settings.canonical_scale)
+    finest, coarsest = -math.log2(scales[0]), -math.log2(scales[-1])
+    index = (level + 1e-6).floor().clamp(finest, coarsest) - finest
+    pooled = maps[0].new_zeros(len(rois), maps[0].shape[1], *settings.output_size)
+    for number, (level_map, scale) in enumerate(zip(maps, scales, strict=True)):
+        if (own := index == number).any():
+            pooled[own] = ops.roi_align(
+                level_map, rois[own], settings.output_size, scale, settings.sampling_ratio, settings.aligned
+            )
+    return pooled
+
+
+def inferred_scales(maps: Sequence[Tensor], image_height: int) -> list[float]:
+    """torchvision's rule: the power of two nearest to each map's share of the unpadded height."""
+    return [2.0 ** round(math.log2(each.shape[2] / image_height)) for each in maps]
+
+
+def predict(description: Description, pooled: Tensor) -> Predictions:
+    hidden = description.boxes.head(pooled)
+    logits, deltas = description.boxes.predictor(hidden)
+    return Predictions(logits, deltas, hidden.flatten(1))
+
+
+def refine(
+    settings: DetectionSettings, logits: Tensor, deltas: Tensor, proposals: Tensor, size: Size
+) -> tuple[Tensor, Tensor]:
+    """Each proposal's box [R,N,4] and score [R,N] for each of the N classes of objects."""
+    scores = logits.softmax(dim=1)[:, settings.foreground]
+    boxes = decode(settings.coding, deltas.unflatten(1, (-1, 4)), proposals[:, None])
+    if settings.background == "first" and not settings.class_agnostic:
+        boxes = boxes[:, 1:]
+    return ops.clip_boxes_to_image(boxes, size).expand(-1, scores.shape[1], -1), scores
+
+
+def detect(
+    settings: DetectionSettings, predictions: Predictions, proposals: list[Tensor], sizes: Sequence[Size]
+) -> list[dict[str, Tensor]]:
+    """Each image's `boxes`, `scores` and `labels`, and in `proposals` the row that each came from."""
+    counts = [len(each) for each in proposals]
+    results = []
+    for image in zip(predictions.logits.split(counts), predictions.deltas.split(counts), proposals, sizes, strict=True):
+        boxes, scores = refine(settings, *image)
+        is_whole = _has_sides(boxes, MIN_SIDES[settings.drop_empty])
+        valid = (scores > settings.score_thresh) & (is_whole | (settings.drop_empty != "before_nms"))
+        rows, columns = valid.nonzero(as_tuple=True)
+        # Not batched_nms, which moves each class's boxes far apart and so rounds them.
+        survivors = [rows.new_zeros(0)]
+        for column in columns.unique():
+            members = (columns == column).nonzero()[:, 0]
+            survivors.append(
+                members[ops.nms(boxes[rows[members], column], scores[rows[members], column], settings.nms_thresh)]
+            )
+        kept = torch.cat(survivors)
+        kept = kept[
+            scores[rows[kept], columns[kept]].argsort(descending=True, stable=True)[: settings.detections_per_img]
+        ]
+        kept = kept[is_whole[rows[kept], columns[kept]]]
+        pair = rows[kept], columns[kept]
+        results.append(
+            {
+                "boxes": boxes[pair],
+                "labels": pair[1] + settings.first_label,
+                "scores": scores[pair],
+                "proposals": pair[0],
+            }
+        )
+    return results
+
+
+def decode(coding: BoxCoding, deltas: Tensor, references: Tensor) -> Tensor:
+    deltas = deltas / deltas.new_tensor(coding.weights) + deltas.new_tensor(coding.means)
+    x, y, width, height = ops.box_convert(references, "xyxy", "xywh").unbind(-1)
+    scale = deltas[..., 2:].clamp(coding.min_log_scale, coding.max_log_scale).exp()
+    centre_x = deltas[..., 0] * width + (x + 0.5 * width)
+    centre_y = deltas[..., 1] * height + (y + 0.5 * height)
+    moved = torch.stack([centre_x, centre_y, scale[..., 0] * width, scale[..., 1] * height], dim=-1)
+    return ops.box_convert(moved, "cxcywh", "xyxy")
+
+
+def in_picture(found: dict[str, Tensor], resized: Size, size: Size) -> Detections:
+    """As arrays, in the pixels of the picture before it was resized."""
+    arrays = {key: values.detach().cpu().numpy().copy() for key, values in found.items()}
+    ratio = (torch.tensor(size[::-1]) / torch.tensor(resized[::-1])).numpy()
+    arrays["boxes"] *= ratio[[0, 1, 0, 1]]
+    if "keypoints" in arrays:
+        arrays["keypoints"][..., :2] *= ratio
+    return arrays
+
+
+def _best_of_level(
+    settings: ProposalSettings, maps: RpnMaps, batch: Batch, image: int, level: int
+) -> tuple[Tensor, Tensor]:
+    """The logits and the decoded boxes of one level's best anchors."""
+    objectness = maps.objectness[level][image]
+    logits, best = objectness.flatten().topk(min(settings.pre_nms_top_n, objectness.numel()))
+    height, width = objectness.shape[1:]
+    anchor, row, column = best // (height * width), best // width % height, best % width
+    stride_y = settings.strides[level] if settings.strides else batch.tensors.shape[2] // height
+    stride_x = settings.strides[level] if settings.strides else batch.tensors.shape[3] // width
+    shifts = torch.stack([column * stride_x, row * stride_y], dim=1).repeat(1, 2)
+    anchors = objectness.new_tensor(settings.cell_anchors[level])[anchor] + shifts
+    deltas = maps.deltas[level][image].unflatten(0, (-1, 4))[anchor, :, row, column]
+    return logits, decode(settings.coding, deltas, anchors)
+
+
+def _has_sides(boxes: Tensor, shortest: float) -> Tensor:
+    return (boxes[..., 2:] - boxes[..., :2] >= shortest).all(dim=-1)
+
+
+def _add_masks_and_keypoints(
+    description: Description, found: list[dict[str, Tensor]], features: Features, batch: Batch
+) -> None:
+    boxes = [each["boxes"] for each in found]
+    counts = list(map(len, boxes))
+    if head := description.masks:
+        logits = head.predictor(head.head(pool(head.pooler, features, boxes, batch)))
+        for each, own in zip(found, logits.split(counts), strict=True):
+            channel = each["labels"] if own.shape[1] > 1 else 0
+            each["box_masks"] = own[torch.arange(len(own)), channel].sigmoid()
+    if head := description.keypoints:
+        heatmaps = head.predictor(head.head(pool(head.pooler, features, boxes, batch)))
+        for each, own in zip(found, heatmaps.split(counts), strict=True):
+            each["keypoints"], logits = heatmaps_to_keypoints(own, each["boxes"])
+            is_logit = description.keypoint_scores == "logit"
+            each["keypoints_scores"] = logits if is_logit else (logits - own.flatten(2).logsumexp(dim=2)).exp()

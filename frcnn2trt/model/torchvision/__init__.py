@@ -1,0 +1,1 @@
+"""torchvision's Faster, Mask and Keypoint R-CNN."""

@@ -1,0 +1,1 @@
+"""`tune` and `slim`: a faster model, within a limit on lost accuracy."""

@@ -1,0 +1,72 @@
+"""The settings that the search varies."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torchvision.models.detection import FasterRCNN
+
+from frcnn2trt.model.torchvision.adjust import get_option
+from frcnn2trt.spec.config import Config
+from frcnn2trt.spec.contract import Contract
+
+# Shares of the model's own counts: of candidates for each level, then of proposals.
+_COUNT_SHARES = {1.0: (1.0,), 0.5: (0.5, 0.3), 0.3: (0.2, 0.15), 0.15: (0.1, 0.05)}
+_FEWEST = 16
+_SIZE_SHARES = (0.95, 0.85, 0.75, 0.65, 0.5, 0.4)
+
+
+@dataclass(frozen=True)
+class Choice:
+    limits: tuple[int, int]  # min_size and max_size
+    levels: tuple[int, ...]  # of those that propose in the config
+    per_level: int
+    proposals: int
+
+    @staticmethod
+    def of(model: FasterRCNN) -> "Choice":
+        return Choice(
+            (get_option(model, "min_size"), get_option(model, "max_size")),
+            tuple(range(len(model.rpn.anchor_generator.sizes))),
+            get_option(model, "rpn_pre_nms_top_n_test"),
+            get_option(model, "rpn_post_nms_top_n_test"),
+        )
+
+    def values(self, own: "Choice", config: Config) -> dict[str, Any]:
+        """The config keys that make `own` into this."""
+        values: dict[str, Any] = {}
+        if self.limits != own.limits:
+            values["model.options.min_size"], values["model.options.max_size"] = self.limits
+        if self.levels != own.levels:
+            proposing = sorted(set(config.model.proposal_levels or own.levels))
+            values["model.proposal_levels"] = [proposing[level] for level in self.levels]
+        if (self.per_level, self.proposals) != (own.per_level, own.proposals):
+            values["model.options.rpn_pre_nms_top_n_test"] = self.per_level
+            values["model.options.rpn_post_nms_top_n_test"] = self.proposals
+        return values
+
+
+def resolutions(own: Choice, contract: Contract) -> list[tuple[int, int]]:
+    """Falling. Each shorter side is a size that needs no padding."""
+    if contract.resize.keeps_size or contract.resize.fixed_size:
+        return [own.limits]
+    shorter = min(contract.resize.resized(contract.input.size) if contract.input.size else contract.resize.usual)
+    step = max(contract.resize.size_divisible, 16)
+    sides = sorted({side for share in _SIZE_SHARES if step <= (side := round(shorter * share / step) * step) < shorter})
+    # max_size is rounded up, so that min_size binds.
+    return [own.limits, *((side, -(-own.limits[1] * side // shorter) + 1) for side in reversed(sides))]
+
+
+def level_sets(own: Choice) -> list[tuple[int, ...]]:
+    """The finest levels cost by far the most."""
+    return [own.levels[skipped:] for skipped in range(min(3, len(own.levels)))]
+
+
+def counts(own: Choice) -> dict[int, list[int]]:
+    """The numbers of proposals to try with each number of candidates, falling."""
+    found: dict[int, set[int]] = {}
+    for share, shares in _COUNT_SHARES.items():
+        per_level = min(own.per_level, max(_FEWEST, round(own.per_level * share)))
+        found.setdefault(per_level, set()).update(
+            min(own.proposals, max(_FEWEST, round(own.proposals * each))) for each in shares
+        )
+    return {per_level: sorted(each, reverse=True) for per_level, each in found.items()}

@@ -1,0 +1,1 @@
+"""A verification's result as text, JSON and HTML."""

@@ -1,0 +1,156 @@
+"""One description of a two-stage detector: its trained layers, and the conventions around them as data.
+
+Each framework's reader fills one in. The static stages read nothing else, so none of them asks who trained the model.
+The defaults are torchvision's conventions.
+"""
+
+from frcnn2trt.spec.contract import Cutoffs
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torch import nn
+
+from frcnn2trt.spec.kinds.keypoints import KeypointScores
+from frcnn2trt.spec.kinds.masks import Pasting
+from frcnn2trt.spec.sizes import Resize
+from frcnn2trt.static.layers import private_copy
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """`mean` and `std` have one value, or one for each channel in RGB order."""
+
+    mean: list[float]
+    std: list[float]
+    resize: Resize
+    blue_first: bool = False  # the backbone reads BGR
+
+
+@dataclass(frozen=True)
+class BoxCoding:
+    """How four deltas move a box. They are divided by `weights`, and `means` are added."""
+
+    weights: tuple[float, ...]
+    max_log_scale: float
+    min_log_scale: float | None = None
+    means: tuple[float, ...] = (0.0, 0.0, 0.0, 0.0)
+
+
+@dataclass(frozen=True)
+class ProposalSettings:
+    """Lists have an entry for each feature level that proposes boxes."""
+
+    cell_anchors: list[list[list[float]]]  # level, anchor, x1 y1 x2 y2
+    pre_nms_top_n: int
+    post_nms_top_n: int
+    score_thresh: float
+    nms_thresh: float
+    min_size: float  # the shortest side that a proposal may have
+    coding: BoxCoding
+    levels: list[int] | None = None  # of the backbone's, from 0; None for all
+    strides: list[int] | None = None  # of the anchors; None for padded size // map size
+
+    def level_names(self, names: list[str]) -> list[str]:
+        """Those of the backbone's levels that propose."""
+        return names if self.levels is None else [names[level] for level in self.levels]
+
+
+@dataclass(frozen=True)
+class PoolerSettings:
+    """Multi-scale RoIAlign. A box whose side is `canonical_scale` is pooled at a stride of 2 ** `canonical_level`."""
+
+    featmap_names: list[str]
+    output_size: tuple[int, int]
+    sampling_ratio: int  # samples along each axis of a bin; 0 or less for as many as the bin spans cells
+    canonical_scale: float
+    canonical_level: int
+    scales: list[float] | None = None  # of the maps; None to infer them from the image's height
+    aligned: bool = False  # a cell's value lies at its centre, and a box may be smaller than a cell
+
+
+@dataclass(frozen=True)
+class DetectionSettings:
+    score_thresh: float
+    nms_thresh: float
+    detections_per_img: int
+    coding: BoxCoding
+    # The background's logit comes first and has deltas, so labels start at 1. Or it comes last and has none.
+    background: Literal["first", "last"] = "first"
+    class_agnostic: bool = False  # all classes share one set of deltas
+    drop_empty: Literal["before_nms", "after_top_k", "never"] = "before_nms"
+
+    @property
+    def cutoffs(self) -> Cutoffs:
+        return Cutoffs(self.score_thresh, self.nms_thresh, self.detections_per_img)
+
+    @property
+    def first_label(self) -> int:
+        return 1 if self.background == "first" else 0
+
+    @property
+    def foreground(self) -> slice:
+        """The logits that are classes of objects."""
+        return slice(1, None) if self.background == "first" else slice(None, -1)
+
+
+@dataclass(frozen=True)
+class RoiHead:
+    """Pooled features [N,C,P,Q] go through `head`, and then through `predictor`."""
+
+    pooler: PoolerSettings
+    head: nn.Module
+    predictor: nn.Module
+
+
+@dataclass(frozen=True)
+class Description:
+    preprocessing: Preprocessing
+    backbone: nn.Module  # a batch [B,C,H,W] -> feature maps by name, the finest first
+    rpn_head: nn.Module  # a list of maps -> a list of objectness logits, and a list of deltas
+    proposals: ProposalSettings
+    boxes: RoiHead  # gives logits and deltas
+    detections: DetectionSettings
+    masks: RoiHead | None = None  # gives a map of logits for each label, or one for all
+    keypoints: RoiHead | None = None  # gives a heatmap for each keypoint
+    mask_pasting: Pasting = "padded"
+    keypoint_scores: KeypointScores = "logit"
+
+    @property
+    def roi_heads(self) -> dict[str, RoiHead]:
+        """Those that it has, by the names of their fields."""
+        heads = {"boxes": self.boxes, "masks": self.masks, "keypoints": self.keypoints}
+        return {name: head for name, head in heads.items() if head}
+
+    @property
+    def layers(self) -> nn.ModuleDict:
+        """Every trained layer, under the names that torchvision gives them."""
+        in_roi_heads: dict[str, nn.Module] = {}
+        for prefix, each in (("box", self.boxes), ("mask", self.masks), ("keypoint", self.keypoints)):
+            if each:
+                in_roi_heads |= {f"{prefix}_head": each.head, f"{prefix}_predictor": each.predictor}
+        rpn = nn.ModuleDict({"head": self.rpn_head})
+        return nn.ModuleDict({"backbone": self.backbone, "rpn": rpn, "roi_heads": nn.ModuleDict(in_roi_heads)})
+
+    def with_layers(self, layers: nn.Module) -> "Description":
+        """The same conventions, around layers that are named as in `self.layers`."""
+
+        def roi_head(prefix: str, own: RoiHead) -> RoiHead:
+            head = layers.get_submodule(f"roi_heads.{prefix}_head")
+            return RoiHead(own.pooler, head, layers.get_submodule(f"roi_heads.{prefix}_predictor"))
+
+        return replace(
+            self,
+            backbone=layers.get_submodule("backbone"),
+            rpn_head=layers.get_submodule("rpn.head"),
+            boxes=roi_head("box", self.boxes),
+            masks=self.masks and roi_head("mask", self.masks),
+            keypoints=self.keypoints and roi_head("keypoint", self.keypoints),
+        )
+
+    def copy(self) -> "Description":
+        """With private copies of the layers: in FP32, on the CPU, and in eval mode."""
+        return self.with_layers(private_copy(self.layers))
+
+    def without_heads(self) -> "Description":
+        """It gives boxes only."""
+        return replace(self, masks=None, keypoints=None)

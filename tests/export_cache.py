@@ -1,0 +1,74 @@
+"""Exports and engines that are made once, for all tests and all workers.
+
+They last for one run, or for as long as the source stays the same if FRCNN2TRT_TEST_CACHE names a folder.
+"""
+
+import functools
+import hashlib
+import shutil
+from importlib import metadata
+from pathlib import Path
+
+import filelock
+
+import frcnn2trt
+
+ROOT = Path(__file__).parent.parent
+
+
+@functools.cache
+def source_hash():
+    """Of the package, the examples and the installed libraries."""
+    digest = hashlib.sha256(str(sorted((each.name, each.version) for each in metadata.distributions())).encode())
+    for path in sorted([*(ROOT / "frcnn2trt").rglob("*"), *(ROOT / "examples").rglob("*")]):
+        if path.is_file() and path.suffix != ".pyc":
+            digest.update(bytes(path) + path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+class ExportCache:
+    """Tests get copies, in `scratch`, so that none can see the verdict or the damage that another left."""
+
+    def __init__(self, store, scratch):
+        self._store = store / source_hash()
+        self._scratch = scratch
+        self._lent = set()
+
+    def entry(self, name, make):
+        """The folder that `make(folder)` filled. The first worker to ask calls it, and the others wait."""
+        folder = self._store / name
+        with filelock.FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                unfinished = self._store / f"{name}.unfinished"
+                shutil.rmtree(unfinished, ignore_errors=True)
+                unfinished.mkdir()
+                make(unfinished)
+                unfinished.rename(folder)
+        return folder
+
+    def lend(self, config, engine):
+        stored = self._with_engine(config) if engine else self._exported(config)
+        self._lent.add(stored.name)
+        copy = self._scratch / stored.name
+        return copy if copy.exists() else shutil.copytree(stored, copy)
+
+    def restore(self):
+        """Undo whatever was done to the copies that were asked for since the last call."""
+        while self._lent:
+            name = self._lent.pop()
+            shutil.rmtree(self._scratch / name, ignore_errors=True)
+            shutil.copytree(self._store / name, self._scratch / name)
+
+    def _exported(self, config):
+        weights = config.model.checkpoint
+        described = config.model_dump_json() + str(weights and weights.stat().st_mtime_ns)
+        name = hashlib.sha256(described.encode()).hexdigest()[:16]
+        return self.entry(name, lambda folder: frcnn2trt.export_config(config, folder))
+
+    def _with_engine(self, config):
+        exported = self._exported(config)
+
+        def build(folder):
+            frcnn2trt.build_engine(config, shutil.copytree(exported, folder, dirs_exist_ok=True))
+
+        return self.entry(f"{exported.name}-engine", build)
