@@ -1,24 +1,31 @@
-"""The config's `model` section, as a torchvision model with its weights loaded."""
+"""The config's `model` section, as a described model with its weights loaded."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.model.checkpoint.contents import Checkpoint, read_checkpoint
-from frcnn2trt.model.checkpoint.weights import load_weights
+from frcnn2trt.model.checkpoint.weights import load_weights, notes_on_unused
+from frcnn2trt.model.detectron2.names import notes_on_stale_buffers
+from frcnn2trt.model.frameworks import read_imported
+from frcnn2trt.model.imported.weights import load_imported_weights
+from frcnn2trt.model.narrow import narrow
+from frcnn2trt.model.options import with_options, with_proposal_levels
 from frcnn2trt.model.torchvision.adjust import adjust, set_options
 from frcnn2trt.model.torchvision.architectures import build_architecture, named_weights
 from frcnn2trt.model.torchvision.describe import describe_model
 from frcnn2trt.model.torchvision.factory import call_factory
 from frcnn2trt.model.torchvision.support import UserModel, examine, modernise
 from frcnn2trt.spec.architectures import ZERO_EPS_ARCHITECTURES
-from frcnn2trt.spec.config import ModelConfig
+from frcnn2trt.spec.config import FRAMEWORK_TITLES, ModelConfig
 from frcnn2trt.spec.contract import BACKGROUND
 from frcnn2trt.static.description import Description
+
+_RANDOM_WEIGHTS = "The weights are random, as the config asks. The detections will mean nothing."
 
 
 @dataclass(frozen=True)
@@ -45,6 +52,13 @@ class BuiltModel:
 
 def build_model(config: ModelConfig) -> BuiltModel:
     checkpoint = read_checkpoint(path, config.weights_key, config.trust_pickle) if (path := config.checkpoint) else None
+    if config.framework:
+        return _build_imported(config, checkpoint)
+    if checkpoint and checkpoint.framework:
+        raise InputError(
+            f"{checkpoint.path} holds no torchvision Faster R-CNN, but a model from "
+            f"{FRAMEWORK_TITLES[checkpoint.framework]}. `frcnn2trt init` on it writes the config for that."
+        )
     factory, imported, notes = None, list[Path](), []
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # `weights: random` must be the same model in every command
@@ -60,19 +74,70 @@ def build_model(config: ModelConfig) -> BuiltModel:
             set_options(user.core, config.options)
         else:
             raise InputError(f"{config.weights} holds weights only. Give model.architecture, or run `frcnn2trt init`.")
+        narrow(user.core, config)
     user.whole.cpu().float().eval()
     classes = config.classes
     if checkpoint:
         load_weights(user.core, checkpoint)
+        notes += notes_on_unused(checkpoint, bool(config.weights_key) or _has_layers(user, checkpoint.other_layers))
         classes = classes or stored_class_names(checkpoint)
     elif config.weights_name:
         classes = classes or list(named_weights(config).meta["categories"])
     adjust(user.core, config)
     if config.weights == "random":
-        notes.append("The weights are random, as the config asks. The detections will mean nothing.")
+        notes.append(_RANDOM_WEIGHTS)
     if checkpoint and config.batch_norm_eps is None and may_need_zero_eps(config, checkpoint):
         notes.append("Batch norm's eps is 1e-5 here. If you fine-tuned from COCO_V1, set model.batch_norm_eps: 0.")
-    return BuiltModel(describe_model(user.core), user, classes, bool(config.architecture and checkpoint), factory, imported, notes)
+    return BuiltModel(
+        describe_model(user.core), user, classes, bool(config.architecture and checkpoint), factory, imported, notes
+    )
+
+
+def checkpoint_of(config: ModelConfig, state: dict[str, Tensor]) -> dict[str, Any]:
+    """What to save, so that `config` builds with the weights `state` once it names that file.
+
+    `state` has torchvision's names, whichever framework the model came from.
+    """
+    if not (config.framework and config.checkpoint):
+        return {"model": state}
+    original = read_checkpoint(config.checkpoint, config.weights_key, config.trust_pickle)
+    return {
+        "model": state,
+        "meta": {"cfg": original.stored_config},
+        "lists": [{"names": each} for each in original.name_lists],
+    }
+
+
+def _build_imported(config: ModelConfig, checkpoint: Checkpoint | None) -> BuiltModel:
+    # Layers on the meta device take no memory, however large a wrong config makes them.
+    with torch.random.fork_rng(devices=[]), torch.device("meta" if checkpoint else "cpu"):
+        torch.default_generator.manual_seed(0)
+        imported = read_imported(config, checkpoint)
+        layers = imported.description.layers
+        narrow(layers, config)
+    layers.eval()
+    description = with_options(imported.description, config.options | {"resize": config.resize})
+    if config.proposal_levels:
+        description = with_proposal_levels(description, config.proposal_levels)
+    if checkpoint is None:
+        return BuiltModel(
+            description, None, config.classes or imported.classes, False, None, imported.files, [_RANDOM_WEIGHTS]
+        )
+    load_imported_weights(imported, checkpoint)
+    notes = notes_on_unused(checkpoint, bool(config.weights_key)) + notes_on_stale_buffers(
+        imported.description, checkpoint
+    )
+    count = layers.get_submodule("roi_heads.box_predictor.cls_score").out_features - 1
+    stored = next((names for names in checkpoint.name_lists if len(names) == count), None)
+    return BuiltModel(
+        description, None, config.classes or stored or imported.classes, True, None, imported.files, notes
+    )
+
+
+def _has_layers(user: UserModel, names: list[str]) -> bool:
+    """Whether the user's own model has them. Its code then shows if they run in inference, and is checked for that."""
+    own = [name for name, _ in user.whole.named_modules() if name]
+    return all(any(f".{name}".endswith(f".{each}") for each in own) for name in names)
 
 
 def _modernised(model: nn.Module) -> list[str]:

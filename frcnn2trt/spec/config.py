@@ -29,13 +29,24 @@ MAX_POOLING_CELLS = 1024
 DEFAULT_MAP_DROP = 0.005
 
 BACKEND_TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
+FRAMEWORK_TITLES = {"detectron2": "detectron2", "mmdetection": "MMDetection"}
 # Keys that reshape a named architecture. A factory or a pickled model brings its own structure.
 STRUCTURE_KEYS = ("channels", "fpn_layers", "pooler", "head_width", "mask_head", "keypoint_head")
+# Another framework's own config says all of this.
+_TORCHVISION_KEYS = (*STRUCTURE_KEYS, "anchors", "batch_norm_eps", "loader_normalize", "color", "pooled_levels")
 GRAPH_SHAPING_KEYS = (
     *("architecture", "options", *STRUCTURE_KEYS, "anchors", "batch_norm_eps"),
-    *("resize", "loader_normalize", "color", "proposal_levels", "fpn_channels", "rpn_channels"),
+    *("resize", "loader_normalize", "color", "proposal_levels", "pooled_levels", "framework"),
+    *("fpn_channels", "rpn_channels", "hidden_channels"),
 )
-PATH_KEYS = (("model", "weights"), ("model", "factory"), ("model", "slimmed_from"), ("calibration", "images"), ("engine", "timing_cache"))
+PATH_KEYS = (
+    ("model", "weights"),
+    ("model", "factory"),
+    ("model", "framework_config"),
+    ("model", "slimmed_from"),
+    ("calibration", "images"),
+    ("engine", "timing_cache"),
+)
 # The keywords of torchvision's that can be set on a model that is already built.
 ADJUSTABLE_OPTIONS = (
     *("min_size", "max_size", "fixed_size", "size_divisible", "image_mean", "image_std"),
@@ -87,6 +98,7 @@ BatchSize = Annotated[Whole, Field(ge=1, le=MAX_BATCH)]
 Size = tuple[Side, Side]
 Positives = Annotated[list[Positive], Field(min_length=1)]
 Widths = Annotated[list[Count], Field(min_length=1)]
+Levels = Annotated[list[Annotated[Whole, Field(ge=0)]], Field(min_length=1)]
 PoolSize = Annotated[Whole, Field(ge=1, le=64)]
 ConfigPath = Annotated[Path, AfterValidator(_beside_config)]
 Precision = Literal["fp32", "fp16", "int8"]
@@ -184,10 +196,12 @@ class Options(Section):
 class ModelConfig(Section):
     architecture: Annotated[str | None, AnyCase] = None
     factory: str | None = None
+    framework: Annotated[Literal["detectron2", "mmdetection"] | None, AnyCase] = None
+    framework_config: ConfigPath | None = None
     weights: str = Field(min_length=1)
     weights_key: str | None = None
     trust_pickle: bool = False
-    classes: Annotated[list[str], Field(min_length=2)] | None = None
+    classes: Annotated[list[str], Field(min_length=1)] | None = None
     options: dict[str, Any] = {}
     channels: Annotated[Whole, Field(ge=1, le=MAX_CHANNELS)] | None = None
     fpn_layers: Annotated[list[Literal[1, 2, 3, 4]], Field(min_length=1)] | None = None
@@ -196,6 +210,7 @@ class ModelConfig(Section):
     head_width: Count | None = None
     fpn_channels: Count | None = None
     rpn_channels: Count | None = None
+    hidden_channels: dict[str, Count] | None = None  # by layer name
     slimmed_from: ConfigPath | None = None
     batch_norm_eps: Annotated[float, Field(ge=0, le=1)] | None = None
     mask_head: MaskHeadConfig | None = None
@@ -204,7 +219,8 @@ class ModelConfig(Section):
     loader_normalize: Normalisation | None = None
     color: Annotated[Literal["rgb", "bgr"] | None, AnyCase] = None
     assumed: Annotated[dict[str, Any], BeforeValidator(lambda values: values or {})] = {}
-    proposal_levels: Annotated[list[Annotated[Whole, Field(ge=0)]], Field(min_length=1)] | None = None
+    proposal_levels: Levels | None = None
+    pooled_levels: Levels | None = None
 
     @field_validator("architecture")
     @classmethod
@@ -245,6 +261,12 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _one_source(self) -> "ModelConfig":
+        if self.framework:
+            return self._fits_framework(FRAMEWORK_TITLES[self.framework])
+        if self.framework_config:
+            raise ValueError("framework_config needs framework: detectron2 or mmdetection")
+        if self.classes and len(self.classes) < 2:
+            raise ValueError("classes needs at least 2 names, of which the first is the background")
         if self.architecture and self.factory:
             raise ValueError("give architecture or factory, not both")
         if not (self.architecture or self.factory or (self.trust_pickle and self.checkpoint)):
@@ -257,6 +279,19 @@ class ModelConfig(Section):
         fixed = [key for key in self.options if key not in ADJUSTABLE_OPTIONS]
         if fixed and not (self.architecture or self.factory):
             raise ValueError(f"a pickled model's {fixed[0]} cannot be changed. Remove it, or name its architecture")
+        return self
+
+    def _fits_framework(self, title: str) -> "ModelConfig":
+        if self.architecture or self.factory:
+            raise ValueError("give one of framework, architecture and factory")
+        if self.weights_name:
+            raise ValueError(f"{self.weights} names torchvision's weights. Give the path of a {title} checkpoint")
+        if not self.framework_config and (self.framework == "detectron2" or not self.checkpoint):
+            raise ValueError(f"give framework_config, the path of the model's {title} config")
+        foreign = [key for key in _TORCHVISION_KEYS if getattr(self, key) is not None]
+        foreign += [f"options.{key}" for key in self.options if key not in ADJUSTABLE_OPTIONS]
+        if foreign:
+            raise ValueError(f"{foreign[0]} is for torchvision's models. Remove it, and set it in the {title} config")
         return self
 
     @property
@@ -375,6 +410,17 @@ class EngineConfig(Section):
     targets: list[Annotated[Literal["sm75", "sm80", "sm86", "sm89", "sm120", "sm121", "current"], AnyCase]] = []
     size: SizeRange | None = None
     time_limit_s: Annotated[Whole, Field(ge=1, le=10**6)] | None = None
+
+    @field_validator("targets", mode="before")
+    @classmethod
+    def _not_for_rtx(cls, targets: Any) -> Any:
+        for target in targets if isinstance(targets, list) else ():
+            if re.fullmatch(r"sm(5\d|6\d|70|72|87|90|10\d|11\d)", str(target).lower()):
+                raise ValueError(
+                    f"TensorRT-RTX does not build for {target}, so that GPU needs classic TensorRT. Remove "
+                    "engine.targets, run `frcnn2trt export` here, and `frcnn2trt build-engine DIR` on that machine"
+                )
+        return targets
 
 
 class CalibrationConfig(Section):

@@ -28,20 +28,31 @@ def taps_for(method: ResizeMethod, old: Size, new: Size) -> tuple[Taps, Taps]:
     return _opencv_taps(old[0], new[0], is_width=False), _opencv_taps(old[1], new[1], is_width=True)
 
 
-def resample(images: Any, method: ResizeMethod, rows: Taps, columns: Taps, divide: Callable[[Any, int], Any]) -> Any:
+def _index_select(images: Any, axis: int, indices: Any) -> Any:
+    return images.index_select(axis, indices)
+
+
+def resample(
+    images: Any,
+    method: ResizeMethod,
+    rows: Taps,
+    columns: Taps,
+    divide: Callable[[Any, int], Any],
+    take: Callable[[Any, int, Any], Any] = _index_select,
+) -> Any:
     """Resize int32 tensors [B,C,H,W] of 0..255. The taps are tensors too, and `divide` rounds down."""
-    across = sum(_terms(images, columns, axis=3))
+    across = sum(_terms(images, columns, 3, take))
     if method == "pillow":  # it rounds to whole levels after each axis
         across = divide(across + _PILLOW_ONE // 2, _PILLOW_ONE)
-        return divide(sum(_terms(across, rows, axis=2)) + _PILLOW_ONE // 2, _PILLOW_ONE)
+        return divide(sum(_terms(across, rows, 2, take)) + _PILLOW_ONE // 2, _PILLOW_ONE)
     # OpenCV drops bits in three steps, so that its products fit 16-bit SIMD.
-    upper, lower = _terms(divide(across, 16), rows, axis=2)
+    upper, lower = _terms(divide(across, 16), rows, 2, take)
     return divide(divide(upper, 2**16) + divide(lower, 2**16) + 2, 4)
 
 
-def _terms(images: Any, taps: Taps, axis: int) -> list[Any]:
+def _terms(images: Any, taps: Taps, axis: int, take: Callable[[Any, int, Any], Any]) -> list[Any]:
     return [
-        images.index_select(axis, indices) * (weights if axis == 3 else weights[:, None])
+        take(images, axis, indices) * (weights if axis == 3 else weights[:, None])
         for indices, weights in zip(*taps, strict=True)
     ]
 

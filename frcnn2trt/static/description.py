@@ -4,12 +4,12 @@ Each framework's reader fills one in. The static stages read nothing else, so no
 The defaults are torchvision's conventions.
 """
 
-from frcnn2trt.spec.contract import Cutoffs
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import nn
 
+from frcnn2trt.spec.contract import Cutoffs
 from frcnn2trt.spec.kinds.keypoints import KeypointScores
 from frcnn2trt.spec.kinds.masks import Pasting
 from frcnn2trt.spec.sizes import Resize

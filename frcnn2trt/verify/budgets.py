@@ -93,7 +93,7 @@ class Budgets:
 
 
 def _fullest(budgets: Collection[Budget]) -> list[Budget]:
-    """One setting sizes all of these, so only the fullest is shown. If it is exceeded, the value to set must do for all."""
+    """One setting sizes all of these, so only the fullest is shown. If one is exceeded, it shows what all need."""
     if exceeded := [each for each in budgets if each.exceeded]:
         return [replace(exceeded[0], used=max(each.used for each in budgets))]
     return sorted(budgets, key=lambda each: each.used / each.available)[-1:]

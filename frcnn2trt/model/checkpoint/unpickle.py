@@ -1,21 +1,37 @@
 """Opening a checkpoint file without running any code that it holds."""
 
 import argparse
+import codecs
 import pickle
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
+from torch.utils._pytree import tree_map_only
 
-from frcnn2trt.base.errors import InputError, describe
+from frcnn2trt.base.errors import InputError, describe, first_few
 
 OPT_IN = (
     "If you trust the file, set model.trust_pickle: true (for init, pass --trust-pickle). "
     "Otherwise save the weights alone: torch.save(model.state_dict(), path)."
 )
+_SUFFIXES = (".pth", ".pt", ".ckpt", ".bin", ".safetensors", ".pkl")
+_NOT_THE_MODEL = ("optimizer", "scheduler", "scaler", "rng_state", "training_args", ".")
+_TORCH_MAGIC = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)  # how its files began before they were zips
+# NumPy has moved these functions between its private modules, so they are taken from what it pickles today.
+_ARRAY_PARTS: dict[tuple[str, str], Any] = {
+    ("numpy", "ndarray"): np.ndarray,
+    ("numpy", "dtype"): np.dtype,
+    ("numpy", "_reconstruct"): np.zeros(1).__reduce__()[0],
+    ("numpy", "_frombuffer"): np.zeros(1).__reduce_ex__(5)[0],
+    ("numpy", "scalar"): np.float32(0).__reduce__()[0],
+    ("_codecs", "encode"): codecs.encode,
+    ("collections", "OrderedDict"): OrderedDict,
+}
 _SCRIPTED_SETTINGS = {
     "transform": {name: name for name in ("min_size", "max_size", "image_mean", "image_std")},
     "anchor_generator": {"sizes": "anchor_sizes", "aspect_ratios": "aspect_ratios"},
@@ -45,15 +61,44 @@ class _InertDict:
         return OrderedDict()
 
 
+class _ArrayUnpickler(pickle.Unpickler):
+    """Reads plain data and NumPy arrays, which is what detectron2's .pkl files hold, and imports nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        package = "numpy" if module.split(".")[0] == "numpy" else module
+        if (package, name) not in _ARRAY_PARTS:
+            raise _NotAnArrayError(f"{module}.{name}")
+        return _ARRAY_PARTS[package, name]
+
+
+class _NotAnArrayError(pickle.UnpicklingError):
+    pass
+
+
+def checkpoint_file(path: Path) -> Path:
+    """The file itself, or the one checkpoint in a folder such as Hugging Face's."""
+    if not path.is_dir():
+        return path
+    files = [each for each in sorted(path.iterdir()) if each.suffix.lower() in _SUFFIXES and each.is_file()]
+    files = [each for each in files if not each.name.startswith(_NOT_THE_MODEL)]
+    if len(files) != 1:
+        found = f"it has {first_few([each.name for each in files])}" if files else "it has none"
+        raise InputError(f"{path} is a folder, so it must hold one checkpoint, but {found}. Name the file itself.")
+    return files[0]
+
+
 def open_checkpoint(path: Path, trust_pickle: bool) -> Any:
     if not path.is_file():
-        found = "is a folder" if path.is_dir() else "does not exist"
-        raise InputError(f"The checkpoint {path} {found}. model.weights takes a file, a name like COCO_V1, or random.")
+        raise InputError(
+            f"The checkpoint {path} does not exist. model.weights takes a file, a name like COCO_V1, or random."
+        )
     try:
         if path.suffix.lower() == ".safetensors":
             return safetensors.torch.load_file(path)
         if _is_torchscript(path):
             return _load_torchscript(path, trust_pickle)
+        if _is_plain_pickle(path):
+            return _load_arrays(path, trust_pickle)
         if trust_pickle:
             return torch.load(path, map_location="cpu", weights_only=False)
         return _load_weights_only(path)
@@ -65,7 +110,8 @@ def open_checkpoint(path: Path, trust_pickle: bool) -> Any:
             "or save the weights alone: torch.save(model.state_dict(), path)."
         ) from error
     except Exception as error:  # a damaged pickle can raise anything
-        if isinstance(error, pickle.UnpicklingError) and not trust_pickle and _starts_like_a_checkpoint(path):
+        refusal = _NotAnArrayError if _is_plain_pickle(path) else pickle.UnpicklingError
+        if isinstance(error, refusal) and not trust_pickle and _starts_like_a_checkpoint(path):
             raise InputError(f"{path} holds pickled objects, and loading those can run code. {OPT_IN}") from error
         raise InputError(
             f"{path} is truncated, damaged or not a PyTorch checkpoint ({path.stat().st_size:,} bytes; "
@@ -93,6 +139,17 @@ def _load_torchscript(path: Path, trusted: bool) -> dict[str, Any]:
     return {"model": script.state_dict(), "settings": settings}
 
 
+def _is_plain_pickle(path: Path) -> bool:
+    """Some people give torch.save's files this suffix too."""
+    return path.suffix.lower() == ".pkl" and not _start_of(path).startswith((b"PK", _TORCH_MAGIC))
+
+
+def _load_arrays(path: Path, trusted: bool) -> Any:
+    with path.open("rb") as file:
+        content = (pickle.Unpickler if trusted else _ArrayUnpickler)(file, encoding="latin1").load()
+    return tree_map_only(np.ndarray, lambda array: array if array.dtype.kind in "OSU" else torch.tensor(array), content)
+
+
 def _load_weights_only(path: Path) -> Any:
     foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
     if "torchvision.models.detection.roi_heads.RoIHeads" in foreign:
@@ -107,5 +164,9 @@ def _load_weights_only(path: Path) -> Any:
 
 
 def _starts_like_a_checkpoint(path: Path) -> bool:
+    return _start_of(path).startswith((b"PK", b"\x80"))
+
+
+def _start_of(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.read(2).startswith((b"PK", b"\x80"))
+        return file.read(len(_TORCH_MAGIC))

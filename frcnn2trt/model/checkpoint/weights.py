@@ -1,12 +1,13 @@
 """Loading a checkpoint strictly, and saying why when it does not fit."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from frcnn2trt.base.errors import InputError, first_few
+from frcnn2trt.base.errors import InputError, UnsupportedModelError, first_few
 from frcnn2trt.model.checkpoint.contents import MODEL_PARTS, Checkpoint, modern_name
 
 # The first pattern that matches a differing key names the cause.
@@ -30,6 +31,22 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     wanted = inference_state(model)
     stored = with_pruning_applied(used_in_inference(checkpoint.state), wanted)
     given = {key if key in wanted else modern_name(key): value for key, value in stored.items()}
+    advice = "`frcnn2trt init` on the checkpoint writes a config that fits it."
+    check_fit(given, wanted, checkpoint.path, "the model", _CAUSES, advice)
+    with torch.no_grad():
+        for key, value in given.items():
+            wanted[key].copy_(value)
+
+
+def check_fit(
+    given: dict[str, Tensor],
+    wanted: dict[str, Tensor],
+    path: Path,
+    model: str,
+    causes: Sequence[tuple[str, str]],
+    advice: str,
+) -> None:
+    """The weights `given` by the file must be finite, and have the very keys and shapes that are `wanted`."""
     reshaped = [key for key in wanted if key in given and given[key].shape != wanted[key].shape]
     missing = [key for key in wanted if key not in given]
     unexpected = [key for key in given if key not in wanted]
@@ -37,17 +54,27 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
         shapes = [f"{key} is {list(given[key].shape)}, the model's is {list(wanted[key].shape)}" for key in reshaped]
         groups = {"Shapes differ": shapes, "Missing from the file": missing, "Not in the model": unexpected}
         keys = reshaped + missing + unexpected
-        cause = next(cause for pattern, cause in _CAUSES if any(re.match(pattern, key) for key in keys))
+        cause = next(cause for pattern, cause in causes if any(re.match(pattern, key) for key in keys))
         raise InputError(
-            f"{checkpoint.path} does not fit the model. Most likely it was trained with {cause}.\n"
+            f"{path} does not fit {model}. Most likely it was trained with {cause}.\n"
             + "".join(f"  {title}: {first_few(items, 4, '; ')}\n" for title, items in groups.items() if items)
-            + "`frcnn2trt init` on the checkpoint writes a config that fits it."
+            + advice
         )
     if broken := [key for key, value in given.items() if not torch.isfinite(value).all()]:
-        raise InputError(f"{checkpoint.path} has NaN or infinite values in {first_few(broken)}. Use an earlier epoch.")
-    with torch.no_grad():
-        for key, value in given.items():
-            wanted[key].copy_(value)
+        raise InputError(f"{path} has NaN or infinite values in {first_few(broken)}. Use an earlier epoch.")
+
+
+def notes_on_unused(checkpoint: Checkpoint, is_accepted: bool) -> list[str]:
+    """What the file holds beside the detector. Whole layers are refused, unless the user has accepted their loss."""
+    if checkpoint.other_layers and not is_accepted:
+        raise UnsupportedModelError(
+            f"{checkpoint.path} holds layers beside the detector: {first_few(checkpoint.other_layers)}. The engine "
+            "would leave them out. If they run before the backbone, make them a part of it in a model.factory. If "
+            f"they serve only training, set model.weights_key: {checkpoint.key} (for init, pass --weights-key "
+            f"{checkpoint.key}) to convert the detector alone."
+        )
+    unused = [*checkpoint.other_layers, *checkpoint.other_tensors]
+    return [f"{checkpoint.path.name} also holds {first_few(unused)}, which the engine does not use."] if unused else []
 
 
 def with_pruning_applied(state: dict[str, Tensor], kept: Container[str] = ()) -> dict[str, Tensor]:

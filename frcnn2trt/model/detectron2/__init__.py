@@ -1,0 +1,1 @@
+"""Reading a detectron2 model, without detectron2."""

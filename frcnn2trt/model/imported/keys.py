@@ -1,0 +1,140 @@
+"""Reading another framework's config so that no key is passed over by accident."""
+
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
+
+from frcnn2trt.base.errors import InputError, UnsupportedModelError, first_few
+from frcnn2trt.base.files import read_bytes
+from frcnn2trt.spec.config import Positive, Whole
+from frcnn2trt.spec.config_file import MAX_CONFIG_BYTES
+
+LayerCount = Annotated[Whole, Field(ge=0, le=64)]
+SamplingRatio = Annotated[Whole, Field(le=16)]
+Means = tuple[FiniteFloat, FiniteFloat, FiniteFloat]
+Deviations = tuple[Positive, Positive, Positive]
+FourPositives = tuple[Positive, Positive, Positive, Positive]
+
+_REQUIRED: Any = object()
+# The first whose word is part of a refused value names its family.
+_FAMILIES = {
+    "cascade": "Cascade R-CNN",
+    "rotated": "Rotated boxes",
+    "rrpn": "Rotated boxes",
+    "rroi": "Rotated boxes",
+    "pointrend": "PointRend",
+    "soft_nms": "Soft-NMS",
+    "deform": "Deformable pooling",
+    "panoptic": "Panoptic segmentation",
+}
+
+
+@dataclass(frozen=True)
+class Code:
+    """Stands for a value that only running the config would give."""
+
+    line: int
+
+
+class Keys:
+    """One section of a config. Each key must be read or declared harmless before `refuse_unknown` passes."""
+
+    def __init__(self, values: Mapping[Any, Any], source: str, path: str = "") -> None:
+        self._values = values
+        self._source = source
+        self._path = path
+        self._known: set[str] = set()
+        self._sections: dict[str, Keys] = {}
+
+    def __contains__(self, key: str) -> bool:
+        return self._values.get(key) is not None
+
+    def read(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
+        """The value, checked against the type `kind`. A key that is set to None counts as absent."""
+        self._known.add(key)
+        if key not in self:
+            if default is _REQUIRED:
+                raise InputError(f"{self._source} does not set {self._path}{key}. Give the model's whole config.")
+            return default
+        value = self._values[key]
+        if isinstance(value, Code):
+            raise InputError(
+                f"{self._source}: {self._path}{key} is Python code (line {value.line}), which is never run. "
+                "Write its value out."
+            )
+        try:
+            return TypeAdapter(kind).validate_python(value)
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            raise InputError(f"{self._source}: {self._path}{key} is {_shown(value)}, but {problem}.") from None
+
+    def only(self, key: str, *allowed: Any, default: Any = _REQUIRED, what: str | None = None) -> Any:
+        """One of the `allowed` values, by default the first. `what` names the feature that any other asks for."""
+        value = self.read(key, Any, allowed[0] if default is _REQUIRED else default)
+        if (list(value) if isinstance(value, tuple) else value) not in allowed:
+            self.refuse(key, value, what, f"It must be {' or '.join(map(_shown, allowed))}.")
+        return value
+
+    def refuse(self, key: str, value: Any, what: str | None, advice: str) -> NoReturn:
+        words = value.lower() if isinstance(value, str) else ""
+        family = next((name for word, name in _FAMILIES.items() if word in words), what or "That")
+        raise UnsupportedModelError(
+            f"{self._source}: {self._path}{key} is {_shown(value)}. {family} cannot be converted yet. {advice}"
+        )
+
+    def section(self, key: str) -> "Keys":
+        """An absent one is empty."""
+        if key not in self._sections:
+            self._sections[key] = Keys(self.read(key, dict, {}), self._source, f"{self._path}{key}.")
+        return self._sections[key]
+
+    def sections(self, key: str) -> list["Keys"]:
+        """A list of sections."""
+        listed = {
+            f"{key}[{index}]": Keys(values, self._source, f"{self._path}{key}[{index}].")
+            for index, values in enumerate(self.read(key, list[dict]))
+        }
+        self._sections |= listed
+        return list(listed.values())
+
+    def harmless(self, *keys: str) -> None:
+        """These do not change inference, whatever they hold."""
+        self._known.update(keys)
+
+    def all_harmless(self) -> None:
+        self._known.update(self._values)
+
+    def refuse_unknown(self) -> None:
+        if unknown := self._unknown():
+            raise UnsupportedModelError(
+                f"{self._source} sets {first_few(unknown)}, which frcnn2trt does not know, so the model may compute "
+                "something else. If that only affects training, remove it from a copy of the config, and use the copy."
+            )
+
+    def _unknown(self) -> list[str]:
+        own = [f"{self._path}{key}" for key in self._values if key not in self._known]
+        return own + [key for section in self._sections.values() for key in section._unknown()]
+
+
+def _shown(value: Any) -> str:
+    shortener = reprlib.Repr()
+    shortener.maxstring = 80
+    return shortener.repr(value)
+
+
+def config_bytes(path: Path, named_by: tuple[Path, ...]) -> bytes:
+    """`named_by` is the chain of configs that inherit from this one, the nearest last."""
+    if named_by and not path.is_file():
+        raise InputError(
+            f"{named_by[-1]} inherits from {path}, which does not exist. Keep the config in the framework's configs "
+            "folder, or use the complete one that training wrote beside its checkpoints."
+        )
+    if path.resolve() in map(Path.resolve, named_by):
+        raise InputError(f"{path} inherits from itself. Remove that base from {named_by[-1]}.")
+    if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is over 1 MB, so it is no config.")
+    return read_bytes(path, "framework's config")

@@ -1,0 +1,312 @@
+"""From an MMDetection config to a description. A key that the config leaves out has MMDetection's default."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, FiniteFloat
+from torch import nn
+from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
+
+from frcnn2trt.model.imported import layers
+from frcnn2trt.model.imported.keys import FourPositives, Keys, LayerCount, SamplingRatio
+from frcnn2trt.model.imported.weights import Imported
+from frcnn2trt.model.mmdetection.names import CAUSES, NOT_WEIGHTS, layer_names
+from frcnn2trt.model.mmdetection.pipeline import read_preprocessing
+from frcnn2trt.model.mmdetection.sections import first_set, type_of
+from frcnn2trt.spec.config import Count, PoolSize, Positive, Positives, Share, Whole, Widths
+from frcnn2trt.static.description import (
+    BoxCoding,
+    Description,
+    DetectionSettings,
+    PoolerSettings,
+    ProposalSettings,
+    RoiHead,
+)
+
+_BATCH_NORMS = ("BN", "BN2d", "SyncBN", "MMSyncBN", "BatchNorm2d", "SyncBatchNorm")
+_GROUP_NORMS = ("GN", "GroupNorm")
+# Each with its numbers of convolutions and of linear layers.
+_BOX_HEADS = {"Shared2FCBBoxHead": (0, 2), "Shared4Conv1FCBBoxHead": (4, 1)}
+# A loss outside this list may turn logits into scores in a way of its own, as Seesaw does.
+_SOFTMAX_LOSSES = ("CrossEntropyLoss",)
+
+
+def read_model(values: dict[str, Any], source: str, files: Sequence[Path] = ()) -> Imported:
+    config = Keys(values, source)
+    config.all_harmless()  # its top level holds any variable that its author liked
+    model = config.section("model")
+    _refuse_other_families(model)
+    # Before 2.9, test_cfg stood beside the model.
+    test = (config if "test_cfg" in config and "test_cfg" not in model else model).section("test_cfg")
+    model.harmless("train_cfg", "test_cfg")
+    neck, heads = model.section("neck"), model.section("roi_head")
+    channels = neck.read("out_channels", Count)
+    levels, backbone = _backbone(model.section("backbone"), neck, channels)
+    proposals = _proposals(model.section("rpn_head"), test.section("rpn"), len(levels))
+    detections = _detections(heads.section("bbox_head"), test.section("rcnn"))
+    box_pooler = _pooler(heads.section("bbox_roi_extractor"), levels)
+    description = Description(
+        preprocessing=read_preprocessing(config),
+        backbone=backbone,
+        rpn_head=_rpn_head(model.section("rpn_head"), channels, len(proposals.cell_anchors[0])),
+        proposals=proposals,
+        boxes=_box_head(heads.section("bbox_head"), box_pooler, channels, detections.class_agnostic),
+        detections=detections,
+        masks=_mask_head(heads, test.section("rcnn"), box_pooler, levels, channels),
+        mask_pasting="sampled",
+    )
+    config.refuse_unknown()
+    return Imported(description, source, layer_names(description), CAUSES, NOT_WEIGHTS, files=list(files))
+
+
+def _refuse_other_families(model: Keys) -> None:
+    """First, so that the message names the family and not one of its details."""
+    type_of(model, "FasterRCNN", "MaskRCNN", what="A one-stage detector, or any model but Faster or Mask R-CNN,")
+    model.only("bbox_head", None, what="A model from MMDetection 1.x")
+    heads, backbone = model.section("roi_head"), model.section("backbone")
+    type_of(heads, "StandardRoIHead", what="That head")
+    heads.harmless("train_cfg", "test_cfg")  # the model's own replace them
+    heads.only("shared_head", None, what="A C4 model")
+    type_of(backbone, "ResNet", "ResNeXt", what="That backbone")
+    backbone.only("dilations", [1, 1, 1, 1], what="A dilated backbone (DC5)")
+    backbone.only("dcn", None, what="Deformable convolution")
+    if "neck" not in model or isinstance(model.read("neck", Any), list):
+        model.refuse("neck", model.read("neck", Any, None), "A model without one plain FPN", "It must be an FPN.")
+    type_of(model.section("neck"), "FPN", what="That neck")
+    type_of(model.section("rpn_head"), "RPNHead", what="That head")
+
+
+def _norm(section: Keys, default: layers.Norm = None) -> layers.Norm:
+    """A section's convolutions must be plain ones. This gives the norm that follows them."""
+    section.only("conv_cfg", None, {"type": "Conv"}, {"type": "Conv2d"}, what="That kind of convolution")
+    if "norm_cfg" not in section:
+        section.harmless("norm_cfg")
+        return default
+    keys = section.section("norm_cfg")
+    name = type_of(keys, *_BATCH_NORMS, *_GROUP_NORMS, what="That norm")
+    keys.harmless("requires_grad", "momentum")
+    eps = keys.read("eps", Share, 1e-5)
+    if name in _GROUP_NORMS:
+        return partial(nn.GroupNorm, keys.read("num_groups", Count), eps=eps)
+    return partial(FrozenBatchNorm2d, eps=eps)
+
+
+def _resnet(keys: Keys) -> layers.ResNet:
+    keys.harmless("frozen_stages", "norm_eval", "with_cp", "zero_init_residual", "stage_with_dcn")
+    keys.only("in_channels", 3, what="Another number of channels")
+    keys.only("num_stages", layers.STAGES, what="A shorter backbone")
+    keys.only("strides", [1, 2, 2, 2], what="A backbone with other strides")
+    keys.only("deep_stem", False, what="A deep stem")
+    keys.only("avg_down", False, what="Pooling in the shortcuts")
+    keys.only("plugins", None, [], what="A backbone with plugins")
+    depth = keys.only("depth", *layers.BLOCKS_BY_DEPTH, default=None, what="That depth")
+    base = keys.read("base_channels", Count, 64)
+    planes = [base * 2**stage for stage in range(layers.STAGES)]
+    groups = keys.read("groups", Count, 1)
+    group_width = keys.read("base_width", Count, 4)
+    return layers.ResNet(
+        depth=depth,
+        stem_channels=keys.read("stem_channels", Count, base),
+        out_channels=[each * (4 if depth >= 50 else 1) for each in planes],
+        bottleneck_channels=planes if groups == 1 else [each * group_width // base * groups for each in planes],
+        groups=groups,
+        stride_in_1x1=keys.only("style", "pytorch", "caffe", what="That style") == "caffe",
+        norm=_norm(keys, FrozenBatchNorm2d),
+    )
+
+
+def _backbone(keys: Keys, neck: Keys, channels: int) -> tuple[dict[int, str], nn.Module]:
+    """The names of the FPN's levels by their strides, and the layers."""
+    resnet = _resnet(keys)
+    choices = [list(range(first, layers.STAGES)) for first in range(layers.STAGES)]
+    stages = keys.only("out_indices", *choices, what="An FPN on those stages")
+    first_stage = stages[neck.only("start_level", *range(len(stages)), what="An FPN on those stages")]
+    neck.only("end_level", -1, len(stages) - 1, what="An FPN that leaves out the last stage")
+    neck.only("add_extra_convs", False, what="An FPN with extra convolutions")
+    neck.only("act_cfg", None, what="An FPN with activations")
+    neck.only("upsample_cfg", {"mode": "nearest"}, what="That upsampling")
+    neck.harmless("in_channels", "relu_before_extra_convs", "extra_convs_on_inputs")
+    backbone = layers.fpn_backbone(resnet, first_stage, channels, _norm(neck))
+    if neck.read("no_norm_on_lateral", bool, False):
+        for index, inputs in enumerate(resnet.out_channels[first_stage:]):
+            plain = Conv2dNormActivation(inputs, channels, 1, norm_layer=None, activation_layer=None)
+            backbone.fpn.inner_blocks[index] = plain
+    levels = layers.level_names(first_stage)
+    if neck.only("num_outs", len(levels), len(levels) - 1, default=None, what="That number of levels") < len(levels):
+        backbone.fpn.extra_blocks = None
+        levels.popitem()
+    return levels, backbone
+
+
+def _coding(keys: Keys, default_stds: tuple[float, ...]) -> BoxCoding:
+    """`keys` is a head's section. Its default deviations hold only where it names no coder."""
+    stds = (1.0, 1.0, 1.0, 1.0) if "bbox_coder" in keys else default_stds
+    coder = keys.section("bbox_coder")
+    type_of(coder, "DeltaXYWHBBoxCoder", default="DeltaXYWHBBoxCoder", what="That box coder")
+    coder.only("clip_border", True, what="Leaving boxes unclipped")
+    coder.only("add_ctr_clamp", False, what="Clamping the centres")
+    coder.harmless("ctr_clamp", "use_box_type")
+    keys.harmless("loss_bbox", "reg_decoded_bbox")
+    return BoxCoding(
+        weights=tuple(1 / each for each in coder.read("target_stds", FourPositives, stds)),
+        max_log_scale=layers.MAX_LOG_SCALE,
+        min_log_scale=-layers.MAX_LOG_SCALE,
+        means=coder.read("target_means", tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat], (0.0,) * 4),
+    )
+
+
+def _nms_threshold(test: Keys) -> float:
+    if "nms" not in test and "nms_thr" in test:
+        return test.read("nms_thr", Share)
+    nms = test.section("nms")
+    type_of(nms, "nms", default="nms", what="That NMS")
+    nms.only("class_agnostic", False, what="NMS across classes")
+    nms.harmless("split_thr")
+    return nms.read(first_set(nms, "iou_threshold", "iou_thr"), Share)
+
+
+def _proposals(head: Keys, test: Keys, levels: int) -> ProposalSettings:
+    generator = head.section("anchor_generator")
+    type_of(generator, "AnchorGenerator", what="That anchor generator")
+    strides = generator.read("strides", Annotated[Widths, Field(min_length=levels, max_length=levels)])
+    test.only("nms_across_levels", False, what="NMS across levels")
+    # Older releases have two more names for the number of proposals, and use nms_post.
+    counts = {test.read(key, Whole) for key in ("max_per_img", "nms_post", "max_num") if key in test}
+    if len(counts) > 1:
+        test.refuse("nms_post", sorted(counts), "More than one number of proposals", "Keep only max_per_img.")
+    return ProposalSettings(
+        cell_anchors=_cell_anchors(generator, strides),
+        pre_nms_top_n=test.read("nms_pre", Whole, -1),
+        post_nms_top_n=counts.pop() if counts else test.read("max_per_img", Whole),
+        score_thresh=0.0,
+        nms_thresh=_nms_threshold(test),
+        min_size=layers.just_above(test.read("min_bbox_size", FiniteFloat, -1)),
+        coding=_coding(head, (1.0, 1.0, 1.0, 1.0)),
+        strides=strides,
+    )
+
+
+def _cell_anchors(keys: Keys, strides: list[int]) -> list[list[list[float]]]:
+    keys.harmless("use_box_type")
+    keys.only("centers", None, what="Anchors with given centres")
+    ratios = keys.read("ratios", Positives)
+    if "octave_base_scale" in keys:
+        steps = keys.read("scales_per_octave", LayerCount)
+        scales = [keys.read("octave_base_scale", Positive) * 2 ** (step / steps) for step in range(steps)]
+        keys.only("scales", None, what="Scales beside octave_base_scale")
+    else:
+        scales = keys.read("scales", Positives)
+        keys.harmless("octave_base_scale", "scales_per_octave")
+    if keys.read("scale_major", bool, True):  # despite its name, the ratio then changes slowest
+        shapes = [(scale, ratio) for ratio in ratios for scale in scales]
+    else:
+        shapes = [(scale, ratio) for scale in scales for ratio in ratios]
+    offset = keys.read("center_offset", Share, 0.0)
+    one_for_each = Annotated[Positives, Field(min_length=len(strides), max_length=len(strides))]
+
+    def anchor(base: float, scale: float, ratio: float) -> list[float]:
+        centre = offset * base
+        half_width = base * scale / math.sqrt(ratio) / 2
+        half_height = base * scale * math.sqrt(ratio) / 2
+        return [centre - half_width, centre - half_height, centre + half_width, centre + half_height]
+
+    return [[anchor(base, *shape) for shape in shapes] for base in keys.read("base_sizes", one_for_each, strides)]
+
+
+def _rpn_head(keys: Keys, channels: int, anchors_per_cell: int) -> nn.Module:
+    keys.harmless("in_channels", "train_cfg", "test_cfg")
+    keys.only("num_classes", 1, what="An RPN with classes")
+    loss = keys.section("loss_cls")
+    loss.all_harmless()
+    loss.only("use_sigmoid", True, default="loss_cls" not in keys, what="An RPN that scores by a softmax")
+    widths = [keys.read("feat_channels", Count, 256)] * max(keys.read("num_convs", LayerCount, 1), 1)
+    return layers.rpn_head(channels, widths, anchors_per_cell)
+
+
+def _detections(head: Keys, test: Keys) -> DetectionSettings:
+    type_of(head, *_BOX_HEADS, "ConvFCBBoxHead", what="That head")
+    loss = head.section("loss_cls")
+    loss.all_harmless()
+    type_of(loss, *_SOFTMAX_LOSSES, default=_SOFTMAX_LOSSES[0], what="A loss that may have its own way of scoring")
+    return DetectionSettings(
+        score_thresh=test.read("score_thr", Share),
+        nms_thresh=_nms_threshold(test),
+        detections_per_img=test.read("max_per_img", Whole),
+        coding=_coding(head, (0.1, 0.1, 0.2, 0.2)),
+        background="last",
+        class_agnostic=head.read("reg_class_agnostic", bool, False),
+        drop_empty="never",
+    )
+
+
+def _pooler(keys: Keys, levels: dict[int, str]) -> PoolerSettings:
+    type_of(keys, "SingleRoIExtractor", what="That RoI extractor")
+    keys.harmless("out_channels")
+    choices = [list(levels)[:count] for count in range(len(levels), 0, -1)]
+    strides = keys.only("featmap_strides", *choices, default=None, what="Pooling at other strides than the FPN's")
+    layer = keys.section("roi_layer")
+    type_of(layer, "RoIAlign", what="That pooling")
+    layer.only("pool_mode", "avg", what="That pooling")
+    layer.harmless("use_torchvision")
+    size = layer.read(first_set(layer, "output_size", "out_size"), PoolSize | tuple[PoolSize, PoolSize])
+    return PoolerSettings(
+        featmap_names=[levels[stride] for stride in strides],
+        output_size=size if isinstance(size, tuple) else (size, size),
+        sampling_ratio=layer.read(first_set(layer, "sampling_ratio", "sample_num"), SamplingRatio, 0),
+        canonical_scale=keys.read("finest_scale", Positive, 56),
+        canonical_level=int(math.log2(strides[0])),
+        scales=[1 / stride for stride in strides],
+        aligned=layer.read("aligned", bool, True),
+    )
+
+
+def _box_head(keys: Keys, pooler: PoolerSettings, channels: int, class_agnostic: bool) -> RoiHead:
+    keys.harmless("in_channels", "roi_feat_size")
+    keys.only("with_avg_pool", False, what="A box head that averages")
+    keys.only("predict_box_type", "hbox", what="Rotated boxes")
+    for key in ("with_cls", "with_reg"):
+        keys.only(key, True, what="A box head without both outputs")
+    for key in ("cls_predictor_cfg", "reg_predictor_cfg"):
+        keys.only(key, {"type": "Linear"}, what="That predictor")
+    for key in ("num_cls_convs", "num_cls_fcs", "num_reg_convs", "num_reg_fcs"):
+        keys.only(key, 0, what="A box head with two branches")
+    name = type_of(keys, *_BOX_HEADS, "ConvFCBBoxHead", what="That head")
+    convolutions, linears = _BOX_HEADS.get(name) or (
+        keys.read("num_shared_convs", LayerCount, 0),
+        keys.read("num_shared_fcs", LayerCount, 0),
+    )
+    if not convolutions and not linears:
+        keys.refuse("num_shared_fcs", 0, "A box head with no layers", "Set it as in training.")
+    conv_widths = [keys.read("conv_out_channels", Count, 256)] * convolutions
+    fc_widths = [keys.read("fc_out_channels", Count, 1024)] * linears
+    classes = keys.read("num_classes", Count, 80)
+    return layers.box_head(pooler, channels, conv_widths, fc_widths, _norm(keys), classes, class_agnostic)
+
+
+def _mask_head(
+    heads: Keys, test: Keys, box_pooler: PoolerSettings, levels: dict[int, str], channels: int
+) -> RoiHead | None:
+    heads.harmless("mask_head", "mask_roi_extractor")
+    if "mask_head" not in heads:
+        test.harmless("mask_thr_binary")
+        return None
+    keys = heads.section("mask_head")
+    type_of(keys, "FCNMaskHead", what="That head")
+    keys.harmless("in_channels", "roi_feat_size", "loss_mask")
+    keys.only("conv_kernel_size", 3, what="That size of kernel")
+    keys.only("upsample_cfg", {"type": "deconv", "scale_factor": 2}, what="That upsampling")
+    keys.only("predictor_cfg", {"type": "Conv"}, what="That predictor")
+    test.only("mask_thr_binary", 0.5, what="Another threshold for masks")
+    pooler = _pooler(heads.section("mask_roi_extractor"), levels) if "mask_roi_extractor" in heads else box_pooler
+    convolutions = keys.read("num_convs", LayerCount, 4)
+    width = keys.read("conv_out_channels", Count, 256)
+    maps = keys.read("num_classes", Count, 80)
+    classes = heads.section("bbox_head").read("num_classes", Count, 80)
+    if keys.read("class_agnostic", bool, False):
+        maps = 1
+    elif maps < classes:
+        keys.refuse("num_classes", maps, "A mask head with too few classes", f"The box head has {classes}.")
+    return layers.mask_head(pooler, channels, convolutions, width, _norm(keys), maps)

@@ -1,0 +1,121 @@
+"""How MMDetection prepares a picture: by its test pipeline, and since 3.0 by the model's data preprocessor."""
+
+from typing import Any
+
+from frcnn2trt.model.imported import layers
+from frcnn2trt.model.imported.keys import Deviations, Keys, Means
+from frcnn2trt.model.mmdetection.sections import type_of
+from frcnn2trt.spec.config import Count, Side
+from frcnn2trt.spec.sizes import Resize
+from frcnn2trt.static.description import Preprocessing
+
+_LOADERS = ("LoadImageFromFile", "LoadImageFromNDArray", "LoadImageFromWebcam")
+# They leave the pixels alone.
+_HARMLESS_STEPS = ("LoadAnnotations", "PackDetInputs", "ImageToTensor", "DefaultFormatBundle", "Collect")
+_NO_MEAN = (0.0, 0.0, 0.0)
+_NO_STD = (1.0, 1.0, 1.0)
+
+Scale = tuple[Side, Side]
+
+
+def read_preprocessing(config: Keys) -> Preprocessing:
+    return _of_version_3(config) if "test_dataloader" in config or "data" not in config else _of_version_2(config)
+
+
+def _of_version_3(config: Keys) -> Preprocessing:
+    loader = config.section("test_dataloader")
+    loader.all_harmless()
+    steps = _steps_by_type(_pipeline(loader.section("dataset")), "Resize")
+    keys = config.section("model").section("data_preprocessor")
+    type_of(keys, "DetDataPreprocessor", default="DetDataPreprocessor", what="That preprocessor")
+    keys.harmless("pad_mask", "mask_pad_value", "pad_seg", "seg_pad_value", "boxtype2tensor", "non_blocking")
+    keys.harmless("batch_augments")
+    keys.only("pad_value", 0, what="Padding with another value")
+    swaps = [keys.read(name, bool, False) for name in ("bgr_to_rgb", "rgb_to_bgr")]
+    step = steps.get("Resize")
+    scale = None
+    if step:
+        step.only("scale_factor", None, 1, [1, 1], what="Resizing by a factor")
+        scale = step.read("scale", Scale, None)
+    resize = _resize(step, scale, keys.read("pad_size_divisor", Count, 1), keeps_ratio=False)
+    mean, std = keys.read("mean", Means, _NO_MEAN), keys.read("std", Deviations, _NO_STD)
+    return layers.preprocessing(mean, std, resize, blue_first=not any(swaps))
+
+
+def _of_version_2(config: Keys) -> Preprocessing:
+    data = config.section("data")
+    data.all_harmless()
+    outer = _steps_by_type(_pipeline(data.section("test")), "MultiScaleFlipAug")
+    if "MultiScaleFlipAug" not in outer:
+        data.refuse("test.pipeline", list(outer), "A 2.x pipeline without MultiScaleFlipAug", "Add that step.")
+    wrapper = outer["MultiScaleFlipAug"]
+    wrapper.only("flip", False, what="Test-time augmentation")
+    wrapper.only("scale_factor", None, 1, [1], what="Resizing by a factor")
+    wrapper.harmless("flip_direction")
+    scales = wrapper.read("img_scale", Scale | list[Scale], None)
+    if isinstance(scales, list) and len(scales) != 1:
+        wrapper.refuse("img_scale", scales, "Test-time augmentation", "Give one scale.")
+    steps = _steps_by_type(wrapper.sections("transforms"), "Resize", "RandomFlip", "Normalize", "Pad")
+    if flip := steps.get("RandomFlip"):
+        flip.all_harmless()  # the wrapper decides
+    if step := steps.get("Resize"):
+        step.harmless("img_scale", "multiscale_mode", "ratio_range")  # likewise
+    divisor = 1
+    if pad := steps.get("Pad"):
+        pad.only("size", None, what="Padding to a fixed size")
+        pad.only("pad_to_square", False, what="Padding to a square")
+        pad.only("pad_val", 0, {"img": 0, "masks": 0, "seg": 255}, what="Padding with another value")
+        divisor = pad.read("size_divisor", Count)
+    resize = _resize(step, scales[0] if isinstance(scales, list) else scales, divisor, keeps_ratio=True)
+    if normalise := steps.get("Normalize"):
+        mean, std = normalise.read("mean", Means), normalise.read("std", Deviations)
+        return layers.preprocessing(mean, std, resize, blue_first=not normalise.read("to_rgb", bool, True))
+    return layers.preprocessing(_NO_MEAN, _NO_STD, resize, blue_first=True)
+
+
+def _pipeline(dataset: Keys) -> list[Keys]:
+    """That of the innermost dataset, or of the first of several."""
+    dataset.all_harmless()
+    if "pipeline" not in dataset and "dataset" in dataset:
+        return _pipeline(dataset.section("dataset"))
+    if "pipeline" not in dataset and "datasets" in dataset:
+        datasets = dataset.sections("datasets")
+        for each in datasets:
+            each.all_harmless()
+        if datasets:
+            return _pipeline(datasets[0])
+    return dataset.sections("pipeline")
+
+
+def _steps_by_type(steps: list[Keys], *wanted: str) -> dict[str, Keys]:
+    """The `wanted` steps, each of which may come once, and only in that order."""
+    found: dict[str, Keys] = {}
+    for step in steps:
+        name = type_of(step, *_LOADERS, *wanted, *_HARMLESS_STEPS, what="That step of the test pipeline")
+        if name in _LOADERS:
+            step.only("to_float32", False, what="Resizing floats")
+            step.only("color_type", "color", what="That pixel format")
+            step.only("channel_order", "bgr", what="That pixel format")
+            step.harmless("backend_args", "file_client_args", "imdecode_backend", "ignore_empty")
+        elif name in _HARMLESS_STEPS:
+            step.all_harmless()
+        elif any(wanted.index(earlier) >= wanted.index(name) for earlier in found):
+            step.refuse("type", name, "That order of steps", f"It must be {', '.join(wanted)}, each at most once.")
+        else:
+            found[name] = step
+    return found
+
+
+def _resize(step: Keys | None, scale: Any, divisor: int, keeps_ratio: bool) -> Resize:
+    """`scale` is width, height. `keeps_ratio` is the default, which differs between the versions."""
+    if step:
+        step.only("backend", "cv2", what="Resizing with another library")
+        step.only("interpolation", "bilinear", what="That interpolation")
+        step.harmless("clip_object_border", "bbox_clip_border")
+        keeps_ratio = step.read("keep_ratio", bool, keeps_ratio)
+    if not step or not scale:
+        return Resize(min_size=1, max_size=1, size_divisible=divisor, fixed_size=None, method="opencv").unresized()
+    fixed_size = None if keeps_ratio else (scale[1], scale[0])
+    return Resize(
+        min_size=min(scale), max_size=max(scale), size_divisible=divisor, fixed_size=fixed_size, method="opencv"
+    )
