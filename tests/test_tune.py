@@ -1,21 +1,29 @@
 import json
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from PIL import Image
-from support import ANNOTATIONS, CONFIG, IMAGES, cli, frames
+from support import ANNOTATIONS, CONFIG, IMAGES, ROOT, cli, frames
 
 import frcnn2trt
 from frcnn2trt.base.progress import QUIET, Stage
 from frcnn2trt.exporter.pipeline import prepare
-from frcnn2trt.judge.accuracy import loss_of
-from frcnn2trt.optimize.tuning import run
+from frcnn2trt.judge.accuracy import Loss, Scorecard
+from frcnn2trt.optimize.config_text import changed
+from frcnn2trt.optimize.losses import Change, Limits, Losses
+from frcnn2trt.optimize.standard import Standard, detector
+from frcnn2trt.optimize.tuning import finalists, run
 from frcnn2trt.optimize.tuning.choices import Choice
-from frcnn2trt.optimize.tuning.finalists import changed
-from frcnn2trt.optimize.tuning.search import search
-from frcnn2trt.optimize.tuning.sweep import Sweep
+from frcnn2trt.optimize.tuning.search import safest_of_cheapest, search, within_limits
+from frcnn2trt.optimize.tuning.sweep import Scored, Sweep
 from frcnn2trt.proof.evidence import Evidence
-from frcnn2trt.verify.baseline import measure_baseline
+from frcnn2trt.verify.run import model_as_baseline
+
+
+def standard_of(prepared, evidence):
+    return Standard.measure(prepared, prepared.built.description, prepared.static.contract, evidence, True, QUIET)
 
 
 @pytest.fixture(scope="module")
@@ -28,47 +36,112 @@ def evidence():
     return Evidence.gather(IMAGES, ANNOTATIONS)
 
 
-def test_the_sweeps_shared_work_gives_what_each_config_gives_alone(prepared, evidence):
-    own = Choice.of(prepared.built.model)
+@pytest.fixture(scope="module")
+def standard(prepared, evidence):
+    return standard_of(prepared, evidence)
+
+
+@pytest.mark.parametrize("example", ["shapes", "mmdetection"])
+def test_the_sweeps_shared_work_gives_what_each_config_gives_alone(example, evidence):
+    prepared = prepare(frcnn2trt.load_config(ROOT / "examples" / example / "shapes.yaml"), QUIET)
+    own, annotations = Choice.of(prepared.built.description), evidence.dataset.annotations
     choices = [
         Choice((128, 205), (1, 2), 50, 20),
-        Choice((128, 205), (1, 2), 50, 4),
+        Choice((128, 205), (1, 2), 50, 2),
         Choice((128, 205), (0, 1, 2), 9, 9),
     ]
-    scored = Sweep(prepared).score(choices, evidence.dataset, Stage())
-    alone = [prepare(changed(prepared.config, choice.values(own, prepared.config)), QUIET) for choice in choices]
-    assert [each.map for each in scored] == pytest.approx(
-        [measure_baseline(each, evidence, QUIET)[1].map for each in alone], abs=1e-6
-    )
+    images = evidence.files.spread(3)
+    scored = Sweep(prepared.static, annotations).score(choices, images, Stage())
+    for each in scored:
+        alone = prepare(changed(prepared.config, each.choice.values(own, prepared.config)), QUIET)
+        found = model_as_baseline(alone, images, QUIET).recording
+        assert each.map == pytest.approx(Scorecard(annotations, alone.static.contract).add_all(found).map(), abs=1e-6)
     assert scored[1].map < scored[0].map
     assert scored[1].work < scored[0].work
 
 
-def test_a_loss_comes_with_its_uncertainty(prepared, evidence):
-    own, sweep = Choice.of(prepared.built.model), Sweep(prepared)
-    full, poor = sweep.score([own, replace(own, proposals=3)], evidence.dataset, Stage())
-    loss = loss_of(full.scorecard, poor.scorecard)
-    assert loss.value == pytest.approx(full.map - poor.map)
-    assert 0 < loss.margin < loss.value
-    assert loss_of(full.scorecard, full.scorecard) == (0, 0)
+def test_a_loss_comes_with_its_uncertainty_for_each_class(prepared, standard):
+    model, contract = prepared.built.description, prepared.static.contract
+    poor = replace(Choice.of(model), proposals=3).applied_to(model)
+    losses = standard.losses(detector(poor, contract), standard.images, Stage())
+    assert [row[0] for row in losses.table()[1:]] == ["mAP", "AP of circle", "AP of square", "AP of triangle"]
+    assert 0 < losses.map.loss.margin < losses.map.loss.value
+    assert losses.map.after == pytest.approx(np.mean([each.after for each in losses.changes[1:]]))
+    assert standard.losses(detector(model, contract), standard.images, Stage()).map.loss == (0, 0)
 
 
-def test_it_confirms_on_images_that_it_did_not_choose_on(prepared, evidence, monkeypatch):
-    seen, score = [], Sweep.score
-    monkeypatch.setattr(
-        Sweep, "score", lambda self, *given: seen.append(set(given[1].images.names)) or score(self, *given)
-    )
-    found = search(prepared, evidence.dataset, 0.05, QUIET)
-    assert (len(seen[0] | seen[-1]), seen[0] & seen[-1], found.images) == (8, set(), (4, 4))
-    assert all(each.holds == (each.loss.value <= 0.05) for each in found.confirmations)
+@pytest.mark.parametrize(
+    ("measure", "name", "loss", "excess"),
+    [
+        ("mAP", "cat", 0.04, None),
+        ("mAP", "cat", 0.06, "loses 0.060 AP of cat"),
+        ("mask AP", None, 0.02, "loses 0.020 mask AP"),
+        ("keypoint AP", "cat", 0.2, "loses 0.200 keypoint AP of cat"),
+    ],
+)
+def test_a_good_mean_hides_no_class_and_no_head(measure, name, loss, excess):
+    losses = Losses([Change("mAP", None, 0.6, Loss(0, 0)), Change(measure, name, 0.6, Loss(loss, 0.02))], 20)
+    assert losses.excess(Limits.of(0.01, None)) == excess
+    assert "20 images are too few" in next(losses.doubts(Limits.of(0.01, None)))
+    assert losses.excess(Limits.of(0.3, 0.3)) is None
+    assert not list(losses.doubts(Limits.of(0.3, 0.3)))
 
 
-def test_too_few_images_and_other_peoples_files_are_refused(tmp_path):
-    assert "too few" in cli(
-        "tune", CONFIG, "--images", IMAGES / "shapes_1.jpg", "--write", tmp_path / "t.yaml", status=2
-    )
+def test_a_choice_that_holds_only_by_luck_or_at_one_classs_cost_does_not_count():
+    def scored(size, proposals, *by_class):
+        return Scored(Choice((size, 999), (0,), 100, proposals), np.array(by_class), size * proposals)
+
+    own, fewer = scored(300, 100, 0.6, 0.6), scored(300, 50, 0.6, 0.59)
+    smaller, lucky = scored(200, 100, 0.55, 0.55), scored(100, 100, 0.6, 0.6)
+    lopsided = scored(300, 20, 0.7, 0.5)
+    held = within_limits([own, fewer, smaller, lucky, lopsided], own.by_class, Limits(0.01, 0.05))
+    assert [each.choice for each in held] == [own.choice, fewer.choice]
+
+
+def test_the_safer_wins_where_the_cost_is_about_the_same():
+    def scored(size, work):
+        return Scored(Choice((size, 999), (0,), 100, 100), np.ones(1), work)
+
+    assert safest_of_cheapest([scored(200, 100), scored(250, 103), scored(300, 120)]).choice.limits[0] == 250
+
+    def best(**costs):
+        contest = [(name, SimpleNamespace(cost=cost, values={"precision": name})) for name, cost in costs.items()]
+        return run.in_order_of_preference(contest)[0][0]
+
+    assert (best(int8=99, fp16=100), best(int8=90, fp16=100)) == ("fp16", "int8")
+
+
+def test_int8_is_offered_only_for_classic_tensorrt_on_its_gpu(prepared, monkeypatch):
+    """The backend is a stand-in."""
+    for is_rtx, timed, offered in [(False, True, True), (True, True, False), (False, False, False)]:
+        monkeypatch.setattr(finalists.pipeline, "backend_for", lambda _, is_rtx=is_rtx: SimpleNamespace(is_rtx=is_rtx))
+        assert finalists.gains_from_int8(prepared.config, timed) == offered
+
+
+def test_the_search_finds_much_less_work_and_confirms_it_on_other_images(prepared, standard):
+    found = search(prepared.static, standard, Limits(0.05, 0.15), QUIET)
+    assert sorted(found.choosing.names + found.confirming.names) == standard.images.names
+    assert len(found.choosing.names) == 4
+    best = next(each for each in found.confirmations if not each.excess)
+    assert best.scored.work < 0.8 * found.own.work
+    assert best.losses.images == 4
+    assert best.losses.map.loss.value <= 0.05
+    assert min(each.map for each in found.tried) < found.original_map - 0.05  # there was something to avoid
+
+
+def test_losses_count_from_the_baseline(prepared, standard):
+    spoilt = prepare(changed(prepared.config, {"model.options.box_detections_per_img": 1}), QUIET)
+    assert not search(spoilt.static, standard, Limits(0.05, 0.15), QUIET).confirmations
+
+
+def test_too_few_images_wrong_limits_and_other_peoples_files_are_refused(tmp_path):
+    options = [CONFIG, "--write", tmp_path / "t.yaml", "--images"]
+    assert "too few" in cli("tune", *options, IMAGES / "shapes_1.jpg", status=2)
+    assert "--max-class-drop is from 0 to 1" in cli("tune", *options, IMAGES, "--max-class-drop", 5, status=2)
+    assert "stays the baseline" in cli("tune", *options, IMAGES, "--baseline", tmp_path / "t.yaml", status=2)
+    assert "not there" in cli("tune", *options, IMAGES, overrides=["model.slimmed_from=gone.yaml"], status=2)
     (tmp_path / "t.yaml").write_text("mine")
-    assert "did not write" in cli("tune", CONFIG, "--images", IMAGES, "--write", tmp_path / "t.yaml", status=2)
+    assert "did not write" in cli("tune", *options, IMAGES, status=2)
 
 
 @pytest.mark.slow
@@ -77,28 +150,22 @@ def test_it_writes_a_cheaper_config_that_passes_against_the_baseline(tmp_path):
     for number, frame in enumerate(frames(24)):
         Image.fromarray(frame).save(tmp_path / "images" / f"{number}.png")
     options, tuned = ["--images", tmp_path / "images", "--max-map-drop", 0.03], tmp_path / "configs" / "tuned.yaml"
-    output = cli("tune", CONFIG, *options, "--write", tuned, overrides=["input.batch=1"])
-    assert all(part in output for part in ("stand in as labels", "It is not a time", "Chosen: fp16", "int8, min_size"))
+    output = cli("tune", CONFIG, *options, "--write", tuned, overrides=["input.batch=1", "precision=fp16"])
+    for part in ("stand in as labels", "It is not a time", "Chosen: fp16", "INT8 is not tried", "AP of triangle"):
+        assert part in output
     assert "<circle" in tuned.with_suffix(".html").read_text()
     assert "# tuned" in tuned.read_text()
+    assert frcnn2trt.load_config(tuned).model.options["rpn_post_nms_top_n_test"] <= 50  # of 100
     cli("convert", tuned, *options, "--baseline", CONFIG, "--out", tmp_path / "out", "--json", tmp_path / "r.json")
-    assert all(
-        1.5 * each["used"] <= each["available"] for each in json.loads((tmp_path / "r.json").read_text())["budgets"]
-    )
+    budgets = json.loads((tmp_path / "r.json").read_text())["budgets"]
+    assert all(1.5 * each["used"] <= each["available"] for each in budgets)
 
 
 @pytest.mark.slow
 def test_it_says_when_nothing_is_faster(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "_candidates", lambda *_: [({}, None)])
-    monkeypatch.setattr(run, "_precisions", lambda *_, **__: [{"precision": "int8", "calibration.images": str(IMAGES)}])
-    output = cli(
-        "tune",
-        CONFIG,
-        "--images",
-        IMAGES,
-        "--write",
-        tmp_path / "t.yaml",
-        overrides=["precision=fp16", "input.batch=1"],
+    monkeypatch.setattr(run._Final, "_candidates", lambda _: [({}, None)])
+    overrides = ["precision=fp16", "input.batch=1"]
+    assert "Nothing is faster" in cli(
+        "tune", CONFIG, "--images", IMAGES, "--write", tmp_path / "t.yaml", overrides=overrides
     )
-    assert "Nothing is faster" in output
     assert not (tmp_path / "t.yaml").exists()

@@ -1,22 +1,20 @@
 """Making a model faster, within a limit on the accuracy that it loses."""
 
-
 from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from frcnn2trt.api.arguments import PathLike, as_config, output_folder
+from frcnn2trt.api.arguments import PathLike, as_config
+from frcnn2trt.base.errors import InputError
 from frcnn2trt.base.files import is_replaceable, prepare_file, refusal, write_text
 from frcnn2trt.base.libraries import require_full_package
 from frcnn2trt.base.progress import QUIET, Progress
+from frcnn2trt.engine import cuda
 from frcnn2trt.spec.config import DEFAULT_MAP_DROP, Config
-from frcnn2trt.spec.config_file import load_config
 
 if TYPE_CHECKING:
-    from frcnn2trt.experiment.benchmark import Benchmark
-    from frcnn2trt.experiment.gpu_check import Check
     from frcnn2trt.optimize.tuning.result import Tuning
 
 
@@ -27,22 +25,66 @@ def tune(
     *,
     annotations: PathLike | None = None,
     max_map_drop: float = DEFAULT_MAP_DROP,
+    max_class_drop: float | None = None,
+    baseline: PathLike | Config | None = None,
+    sigmas: Sequence[float] | None = None,
+    device: int | None = None,
     progress: Progress = QUIET,
 ) -> Tuning:
-    """`frcnn2trt tune`. The config is written only if the result has a `winner`."""
+    """Find the fastest settings that stay within a limit on lost accuracy, as `frcnn2trt tune` does.
+
+    Args:
+        config: A config's path, or a loaded config.
+        images: A folder of at least 8 pictures.
+        write: The config to write. It is written only if the result has a `winner`.
+        annotations: A COCO file or a folder of Pascal VOC files. Without it, the original's detections are the labels.
+        max_map_drop: The most that mAP, mask AP and keypoint AP may each fall, from 0 to 1.
+        max_class_drop: The most that one class's AP may fall. The default is 3 times `max_map_drop`, and at least 0.05.
+        baseline: The config that losses count from. The default is `model.slimmed_from`, or else `config` itself.
+        sigmas: Each keypoint's sigma, for keypoint AP against annotations.
+        device: The GPU that engines are timed on.
+        progress: Receives the stages and notices.
+
+    Returns:
+        What was tried, and the `winner`: None if nothing is faster within the limits.
+
+    Raises:
+        InputError: The config, the pictures or a limit is wrong, or `write` is a file that `tune` did not write.
+        StageError: An export or a build failed.
+    """
     require_full_package("tune")
-    settings, path = as_config(config), Path(write)
+    settings = as_config(config)
+    path = Path(write)
+    baseline = baseline or _original_of(settings)
+    _refuse_to_replace(path, config, baseline)
+    original = None if baseline is None else as_config(baseline)
+    from frcnn2trt.optimize.losses import Limits
+    from frcnn2trt.optimize.tuning.result import HEADING
     from frcnn2trt.optimize.tuning.run import run_tuning
-    from frcnn2trt.optimize.tuning.tuned_config import HEADING, tuned_text
     from frcnn2trt.proof.evidence import Evidence
 
-    evidence = Evidence.gather(images, annotations, max_map_drop=max_map_drop)
+    limits = Limits.of(max_map_drop, max_class_drop)
+    evidence = Evidence.gather(images, annotations, max_map_drop=max_map_drop, sigmas=sigmas)
     prepare_file(path)
     if not is_replaceable(path, HEADING.encode()):
         raise refusal(path, "Choose another name")
-    tuning = run_tuning(settings, evidence, progress)
+    with cuda.using_gpu(device):
+        tuning = run_tuning(settings, original, evidence, limits, progress)
     if tuning.winner:
-        write_text(path, tuned_text(settings, tuning, path.parent))
+        write_text(path, tuning.to_yaml(settings, path.parent))
     return tuning
 
 
+def _original_of(config: Config) -> Path | None:
+    original = config.model.slimmed_from
+    if original and not original.is_file():
+        raise InputError(
+            f"model.slimmed_from names {original}, which is not there. Losses count from that config, so correct the "
+            "path, or pass --baseline."
+        )
+    return original
+
+
+def _refuse_to_replace(written: Path, *inputs: PathLike | Config | None) -> None:
+    if any(isinstance(each, str | Path) and Path(each).resolve() == written.resolve() for each in inputs):
+        raise InputError(f"--write would replace {written}, which stays the baseline. Name a new file.")

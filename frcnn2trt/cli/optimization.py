@@ -1,63 +1,77 @@
 """The commands that make a model faster."""
 
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from frcnn2trt import api
-from frcnn2trt.api.conversion import is_exported
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.cli.command import command
-from frcnn2trt.cli.options import ConfigFile, Images, JsonFile, Labels, MaxMapDrop, Out, Overrides, Verbose
+from frcnn2trt.cli.options import ConfigFile, Device, Labels, MaxMapDrop, Overrides, Sigmas, Verbose
 from frcnn2trt.cli.summary import show_files, show_next
-from frcnn2trt.cli.terminal import Terminal
+from frcnn2trt.cli.verification import _numbers
 from frcnn2trt.spec.config import DEFAULT_MAP_DROP
-from frcnn2trt.spec.config_file import default_folder, load_config
+from frcnn2trt.spec.config_file import load_config
 
-if TYPE_CHECKING:
-    from frcnn2trt.experiment.benchmark import Benchmark
-    from frcnn2trt.measure.plan import Plan
+Pictures = Annotated[Path, typer.Option(help="A folder of your pictures: 100 or more, if you can.")]
+MaxClassDrop = Annotated[
+    float | None,
+    typer.Option(help="The most AP that any one class may lose. Default: 3 times --max-map-drop, and at least 0.05."),
+]
 
 
 def tune(
     config: ConfigFile,
-    images: Annotated[Path, typer.Option(help="A folder of your pictures: 100 or more, if you can.")],
+    images: Pictures,
     write: Annotated[Path, typer.Option(metavar="TUNED.yaml", help="The config to write.")],
     annotations: Labels = None,
     max_map_drop: MaxMapDrop = DEFAULT_MAP_DROP,
+    max_class_drop: MaxClassDrop = None,
+    baseline: Annotated[
+        Path | None,
+        typer.Option(metavar="CONFIG", help="Count losses from this config. Default: a slim model's original."),
+    ] = None,
+    sigmas: Sigmas = None,
     page: Annotated[Path | None, typer.Option("--report", metavar="FILE.html", help="Default: beside --write.")] = None,
+    device: Device = None,
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
     """Find the fastest settings that lose no more mAP than you allow."""
     with command(verbose) as terminal:
-        files, settings = api.ReportFiles(page=page or write.with_suffix(".html")), load_config(config, overrides or ())
+        settings = load_config(config, overrides or ())
         if write.resolve() == config.resolve():
             raise InputError("--write is the config itself, which stays the baseline. Name a new file.")
+        files = api.ReportFiles(page=page or write.with_suffix(".html"))
         tuning = api.tune(
-            settings, images, write, annotations=annotations, max_map_drop=max_map_drop, progress=terminal
+            settings,
+            images,
+            write,
+            annotations=annotations,
+            max_map_drop=max_map_drop,
+            max_class_drop=max_class_drop,
+            baseline=baseline,
+            sigmas=_numbers(sigmas),
+            device=device,
+            progress=terminal,
         )
         terminal.table(tuning.search_table())
         terminal.table(tuning.finalist_table())
+        if tuning.winner and tuning.winner.losses:
+            terminal.table(tuning.winner.losses.table())
         for fact in tuning.facts():
             terminal.say(fact)
         terminal.say(tuning.conclusion(), "bold")
         show_files(terminal, [*files.write(tuning), *([write] if tuning.winner else [])])
         if tuning.winner:
-            labels = ["--annotations", annotations] if annotations else []
-            show_next(
-                terminal,
-                "convert",
-                write,
-                "--images",
-                images,
-                *labels,
-                "--baseline",
-                config,
-                "--max-map-drop",
-                max_map_drop,
-            )
+            original = baseline or (None if settings.model.slimmed_from else config)
+            options = _options(images=images, annotations=annotations, sigmas=sigmas, baseline=original)
+            limits = _options(max_map_drop=max_map_drop, max_class_drop=max_class_drop)
+            show_next(terminal, "convert", write, *options, *limits)
 
 
+def _options(**values: object) -> list[object]:
+    """Those that are given, as words of a command."""
+    given = {f"--{name.replace('_', '-')}": value for name, value in values.items() if value is not None}
+    return [word for pair in given.items() for word in pair]

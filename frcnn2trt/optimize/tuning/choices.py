@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torchvision.models.detection import FasterRCNN
-
-from frcnn2trt.model.torchvision.adjust import get_option
+from frcnn2trt.model.options import with_options, with_proposal_levels
 from frcnn2trt.spec.config import Config
 from frcnn2trt.spec.contract import Contract
+from frcnn2trt.static.description import Description
 
 # Shares of the model's own counts: of candidates for each level, then of proposals.
 _COUNT_SHARES = {1.0: (1.0,), 0.5: (0.5, 0.3), 0.3: (0.2, 0.15), 0.15: (0.1, 0.05)}
@@ -23,13 +22,31 @@ class Choice:
     proposals: int
 
     @staticmethod
-    def of(model: FasterRCNN) -> "Choice":
-        return Choice(
-            (get_option(model, "min_size"), get_option(model, "max_size")),
-            tuple(range(len(model.rpn.anchor_generator.sizes))),
-            get_option(model, "rpn_pre_nms_top_n_test"),
-            get_option(model, "rpn_post_nms_top_n_test"),
-        )
+    def of(model: Description) -> "Choice":
+        resize, proposals = model.preprocessing.resize, model.proposals
+        levels = tuple(range(len(proposals.cell_anchors)))
+        return Choice((resize.min_size, resize.max_size), levels, proposals.pre_nms_top_n, proposals.post_nms_top_n)
+
+    def __str__(self) -> str:
+        return f"min_size {self.limits[0]}, {len(self.levels)} levels × {self.per_level}, {self.proposals} proposals"
+
+    @property
+    def extents(self) -> tuple[int, int, int, int]:
+        """More of each is safer, and they are listed by how much they matter."""
+        return self.limits[0], len(self.levels), self.proposals, self.per_level
+
+    def covers(self, other: "Choice") -> bool:
+        """It has at least as much of everything, so it should be no less accurate."""
+        return all(mine >= theirs for mine, theirs in zip(self.extents, other.extents, strict=True))
+
+    def applied_to(self, model: Description) -> Description:
+        options = {
+            "min_size": self.limits[0],
+            "max_size": self.limits[1],
+            "rpn_pre_nms_top_n_test": self.per_level,
+            "rpn_post_nms_top_n_test": self.proposals,
+        }
+        return with_proposal_levels(with_options(model, options), self.levels)
 
     def values(self, own: "Choice", config: Config) -> dict[str, Any]:
         """The config keys that make `own` into this."""

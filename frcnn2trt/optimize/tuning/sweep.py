@@ -1,108 +1,104 @@
-"""Scoring many choices in PyTorch. One pass through the backbone serves all of one resolution."""
+"""Scoring many choices in PyTorch, by their boxes. One pass through the backbone serves all of one resolution."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
 
-from frcnn2trt.autoconfig.fit import StoredHead
 from frcnn2trt.base.progress import Stage
-from frcnn2trt.data.annotations import Dataset
+from frcnn2trt.data.annotations import Annotations
+from frcnn2trt.data.images import ImageFiles
+from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.exporter.eager import to_tensor
-from frcnn2trt.exporter.pipeline import Prepared
-from frcnn2trt.judge.accuracy import Scorecard
+from frcnn2trt.judge.accuracy import Scorecard, precisions
 from frcnn2trt.measure.plan import work_of
-from frcnn2trt.model.torchvision.adjust import anchors_of_levels, set_options
+from frcnn2trt.model import eager
 from frcnn2trt.optimize.tuning.choices import Choice
+from frcnn2trt.optimize.work import HALF, counting
 from frcnn2trt.runtime.feed import fit_to_graph, size_of
-from frcnn2trt.static.layers import private_copy
+from frcnn2trt.spec.kinds.kind import Detections
+from frcnn2trt.static.layers import Predictions
 from frcnn2trt.static.suppression import FULL_ROUNDS
 from frcnn2trt.static.wrapper import as_levels
-from frcnn2trt.verify.reference import final_stage, in_frame
-
-_HALF = 2  # bytes
 
 
 @dataclass(frozen=True)
 class Scored:
     choice: Choice
-    scorecard: Scorecard
-    map: float
+    by_class: np.ndarray  # each class's AP; NaN for one that is not in the images
     work: float  # an estimate of the plan's, in FP16
+
+    @property
+    def map(self) -> float:
+        return float(np.nanmean(self.by_class))
+
+
+def ap_by_class(scorecard: Scorecard) -> np.ndarray:
+    return precisions(scorecard.evaluation()).mean(axis=0)
 
 
 class Sweep:
-    def __init__(self, prepared: Prepared) -> None:
-        self._model, self._probe = private_copy(prepared.built.model), prepared.static.probe
-        # Boxes decide here. The finalists are judged on masks and keypoints too.
-        self._contract = prepared.static.contract.model_copy(
-            update={"mask_size": None, "keypoints": None, "vectors": {}}
-        )
-        rpn = self._model.rpn
-        self._head, self._anchors, rpn.head = rpn.head, rpn.anchor_generator, StoredHead()
-        rpn._forward_pre_hooks.clear()  # the levels are chosen here
-        self._work, self._account = defaultdict[Any, float](float), "backbone"
-        for layer in (*self._model.modules(), *self._head.modules()):
-            if isinstance(layer, nn.Conv2d | nn.Linear):
-                layer.register_forward_hook(self._count_work)
+    def __init__(self, static: StaticModel, annotations: Annotations) -> None:
+        self._model = static.description.without_heads().copy()
+        self._contract = static.contract.model_copy(update={"mask_size": None, "keypoints": None, "vectors": {}})
+        self._annotations = annotations
+        self._pooled_values = static.probe.feature_channels * math.prod(self._model.boxes.pooler.output_size)
+        self._work = defaultdict[str | int, float](float)  # of the backbone, the box head, and the RPN at each level
+        self._proposals = 0
 
     @torch.no_grad()
-    def score(self, choices: Sequence[Choice], dataset: Dataset, stage: Stage) -> list[Scored]:
+    def score(self, choices: Sequence[Choice], images: ImageFiles, stage: Stage) -> list[Scored]:
         """They share one resolution. Of those with the same candidates, the one with most proposals comes first."""
-        model, (min_size, max_size) = self._model, choices[0].limits
-        set_options(model, {"min_size": min_size, "max_size": max_size})
-        model.roi_heads.box_roi_pool.scales = None
-        scorecards = {choice: Scorecard(dataset.annotations, self._contract) for choice in choices}
+        scorecards = {choice: Scorecard(self._annotations, self._contract) for choice in choices}
         self._work.clear()
-        for done, (name, frame) in enumerate(dataset.images.read(self._contract.pixels)):
-            stage.update(f"min_size {min_size}", done, len(dataset.images.paths))
+        self._proposals = 0
+        count = len(images.paths)
+        for done, (name, frame) in enumerate(images.read(self._contract.pixels)):
+            stage.update(f"min_size {choices[0].limits[0]}", done, count)
             for choice, found in self._detect(frame, choices).items():
                 scorecards[choice].add(name, size_of(frame), found)
-        images = len(dataset.images.paths)
-        return [Scored(each, card, card.map(), self._estimate(each, images)) for each, card in scorecards.items()]
+        return [Scored(each, ap_by_class(card), self._estimate(each, count)) for each, card in scorecards.items()]
 
-    def _detect(self, frame: np.ndarray, choices: Sequence[Choice]) -> dict[Choice, Any]:
-        model, heads, results = self._model, self._model.roi_heads, {}
-        batch, _ = model.transform([to_tensor(fit_to_graph(frame, self._contract), self._contract)])
-        features = self._charged("backbone", lambda: as_levels(model.backbone(batch.tensors)))
-        names, sizes = self._probe.proposing_levels, batch.image_sizes
-        needed = sorted({level for choice in choices for level in choice.levels})
-        maps = {level: self._charged(level, partial(self._head, [features[names[level]]])) for level in needed}
-        for (levels, per_level), alike in groupby(choices, lambda choice: (choice.levels, choice.per_level)):
+    def _detect(self, frame: np.ndarray, choices: Sequence[Choice]) -> dict[Choice, Detections]:
+        model = self._model
+        image = to_tensor(fit_to_graph(frame, self._contract), self._contract)
+        batch = eager.preprocess(choices[0].applied_to(model).preprocessing, [image])
+        with self._charged_to("backbone"):
+            features = as_levels(model.backbone(batch.tensors))
+        names = model.proposals.level_names(list(features))
+        objectness, deltas = {}, {}
+        for level in sorted({level for choice in choices for level in choice.levels}):
+            with self._charged_to(level):
+                (objectness[level],), (deltas[level],) = model.rpn_head([features[names[level]]])
+        results = {}
+        for (levels, _), alike in groupby(choices, lambda choice: (choice.levels, choice.per_level)):
             group = list(alike)
-            set_options(model, {"rpn_pre_nms_top_n_test": per_level, "rpn_post_nms_top_n_test": group[0].proposals})
-            model.rpn.anchor_generator = anchors_of_levels(self._anchors, levels)
-            model.rpn.head.result = tuple([maps[level][part][0] for level in levels] for part in (0, 1))
-            (proposals,), _ = model.rpn(batch, {names[level]: features[names[level]] for level in levels})
-            pooled = heads.box_roi_pool(features, [proposals], sizes)
-            logits, deltas = self._charged("head", partial(self._predict, pooled))
-            self._work["proposals"] += len(proposals)
+            maps = eager.RpnMaps([objectness[level] for level in levels], [deltas[level] for level in levels])
+            (proposals,) = eager.propose(group[0].applied_to(model).proposals, maps, batch)
+            with self._charged_to("head"):
+                predictions = eager.predict(model, eager.pool(model.boxes.pooler, features, [proposals], batch))
+            self._proposals += len(proposals)
             for choice in group:  # fewer proposals are the first of more
-                first = slice(choice.proposals)
-                (found,) = final_stage(heads, logits[first], deltas[first], [proposals[first]], sizes)
-                results[choice] = in_frame(found, sizes[0], frame, self._contract)
+                first = Predictions(*(each[: choice.proposals] for each in predictions))
+                (found,) = eager.detect(model.detections, first, [proposals[: choice.proposals]], batch.image_sizes)
+                results[choice] = eager.in_picture(found, batch.image_sizes[0], size_of(frame))
         return results
 
-    def _predict(self, pooled: Tensor) -> Any:
-        return self._model.roi_heads.box_predictor(self._model.roi_heads.box_head(pooled))
-
-    def _charged(self, account: Any, run: Any) -> Any:
-        self._account = account
-        return run()
-
-    def _count_work(self, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        weights = 0 if self._account == "head" else layer.weight.numel()  # the head's are the same for every choice
-        megabytes = _HALF * (inputs[0].numel() + output.numel() + weights) / 1e6
-        self._work[self._account] += work_of(megabytes, 2 * output.numel() * layer.weight[0].numel() / 1e9)
+    @contextmanager
+    def _charged_to(self, account: str | int) -> Iterator[None]:
+        with counting(self._model.layers) as layers:
+            yield
+        for each in layers.values():
+            weights = 0 if account == "head" else each.weight_megabytes  # the head's are the same for every choice
+            self._work[account] += work_of(each.megabytes + weights, each.giga_operations)
 
     def _estimate(self, choice: Choice, images: int) -> float:
-        network = sum(self._work[account] for account in ("backbone", *choice.levels)) / images
-        pooled = _HALF * self._probe.feature_channels * np.prod(self._probe.pooling.settings.output_size) / 1e6
-        per_proposal = self._work["head"] / max(self._work["proposals"], 1) + float(pooled)
-        return network + choice.proposals * per_proposal + FULL_ROUNDS * len(choice.levels) * choice.per_level**2 / 1e6
+        network = (self._work["backbone"] + sum(self._work[level] for level in choice.levels)) / images
+        per_proposal = self._work["head"] / max(self._proposals, 1) + HALF * self._pooled_values / 1e6
+        suppression = FULL_ROUNDS * len(choice.levels) * choice.per_level**2 / 1e6
+        return network + choice.proposals * per_proposal + suppression

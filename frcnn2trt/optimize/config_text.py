@@ -1,0 +1,51 @@
+"""The commented configs that `slim` and `tune` write."""
+
+import io
+import os
+import textwrap
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
+
+from frcnn2trt.base.validation import validate
+from frcnn2trt.spec.config import PATH_KEYS, Config
+from frcnn2trt.spec.config_file import with_values
+
+
+def changed(config: Config, values: Mapping[str, Any]) -> Config:
+    """With each dotted key set."""
+    data = config.model_dump(mode="json", exclude_defaults=True)
+    return validate(Config, with_values(data, values), "The changed config")
+
+
+def config_text(config: Config, folder: Path, heading: str, summary: Sequence[str], comments: Mapping[str, str]) -> str:
+    """`folder` is where it will be saved. `comments` are by dotted key."""
+    data: dict[str, Any] = {"model": {}, "input": {}}
+    data |= config.model_dump(mode="json", exclude_defaults=True) | {"precision": config.precision}
+    for section, key in PATH_KEYS:
+        if (path := data.get(section, {}).get(key)) and Path(path).is_absolute():
+            relative = Path(os.path.relpath(path, folder.resolve())).as_posix()
+            data[section][key] = relative if "." in relative else f"./{relative}"  # a file may be named random
+    text = io.StringIO()
+    YAML().dump(_commented(data, "", comments), text)
+    sentences = " ".join([*summary, "Paths are relative to this file."])
+    printable = "".join(char if char.isprintable() else " " for char in sentences)
+    lines = textwrap.wrap(printable, 116, initial_indent="# ", subsequent_indent="# ")
+    return "\n".join([heading, *lines, text.getvalue()])
+
+
+def _commented(value: Any, prefix: str, comments: Mapping[str, str]) -> Any:
+    if isinstance(value, list):
+        listed = CommentedSeq(value)
+        listed.fa.set_flow_style()
+        return listed
+    if not isinstance(value, dict):
+        return value
+    section = CommentedMap((key, _commented(inner, f"{prefix}{key}.", comments)) for key, inner in value.items())
+    for key in value:
+        if comment := comments.get(f"{prefix}{key}"):
+            section.yaml_add_eol_comment(comment, key, column=0)
+    return section

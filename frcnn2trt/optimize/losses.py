@@ -1,0 +1,100 @@
+"""What a faster model loses against the original, in the mean and class by class, and how much it may lose."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.judge.accuracy import Loss, Scorecard, losses_of, precisions
+
+# One class has fewer objects than all together, so its AP is noisier.
+_CLASS_DROP_TIMES = 3
+_LEAST_CLASS_DROP = 0.05
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most AP, from 0 to 1, that may be lost: in boxes, in masks and in keypoints alike."""
+
+    mean: float
+    per_class: float
+
+    @staticmethod
+    def of(max_map_drop: float, max_class_drop: float | None) -> "Limits":
+        for flag, value in (("--max-map-drop", max_map_drop), ("--max-class-drop", max_class_drop)):
+            if value is not None and not 0 <= value <= 1:
+                raise InputError(f"{flag} is from 0 to 1 (0.005 is half a point), not {value}.")
+        default = min(max(round(_CLASS_DROP_TIMES * max_map_drop, 6), _LEAST_CLASS_DROP), 1)
+        return Limits(max_map_drop, default if max_class_drop is None else max_class_drop)
+
+    def __str__(self) -> str:
+        return f"{self.mean:g} mAP, and {self.per_class:g} in any class"
+
+
+@dataclass(frozen=True)
+class Change:
+    """Of one measure, for one class or for the mean of all."""
+
+    measure: str  # mAP, mask AP or keypoint AP
+    class_name: str | None
+    before: float
+    loss: Loss
+
+    @property
+    def after(self) -> float:
+        return self.before - self.loss.value
+
+    @property
+    def title(self) -> str:
+        if self.class_name is None:
+            return self.measure
+        return f"{self.measure.replace('mAP', 'AP')} of {self.class_name}"
+
+    def limit(self, limits: Limits) -> float:
+        return limits.mean if self.class_name is None else limits.per_class
+
+
+@dataclass(frozen=True)
+class Losses:
+    changes: list[Change]  # the boxes' mAP first
+    images: int
+
+    @staticmethod
+    def between(original: Scorecard, candidate: Scorecard, names: dict[int, str], images: int) -> "Losses":
+        """Both have scored the same images, in the same order."""
+        changes = []
+        for task, measure in candidate.tasks.items():
+            evaluation = original.evaluation(task)
+            by_label = dict(zip(evaluation.params.catIds, precisions(evaluation).mean(axis=0).tolist(), strict=True))
+            if np.isnan(list(by_label.values())).all():
+                continue
+            losses = losses_of(original, candidate, task)
+            changes.append(Change(measure, None, float(np.nanmean(list(by_label.values()))), losses.overall))
+            changes += [Change(measure, names[label], by_label[label], loss) for label, loss in losses.by_label.items()]
+        return Losses(changes, images)
+
+    @property
+    def map(self) -> Change:
+        return self.changes[0]
+
+    def excess(self, limits: Limits) -> str | None:
+        """What is furthest past its limit, in words. None if all are within."""
+        worst = max(self.changes, key=lambda each: each.loss.value - each.limit(limits))
+        if worst.loss.value <= worst.limit(limits) + 1e-9:
+            return None
+        return f"loses {worst.loss.value:.3f} {worst.title}"
+
+    def doubts(self, limits: Limits) -> Iterator[str]:
+        """A sentence if a limit lies within the margin of a loss. The means come before the classes."""
+        unsure = [each for each in self.changes if each.loss.value + each.loss.margin > each.limit(limits)]
+        for change in sorted(unsure, key=lambda each: each.class_name is not None)[:1]:
+            yield (
+                f"These {self.images} images are too few to be sure: the true loss in {change.title} could be "
+                f"{change.loss.value + change.loss.margin:.3f}, and the limit is {change.limit(limits):g}. "
+                "Four times as many halve the margin."
+            )
+
+    def table(self) -> list[list[str]]:
+        rows = [[each.title, f"{each.before:.3f}", f"{each.after:.3f}", str(each.loss)] for each in self.changes]
+        return [[f"on {self.images} images", "before", "after", "lost"], *rows]

@@ -1,0 +1,145 @@
+"""The original model's detections and the labels, against which `slim` and `tune` measure every candidate."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from frcnn2trt.base.errors import InputError, counted, first_few
+from frcnn2trt.base.progress import Progress, Stage
+from frcnn2trt.data.images import ImageFiles
+from frcnn2trt.exporter.eager import to_tensor
+from frcnn2trt.exporter.pipeline import Prepared
+from frcnn2trt.judge.accuracy import Scorecard
+from frcnn2trt.judge.agreement import CONFIDENT
+from frcnn2trt.judge.sources import Detect, Recording
+from frcnn2trt.model import eager
+from frcnn2trt.optimize.losses import Losses
+from frcnn2trt.proof.accuracy import MODEL_LABELS_NOTE, Baseline, Scoring
+from frcnn2trt.proof.evidence import Evidence
+from frcnn2trt.report.report import BASELINE
+from frcnn2trt.runtime.feed import fit_to_graph, rescaled, size_of
+from frcnn2trt.spec.contract import Contract
+from frcnn2trt.spec.kinds.kind import Detections
+from frcnn2trt.static.description import Description
+
+FEWEST_IMAGES = 8
+_LABELS_ZOOM = 1.1
+_ZOOMED_LABELS_NOTE = (
+    f"With no --annotations, the original's own detections from a score of {CONFIDENT} up stand in as labels. They are "
+    "taken from slightly enlarged pictures, so that the original does not match them exactly either. The loss is an "
+    "estimate of the loss in accuracy, which only annotations can measure."
+)
+
+
+@dataclass(frozen=True)
+class Standard:
+    baseline: Baseline
+    scoring: Scoring
+    images: ImageFiles  # those that have labels
+    notes: list[str]
+
+    @staticmethod
+    def measure(
+        original: Prepared,
+        model: Description,
+        contract: Contract,
+        evidence: Evidence,
+        same_weights: bool,
+        progress: Progress,
+    ) -> "Standard":
+        """`model` is the original's, on the device to run it on. `contract` is the candidates'.
+
+        Without annotations, a candidate with the same weights must agree with the original, as `verify` asks of it.
+        Other weights never agree that closely, however accurate they are, so they get labels that favour neither.
+        """
+        images = labelled_images(evidence)
+        theirs = original.static.contract.model_copy(update={"precision": "fp32", "vectors": {}})
+        with progress.stage("Original") as stage:
+            found = record(detector(model, theirs), images, theirs, stage)
+            baseline = labels = Baseline(found, theirs, original.sources["weights"])
+            notes = [] if evidence.dataset else [MODEL_LABELS_NOTE if same_weights else _ZOOMED_LABELS_NOTE]
+            if not evidence.dataset and not same_weights:
+                zoomed = record(detector(model, theirs, _LABELS_ZOOM), images, theirs, stage)
+                labels = replace(baseline, recording=zoomed)
+            scoring = Scoring.of(evidence, contract, labels.labelled_as(contract))
+            scorecard = scoring.scorecard(baseline.labelled_as(contract))
+            stage.result = f"mAP {scorecard.map():.3f} on {counted(len(images.paths), 'image')}"
+        return Standard(baseline, scoring, images, [*evidence.notes, *notes, *scorecard.notes])
+
+    def split(self, share: float, most: int) -> tuple[ImageFiles, ImageFiles]:
+        """Images to choose on, and others to confirm on. Each class is dealt out to both, the rarest first."""
+        annotations = self.scoring.annotations
+        classes: dict[object, set[object]] = {}
+        for box in annotations.file.annotations:
+            classes.setdefault(box.image_id, set()).add(box.category_id)
+        names = self.images.names
+        has = [classes.get(image.id, set()) if (image := annotations.find(name)) else set() for name in names]
+        counts = Counter(category for each in has for category in each)
+        rarest = [
+            min(((counts[category], str(category)) for category in each), default=(len(names) + 1, "")) for each in has
+        ]
+        order = sorted(np.random.default_rng(0).permutation(len(names)).tolist(), key=rarest.__getitem__)
+        count = min(int(share * len(names)), most)
+        is_first = np.diff(np.ceil(np.arange(len(names) + 1) * count / len(names))) > 0
+        first = {index for index, chosen in zip(order, is_first, strict=True) if chosen}
+        return (
+            self.images.named(name for index, name in enumerate(names) if index in first),
+            self.images.named(name for index, name in enumerate(names) if index not in first),
+        )
+
+    def original_on(self, images: ImageFiles) -> Scorecard:
+        whole = self.baseline.labelled_as(self.scoring.contract)
+        return self.scoring.scorecard(replace(whole, found={name: whole.found[name] for name in images.names}))
+
+    def losses(self, detect: Detect, images: ImageFiles, stage: Stage) -> Losses:
+        contract = self.scoring.contract
+        candidate = self.scoring.scorecard(record(detect, images, contract, stage))
+        return Losses.between(self.original_on(images), candidate, contract.names_by_label, len(images.paths))
+
+    def unprotected(self, losses: Losses) -> Iterator[str]:
+        """A sentence if there are classes that these losses say nothing of."""
+        measured = {each.class_name for each in losses.changes}
+        if absent := [name for name in self.scoring.contract.names_by_label.values() if name not in measured]:
+            yield (
+                f"These classes are not in the {losses.images} images, so nothing protects them and they may be lost: "
+                f"{first_few(absent)}. Add pictures of those that you need."
+            )
+
+
+def labelled_images(evidence: Evidence) -> ImageFiles:
+    images = evidence.dataset.images if evidence.dataset else evidence.files
+    assert images is not None
+    if len(images.paths) < FEWEST_IMAGES:
+        raise InputError(
+            f"With {counted(len(images.paths), 'image')} there are too few to choose on some and confirm on others. "
+            f"Give at least {FEWEST_IMAGES}, and 100 or more if you can."
+        )
+    return images
+
+
+def detector(model: Description, contract: Contract, zoom: float = 1) -> Detect:
+    """It runs one picture as the graph would see it, on the model's device, and answers in the picture's pixels."""
+    device = next(model.layers.parameters()).device
+
+    def detect(frame: np.ndarray) -> Detections:
+        fitted = fit_to_graph(frame, contract)
+        used = model
+        if zoom != 1:
+            resize = model.preprocessing.resize
+            size = tuple(round(zoom * side) for side in resize.resized(size_of(fitted)))
+            resize = resize.model_copy(update={"fixed_size": size, "keeps_size": False})
+            used = replace(model, preprocessing=replace(model.preprocessing, resize=resize))
+        (found,) = eager.run(used, [to_tensor(fitted, contract).to(device)]).detections
+        return rescaled(found, size_of(fitted), size_of(frame), contract.kinds)
+
+    return detect
+
+
+def record(detect: Detect, images: ImageFiles, contract: Contract, stage: Stage) -> Recording:
+    recording = Recording(BASELINE)
+    for done, (name, frame) in enumerate(images.read(contract.pixels)):
+        stage.update(name, done, len(images.paths))
+        recording.add(name, size_of(frame), detect(frame), contract.mask_pasting)
+    return recording
