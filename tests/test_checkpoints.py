@@ -1,4 +1,5 @@
 import argparse
+import json
 import re
 import zipfile
 from pathlib import Path
@@ -9,8 +10,9 @@ import safetensors.torch
 import torch
 from support import CONFIG, example_model, example_state
 
-from frcnn2trt.base.errors import InputError
+from frcnn2trt.base.errors import InputError, UnsupportedModelError
 from frcnn2trt.model.build import build_model
+from frcnn2trt.model.checkpoint.contents import read_checkpoint
 from frcnn2trt.spec.config_file import load_config
 
 STATE = example_state()
@@ -181,3 +183,66 @@ def test_class_names_are_taken_from_the_file(tmp_path, stored):
         "b",
         "c",
     ]
+
+
+LAYER = {"weight": torch.ones(3, 3, 1, 1), "bias": torch.ones(3)}
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "key"),
+    [
+        (prefixed("detector.") | prefixed("band_mixer.", LAYER), "band_mixer", "detector"),
+        ({"model": STATE | prefixed("colour_head.", LAYER)}, "model.colour_head", "model"),
+        ({"detector": STATE, "denoiser": LAYER}, "denoiser", "detector"),
+        (STATE | {"input_norm.weight": torch.ones(3), "input_norm.bias": torch.ones(3)}, "input_norm", "."),
+    ],
+)
+def test_layers_beside_the_detector_are_refused_until_the_config_chooses_it(tmp_path, content, name, key):
+    path = saved(tmp_path, content)
+    with pytest.raises(UnsupportedModelError, match=f"beside the detector: {name}\\. .*weights_key: {key} "):
+        load(path)
+    built = load(path, f"model.weights_key={key}")
+    assert_has_weights(built)
+    assert f"also holds {name}, " in built.notes[0]
+
+
+def test_other_tensors_in_the_state_dict_are_named_but_an_optimisers_are_not(tmp_path):
+    content = FORMS["beside an optimiser and arguments"]
+    assert load(saved(tmp_path, content)).notes == []
+    extras = {"mean": torch.ones(3), "criterion.weight": torch.ones(4)}
+    (note,) = load(saved(tmp_path, content | {"model": STATE | extras})).notes
+    assert "model.mean, model.criterion.weight" in note
+
+
+def test_a_folder_that_holds_one_checkpoint(tmp_path):
+    with pytest.raises(InputError, match="must hold one checkpoint, but it has none"):
+        load(tmp_path)
+    safetensors.torch.save_file(STATE, tmp_path / "model.safetensors")
+    torch.save({}, tmp_path / "training_args.bin")
+    (tmp_path / "config.json").write_text(json.dumps({"id2label": {"1": "a", "2": "b", "3": "c"}, "min_size": 300}))
+    built = load(tmp_path, "model.classes=")
+    assert_has_weights(built)
+    assert built.classes == ["__background__", "a", "b", "c"]
+    assert read_checkpoint(tmp_path).recorded["min_size"] == 300
+    saved(tmp_path, STATE)
+    with pytest.raises(InputError, match=r"it has checkpoint\.pth, model\.safetensors"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"hyper_parameters": AttributeDict(min_size=600)},
+        {"specs": {"model_specs": {"model_settings": {"min_size": 600}}}},
+    ],
+    ids=["Lightning", "Azure"],
+)
+def test_the_models_own_settings_outrank_others_of_the_same_name(tmp_path, settings):
+    content = {"state_dict": STATE, "datamodule_hyper_parameters": {"min_size": 32}}
+    assert read_checkpoint(saved(tmp_path, content | settings)).recorded["min_size"] == 600
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_torchs_own_files_may_be_named_pkl(tmp_path, zipped):
+    torch.save(STATE, tmp_path / "model.pkl", _use_new_zipfile_serialization=zipped)
+    assert_has_weights(load(tmp_path / "model.pkl"))

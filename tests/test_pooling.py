@@ -2,9 +2,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torchvision.ops import MultiScaleRoIAlign
+from torchvision.ops import MultiScaleRoIAlign, roi_align
 
 from frcnn2trt.static import pooling
+from frcnn2trt.static.adaptive_pooling import AdaptivePooler
 from frcnn2trt.static.description import PoolerSettings
 
 SIDE = 128
@@ -41,6 +42,48 @@ def test_gathering_is_torchvisions_pooling(rows, strides, output_size, sampling_
 @given(boxes, strides, st.sampled_from([-1, 2]))
 def test_the_native_pooler_is_torchvisions_pooling(rows, strides, sampling_ratio):
     torch.testing.assert_close(*pool_both_ways(pooling.NativePooler, rows, strides, (7, 7), sampling_ratio))
+
+
+@given(boxes, strides, st.sampled_from([(7, 7), (3, 5)]), st.integers(0, 1))
+def test_adaptive_pooling_is_torchvisions_within_the_default_budget(rows, strides, output_size, shortfall):
+    def adaptive_pooler(settings, scales):
+        return AdaptivePooler(settings, scales, 2, torch.float32, None, (SIDE, SIDE))
+
+    ours, expected = pool_both_ways(adaptive_pooler, rows, strides, output_size, 0, shortfall)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+
+
+def pool_aligned(rows, make_pooler, sampling_ratio):
+    """On one map of stride 4. Gives the pooler's inputs, and the error of each box."""
+    features = torch.randn(1, 3, SIDE // 4, SIDE // 4, generator=torch.Generator().manual_seed(0))
+    corners = torch.tensor(rows).view(-1, 2, 2)
+    proposals = torch.cat([corners.amin(dim=1), corners.amax(dim=1)], dim=1)
+    pooler = make_pooler(PoolerSettings(["0"], (7, 7), sampling_ratio, 224, 4, aligned=True), [0.25])
+    expected = roi_align(features, [proposals], 7, 0.25, sampling_ratio, aligned=True)
+    errors = (pooler([features], proposals[None]).permute(0, 3, 1, 2) - expected).abs().amax(dim=(1, 2, 3))
+    return pooler, ([features], proposals[None]), errors
+
+
+def with_cells(cells):
+    return lambda settings, scales: AdaptivePooler(settings, scales, 1, torch.float32, cells, (SIDE, SIDE))
+
+
+@given(boxes, st.integers(1, 3))
+def test_aligned_pooling_with_fixed_samples(rows, sampling_ratio):
+    assert pool_aligned(rows, gather_pooler, sampling_ratio)[2].max() < 1e-4
+
+
+@given(boxes, st.sampled_from([4, 9, 16, 40]))
+def test_a_box_is_pooled_exactly_or_is_said_to_need_more_cells(rows, cells):
+    pooler, inputs, errors = pool_aligned(rows, with_cells(cells), 0)
+    assert ((errors < 1e-4) | (pooler.cells_needed(*inputs)[0] > cells)).all()
+
+
+def test_the_cells_that_a_box_is_said_to_need_are_enough():
+    rows = [(3.0, 5.0, 120.0, 101.0)]
+    pooler, inputs, errors = pool_aligned(rows, with_cells(9), 0)
+    assert errors.item() > 0.1
+    assert pool_aligned(rows, with_cells(int(pooler.cells_needed(*inputs))), 0)[2].item() < 1e-4
 
 
 @pytest.mark.parametrize("limit", [1, 10_000])

@@ -35,6 +35,7 @@ SETTINGS = {
     "more proposals than anchors": {"rpn_pre_nms_top_n_test": 2000, "rpn_post_nms_top_n_test": 2000, "min_size": 64},
     "anchors": {"rpn_anchor_generator": AnchorGenerator(((20,), (55,), (90,)), ((0.7, 1.0, 1.3),) * 3)},
     "pooler": {"box_roi_pool": MultiScaleRoIAlign(["1", "pool"], 7, 3, canonical_scale=30, canonical_level=4)},
+    "adaptive pooling": {"box_roi_pool": MultiScaleRoIAlign(["0", "1"], 7, 0)},
     "box weights": {"bbox_reg_weights": (8.0, 12.0, 4.0, 6.0)},
     "mean and std": {"image_mean": [0.4, 0.5, 0.45], "image_std": [0.3, 0.2, 0.25]},
     "fixed_size": {"fixed_size": (230, 150)},
@@ -134,7 +135,7 @@ def test_sizes_are_torchvisions(height, width, limits):
 @pytest.mark.parametrize(
     ("options", "settings", "message"),
     [
-        ({"box_roi_pool": MultiScaleRoIAlign(["0"], 7, 0)}, {}, "sampling_ratio is 0.*no static form"),
+        ({}, {"graph": {"pooling_cells": 16}}, "pooling_cells is for.*sampling_ratio of 0"),
         ({"box_roi_pool": MultiScaleRoIAlign(["feat1"], 7, 2)}, {}, "pooler reads.*feat1"),
         ({"rpn_anchor_generator": AnchorGenerator(((32,),), ((0.5, 1, 2),))}, {}, "3 feature level.*1 level"),
         ({"rpn_post_nms_top_n_test": 20_000}, {}, "rpn_post_nms_top_n_test is 20000"),

@@ -1,0 +1,293 @@
+"""frcnn2trt against the real frameworks. `make test-frameworks` runs this, and `make test` does not collect it.
+
+Each framework is installed from conda-forge, with micromamba, into FRCNN2TRT_FRAMEWORKS or build/frameworks.
+To write a recording again: ENV/bin/python tests/frameworks/in_NAME.py record /dev/null examples/NAME
+"""
+
+import json
+import os
+import pickle
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.exporter.assemble import assemble
+from frcnn2trt.exporter.eager import EagerRunner
+from frcnn2trt.model import eager
+from frcnn2trt.model.build import build_model
+from frcnn2trt.model.detectron2 import describe as detectron2
+from frcnn2trt.model.imported.weights import their_names
+from frcnn2trt.model.mmdetection import describe as mmdetection
+from frcnn2trt.model.mmdetection.config_file import read_config, read_stored_config
+from frcnn2trt.runtime.detector import Detector
+from frcnn2trt.spec.config import ModelConfig, Target
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+ENVIRONMENTS = Path(os.environ.get("FRCNN2TRT_FRAMEWORKS", ROOT / "build" / "frameworks"))
+_OLD_LIBRARIES = ["numpy<2", "setuptools<80", "torchvision"]
+# Each environment's packages from conda-forge, and then from PyPI.
+PACKAGES = {
+    "detectron2": (["detectron2=0.6=cpu_py312*"], ["opencv-python-headless"]),
+    "mmdetection": (["mmdet=3.3.0", "mmcv=2.1.0=cpu_py310*", *_OLD_LIBRARIES], []),
+    "mmdetection2": (
+        [
+            "mmcv-full=1.7.1=cpu_py310*",
+            *_OLD_LIBRARIES,
+            "pycocotools",
+            "scipy",
+            "terminaltables",
+            "matplotlib-base",
+            "six",
+        ],
+        ["mmdet==2.28.2"],
+    ),
+}
+
+# A zoo config of each family, with the changes that reach the keys which no zoo config sets.
+DETECTRON2_FAMILIES = {
+    "faster": ("COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml", {}),
+    "resnext masks": ("COCO-InstanceSegmentation/mask_rcnn_X_101_32x8d_FPN_3x.yaml", {}),
+    "keypoints": ("COCO-Keypoints/keypoint_rcnn_R_50_FPN_1x.yaml", {}),
+    "group norm": ("Misc/mask_rcnn_R_50_FPN_3x_gn.yaml", {}),
+    "batch norm": ("Misc/mask_rcnn_R_50_FPN_3x_syncbn.yaml", {}),
+    "class-agnostic": ("Misc/mask_rcnn_R_50_FPN_1x_cls_agnostic.yaml", {}),
+    "detectron 1": ("Detectron1-Comparisons/mask_rcnn_R_50_FPN_noaug_1x.yaml", {}),
+    "unusual": (
+        "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml",
+        {
+            "INPUT": {"FORMAT": "RGB"},
+            "MODEL": {
+                "PIXEL_STD": [50.0, 60.0, 70.0],
+                "RESNETS": {"DEPTH": 18, "RES2_OUT_CHANNELS": 64},
+                "FPN": {"IN_FEATURES": ["res3", "res4", "res5"], "OUT_CHANNELS": 64},
+                "PROPOSAL_GENERATOR": {"MIN_SIZE": 30},
+                "ANCHOR_GENERATOR": {"SIZES": [[40, 90], [150, 300]], "ASPECT_RATIOS": [[0.4, 1.5]], "OFFSET": 0.5},
+                "RPN": {"IN_FEATURES": ["p4", "p5"], "CONV_DIMS": [48, -1], "BBOX_REG_WEIGHTS": [2.0, 1.0, 1.0, 0.5]},
+                "ROI_HEADS": {"IN_FEATURES": ["p3", "p4"], "NUM_CLASSES": 1},
+                "ROI_BOX_HEAD": {"NUM_CONV": 1, "NUM_FC": 0, "POOLER_RESOLUTION": 5, "POOLER_TYPE": "ROIAlign"},
+                "ROI_MASK_HEAD": {"NUM_CONV": 0, "POOLER_SAMPLING_RATIO": 2},
+            },
+        },
+    ),
+}
+_UNUSUAL_MMDETECTION = {
+    "backbone": {"depth": 18, "norm_cfg": {"eps": 0.01}},
+    "neck": {
+        "in_channels": [64, 128, 256, 512],
+        "start_level": 1,
+        "num_outs": 3,
+        "norm_cfg": {"type": "BN"},
+        "no_norm_on_lateral": True,
+    },
+    "rpn_head": {
+        "num_convs": 2,
+        "feat_channels": 48,
+        "anchor_generator": {"strides": [8, 16, 32], "scales": [4, 9], "scale_major": False, "center_offset": 0.5},
+        "bbox_coder": {"target_means": [0.1, 0.0, -0.2, 0.1], "target_stds": [0.5, 1.0, 1.0, 2.0]},
+    },
+    "roi_head": {
+        "bbox_roi_extractor": {"featmap_strides": [8, 16], "finest_scale": 40, "roi_layer": {"aligned": False}},
+        "bbox_head": {"type": "ConvFCBBoxHead", "num_shared_convs": 1, "num_shared_fcs": 3, "reg_class_agnostic": True},
+        "mask_roi_extractor": None,
+        "mask_head": {"class_agnostic": True, "num_convs": 1},
+    },
+    "test_cfg": {"rpn": {"min_bbox_size": 20}},
+}
+MMDETECTION_FAMILIES = {
+    "faster": ("faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py", {}),
+    "caffe": ("mask_rcnn/mask-rcnn_r50-caffe_fpn_1x_coco.py", {}),
+    "resnext masks": ("mask_rcnn/mask-rcnn_x101-32x4d_fpn_1x_coco.py", {}),
+    "group norm": ("gn/mask-rcnn_r50_fpn_gn-all_2x_coco.py", {}),
+    "batch norm": ("strong_baselines/mask-rcnn_r50_fpn_rpn-2conv_4conv1fc_syncbn-all_lsj-100e_coco.py", {}),
+    "unusual": ("mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py", _UNUSUAL_MMDETECTION),
+}
+MMDETECTION2_FAMILIES = {
+    "masks": ("mask_rcnn/mask_rcnn_r50_fpn_1x_coco.py", {}),
+    "caffe": ("faster_rcnn/faster_rcnn_r50_caffe_fpn_1x_coco.py", {}),
+    "unusual": ("mask_rcnn/mask_rcnn_r50_fpn_1x_coco.py", _UNUSUAL_MMDETECTION),
+}
+FAMILIES = {
+    "detectron2": DETECTRON2_FAMILIES,
+    "mmdetection": MMDETECTION_FAMILIES,
+    "mmdetection2": MMDETECTION2_FAMILIES,
+}
+SHORTEST, LONGEST, PROPOSALS, DETECTIONS = 416, 600, 100, 20  # for speed; the largest boxes still reach the last level
+
+
+@pytest.fixture(scope="session")
+def ask(tmp_path_factory):
+    """Run a command of a framework's script, after installing the framework if need be."""
+
+    def run(name, command, *paths):
+        folder, out = ENVIRONMENTS / name, tmp_path_factory.mktemp(name) / "answer.pickle"
+        if not (folder / ".installed").exists():
+            conda, pypi = PACKAGES[name]
+            subprocess.run(["micromamba", "create", "-y", "-p", folder, "-c", "conda-forge", "pip", *conda], check=True)
+            if pypi:
+                subprocess.run([folder / "bin" / "pip", "install", "--no-deps", *pypi], check=True)
+            (folder / ".installed").touch()
+        script = HERE / ("in_detectron2.py" if name == "detectron2" else "in_mmdetection.py")
+        subprocess.run([folder / "bin" / "python", "-B", script, command, out, *paths], check=True, cwd=out.parent)
+        return pickle.loads(out.read_bytes())
+
+    return run
+
+
+@pytest.mark.parametrize("name", ["detectron2", "mmdetection"])
+def test_the_recordings_are_the_frameworks(ask, tmp_path, name):
+    ask(name, "record", tmp_path)
+    now, then = (np.load(folder / "recording.npz") for folder in (tmp_path, ROOT / "examples" / name))
+    assert sorted(now) == sorted(then)
+    for key in now:
+        if key.endswith("masks"):
+            assert (now[key] != then[key]).mean() < 1e-5
+        else:
+            np.testing.assert_allclose(now[key], then[key], atol=1e-3, err_msg=key)
+    now, then = (json.loads((folder / "results.json").read_text()) for folder in (tmp_path, ROOT / "examples" / name))
+    numbers = [
+        [[row["image_id"], row["category_id"], row["score"], *row["bbox"]] for row in each] for each in (now, then)
+    ]
+    np.testing.assert_allclose(*numbers, atol=1e-3)
+
+
+def read_zoo_config(name, path):
+    with torch.device("meta"):
+        return (
+            detectron2.read_model(path) if name == "detectron2" else mmdetection.read_model(read_config(path)[0], "it")
+        )
+
+
+def settings_of(imported):
+    description = imported.description
+    poolers = [head.pooler for head in description.roi_heads.values()]
+    return description.preprocessing, description.proposals, description.detections, poolers, repr(description.layers)
+
+
+@pytest.mark.parametrize("name", PACKAGES)
+def test_every_zoo_config_converts_or_is_refused_by_name(ask, tmp_path, capsys, name):
+    paths = sorted(ask(name, "zoo").rglob("*.yaml" if name == "detectron2" else "*.py"))
+    paths = [path for path in paths if not {"_base_", "common"} & set(path.parts) and not path.name.startswith("Base")]
+    accepted, refused = {}, {}
+    for path in paths:
+        try:
+            accepted[path] = read_zoo_config(name, path)
+        except InputError as error:
+            refused[path] = str(error)
+    by_name = {
+        path: re.search(r"(\S+) is .*cannot be converted yet|which does not exist", refused[path]) for path in refused
+    }
+    assert not {path.name: refused[path] for path in refused if "rcnn" in path.name and not by_name[path]}
+    reasons = Counter(by_name[path][1] or "a missing base" for path in refused if "rcnn" in path.name)
+    rcnns = sum("rcnn" in path.name for path in paths)
+    with capsys.disabled():
+        sys.stdout.write(f"\n{name}: {len(accepted)} of {rcnns} R-CNN configs convert. Refused: {dict(reasons)}\n")
+    assert {path.name for path in accepted} >= {Path(path).name for path, _ in FAMILIES[name].values()}
+    for path, (complete, shapes) in ask(name, "weights", *accepted).items():
+        imported = accepted[path]
+        ours = imported.description.layers.state_dict()
+        unused = re.compile(rf".*num_batches_tracked|{imported.not_weights}")
+        theirs = {key: shape for key, shape in shapes.items() if not unused.fullmatch(key)}
+        assert {their: tuple(ours[our].shape) for our, their in their_names(imported).items()} == theirs, path
+        # The framework's complete form holds its defaults, or what a checkpoint would.
+        (tmp_path / "config.yaml").write_text(complete)
+        with torch.device("meta"):
+            if name == "detectron2":
+                again = detectron2.read_model(tmp_path / "config.yaml")
+            else:
+                again = mmdetection.read_model(read_stored_config(complete, "it"), "it")
+        assert settings_of(again) == settings_of(imported), path
+
+
+@pytest.mark.parametrize("name", ["mmdetection", "mmdetection2"])
+def test_python_configs_are_read_as_running_them_would(ask, name):
+    for path, theirs in ask(name, "values", *sorted(ask(name, "zoo").rglob("*rcnn*.py"))).items():
+        assert read_config(path)[0] == theirs, path
+
+
+def merged(base, changes):
+    inner = {key: merged(base[key], each) for key, each in changes.items() if isinstance(base.get(key), dict)}
+    return base | changes | inner
+
+
+def write_family(name, base, changes, folder):
+    """A config that inherits from the zoo's. The framework and frcnn2trt both read this file."""
+    if name == "detectron2":
+        counts = {"RPN": {"PRE_NMS_TOPK_TEST": 2 * PROPOSALS, "POST_NMS_TOPK_TEST": PROPOSALS}}
+        quick = {"INPUT": {"MIN_SIZE_TEST": SHORTEST, "MAX_SIZE_TEST": LONGEST}, "MODEL": counts}
+        values = merged(quick, changes) | {"_BASE_": str(base), "TEST": {"DETECTIONS_PER_IMAGE": DETECTIONS}}
+        (folder / "config.yaml").write_text(json.dumps(values))
+        return folder / "config.yaml"
+    counts = {"rpn": {"nms_pre": 2 * PROPOSALS, "max_per_img": PROPOSALS}, "rcnn": {"max_per_img": DETECTIONS}}
+    inherited = read_config(base)[0]
+    if name == "mmdetection":
+        pipeline = inherited["test_dataloader"]["dataset"]["pipeline"]
+        pipeline = [step | {"scale": (LONGEST, SHORTEST)} if step["type"] == "Resize" else step for step in pipeline]
+        data = f"test_dataloader = dict(dataset=dict(pipeline={pipeline}))"
+    else:
+        load, wrapper = inherited["data"]["test"]["pipeline"]
+        data = f"data = dict(test=dict(pipeline={[load, wrapper | {'img_scale': (LONGEST, SHORTEST)}]}))"
+    (folder / "config.py").write_text(
+        f"_base_ = {str(base)!r}\nmodel = {merged({'test_cfg': counts}, changes)}\n{data}\n"
+    )
+    return folder / "config.py"
+
+
+def assert_close(ours, theirs, share):
+    """To within that share of the largest value."""
+    np.testing.assert_allclose(ours, theirs, atol=share * np.abs(theirs).max(), rtol=0)
+
+
+def twins(ours, theirs, pixels):
+    """For each of their boxes, the index of ours. Rows end with a label, where there is one."""
+    gaps = np.abs(np.asarray(ours)[None] - theirs[:, None]).max(axis=2)
+    assert len(ours) == len(theirs) > 0
+    assert gaps.min(axis=1).max() <= pixels
+    return gaps.argmin(axis=1)
+
+
+@pytest.mark.parametrize(("name", "family"), [(name, family) for name in FAMILIES for family in FAMILIES[name]])
+@torch.no_grad()
+def test_each_family_gives_the_frameworks_stage_outputs(ask, tmp_path, name, family):
+    base, changes = FAMILIES[name][family]
+    path = write_family(name, ask(name, "zoo") / base, changes, tmp_path)
+    theirs = ask(name, "stages", path)
+    if name == "detectron2":
+        config = ModelConfig(framework=name, framework_config=path, weights=str(path.with_suffix(".pkl")))
+    else:
+        config = ModelConfig(framework="mmdetection", weights=str(path.with_suffix(".pth")))
+    description = build_model(config).description
+    frame = np.array(Image.open(ROOT / "examples" / "shapes" / "images" / "shapes_1.jpg"))
+
+    trace = eager.run(description.without_heads(), [torch.from_numpy(frame).permute(2, 0, 1) / 255])
+    assert_close(trace.images.tensors, theirs["batch"], 1e-6)
+    for ours, level in zip(trace.features.values(), theirs["features"], strict=True):
+        assert_close(ours, level, 1e-4)
+    order = twins(trace.proposals[0], theirs["proposals"], 0.01)
+    pooled = eager.pool(description.boxes.pooler, trace.features, [torch.tensor(theirs["proposals"])], trace.images)
+    assert_close(pooled, theirs["pooled"], 1e-4)
+    for ours, predicted in zip(trace.predictions[:2], theirs["predictions"], strict=True):
+        assert_close(ours[order], predicted, 1e-3)
+
+    static = assemble(description, Target(input={"size": frame.shape[:2]}, graph={"exact_output": True}))
+    (found,) = Detector(EagerRunner(static), static.contract)([frame])
+    expected = theirs["detections"]
+    order = twins(*(np.column_stack([each["boxes"], each["labels"]]) for each in (found, expected)), 0.01)
+    np.testing.assert_allclose(found["scores"][order], expected["scores"], atol=1e-3)
+    if "masks" in expected:
+        assert expected["masks"].any()
+        assert ((found["masks"][order, 0] > 0.5) != expected["masks"]).sum() <= 1e-3 * expected["masks"].sum()
+    if "keypoints" in expected:
+        near = np.abs(found["keypoints"][order] - expected["keypoints"])[..., :2].max(axis=2) <= 0.01
+        assert near.mean() >= 0.97
+        np.testing.assert_allclose(
+            found["keypoints_scores"][order][near], expected["keypoints"][..., 2][near], rtol=0.01
+        )

@@ -1,0 +1,120 @@
+"""Asks the real MMDetection, 2.x or 3.x. Run it with that Python."""
+
+import copy
+import shutil
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import inside
+import mmdet
+import numpy as np
+import torch
+from mmdet.apis import inference_detector, init_detector
+
+IS_VERSION_2 = mmdet.__version__.startswith("2.")
+if IS_VERSION_2:
+    from mmcv import Config
+else:
+    from mmengine import Config
+
+CHECKPOINT = inside.EXAMPLES / "mmdetection" / "epoch_2.pth"
+GAINS = {"bn3": 0.2, "gn3": 0.2, "rpn_reg": 0.2, "fc_cls": 3.0}
+
+
+def build(path):
+    config = Config.fromfile(str(path))
+    config.model.pop("pretrained", None)
+    return init_detector(config, device="cpu")
+
+
+def detections(model, picture):
+    result = inference_detector(model, picture)
+    if not IS_VERSION_2:
+        found = result.pred_instances
+        masks = {"masks": found.masks} if "masks" in found else {}
+        return inside.arrays({"boxes": found.bboxes, "scores": found.scores, "labels": found.labels} | masks)
+    by_class, masks = result if isinstance(result, tuple) else (result, None)
+    rows = np.concatenate(by_class)
+    labels = np.repeat(np.arange(len(by_class)), list(map(len, by_class)))
+    found = {"boxes": rows[:, :4], "scores": rows[:, 4], "labels": labels}
+    return found | ({"masks": np.stack([mask for each in masks for mask in each])} if masks else {})
+
+
+def zoo():
+    return Path(mmdet.__file__).parent / ".mim" / "configs"
+
+
+def record(folder):
+    """The example's predictions: inference_detector's in recording.npz, and the evaluator's in results.json."""
+    from mmdet.datasets.transforms import Resize
+    from mmengine.runner import Runner
+
+    config = Config.fromstring(torch.load(CHECKPOINT)["meta"]["cfg"], ".py")
+    model = init_detector(copy.deepcopy(config), str(CHECKPOINT), device="cpu")
+    resize = Resize(scale=config.test_dataloader.dataset.pipeline[1].scale, keep_ratio=True)
+
+    def predict(picture):
+        return detections(model, picture) | {"resized": resize({"img": picture})["img"]}
+
+    inside.save_recording(folder / "recording.npz", predict)
+    with tempfile.TemporaryDirectory() as scratch:
+        config.merge_from_dict(
+            {
+                "work_dir": scratch,
+                "load_from": str(CHECKPOINT),
+                "test_dataloader.dataset.data_root": str(inside.IMAGES.parent),
+                "test_evaluator": {"ann_file": str(inside.ANNOTATIONS), "outfile_prefix": f"{scratch}/results"},
+            }
+        )
+        Runner.from_cfg(config).test()
+        shutil.copy(Path(scratch, "results.segm.json"), folder / "results.json")
+
+
+def plain(value):
+    if isinstance(value, dict):
+        return {key: plain(each) for key, each in value.items() if key != "_delete_"}
+    return type(value)(map(plain, value)) if isinstance(value, list | tuple) else value
+
+
+def values(*paths):
+    """Each config's variables, as running it gives them. A few in the zoo name a base that it lacks."""
+    found = {}
+    for path in paths:
+        with suppress(FileNotFoundError):
+            found[path] = plain(dict(Config.fromfile(str(path), import_custom_modules=False)))
+    return found
+
+
+def weights(*paths):
+    """For each config, the text that a checkpoint would hold, and its weights' shapes."""
+    inside.skip_initialisation()
+    return {path: (Config.fromfile(str(path)).pretty_text, inside.shapes_of(build(path))) for path in paths}
+
+
+def stages(path):
+    """Seed a model, save it beside its config as training would, and give what each stage computes."""
+    model, picture = build(path), inside.pictures()["shapes_1"]
+    inside.seed_weights(model, lambda: inference_detector(model, picture), GAINS)
+    meta = {"config" if IS_VERSION_2 else "cfg": Config.fromfile(str(path)).pretty_text}
+    saved = {"meta": meta, "state_dict": model.state_dict()}
+    torch.save(saved, path.with_suffix(".pth"), _use_new_zipfile_serialization=not IS_VERSION_2)
+    heads = model.roi_head
+    seen = inside.watch({"backbone": model.backbone, "neck": model.neck, "head": heads.bbox_head})
+    rois = []  # the first call's, since the mask head may share this extractor
+    heads.bbox_roi_extractor.register_forward_pre_hook(lambda _, inputs: rois.append(inputs[1]))
+    found = detections(model, picture)
+    return inside.arrays(
+        {
+            "batch": seen["backbone"][0][0],
+            "features": seen["neck"][1],
+            "proposals": rois[0][:, 1:],
+            "pooled": seen["head"][0][0],
+            "predictions": seen["head"][1],
+            "detections": found,
+        }
+    )
+
+
+if __name__ == "__main__":
+    inside.main(zoo, record, values, weights, stages)

@@ -1,0 +1,103 @@
+"""What the in_*.py scripts share. They run in a framework's own Python, and import nothing of frcnn2trt."""
+
+import pickle
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+from torch import nn
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+IMAGES = EXAMPLES / "shapes" / "images"
+ANNOTATIONS = EXAMPLES / "shapes" / "annotations.json"
+WITH_RESIZED = ("shapes_1", "tall", "small")  # the pictures whose resized pixels are recorded too
+
+
+def pictures():
+    """BGR, by name. Three have other shapes, so that they are shrunk more, held by the longer side, and enlarged."""
+    named = {path.stem: cv2.imread(str(path)) for path in sorted(IMAGES.iterdir())}
+    return named | {
+        "tall": named["shapes_2"].repeat(3, axis=0).repeat(2, axis=1)[:571, :397],
+        "wide": np.hstack([named["shapes_3"], named["shapes_4"]])[:, :431],
+        "small": named["shapes_5"][17:140, 30:201],
+    }
+
+
+def save_recording(path, predict):
+    """`predict` gives a picture's arrays by name."""
+    arrays = {}
+    for name, picture in pictures().items():
+        found = predict(np.ascontiguousarray(picture))
+        arrays |= {f"{name}/{key}": value for key, value in found.items() if key != "resized" or name in WITH_RESIZED}
+    np.savez_compressed(path, **arrays)
+
+
+def seed_weights(model, run, gains):
+    """Random weights under which no stage fades or saturates. `gains` scales the layers whose names end so."""
+    torch.manual_seed(0)
+    hooks = []
+    for name, layer in model.named_modules():
+        gain = next((gain for ending, gain in gains.items() if name.endswith(ending)), 1.0)
+        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
+            nn.init.normal_(layer.weight)
+            if layer.bias is not None:
+                nn.init.normal_(layer.bias, std=0.1 * gain)
+            hooks.append(layer.register_forward_pre_hook(_scaler(gain)))
+        elif hasattr(layer, "eps") and hasattr(layer, "weight"):
+            nn.init.uniform_(layer.weight, 0.7 * gain, 1.3 * gain)
+            nn.init.normal_(layer.bias, std=0.1)
+            if hasattr(layer, "running_var"):
+                nn.init.normal_(layer.running_mean, std=0.1)
+                nn.init.uniform_(layer.running_var, 0.7, 1.3)
+    run()
+    for hook in hooks:
+        hook.remove()
+
+
+def _scaler(gain):
+    """A hook that, at a layer's first call, scales its weights so that its outputs are about `gain` in size."""
+    done = []
+
+    def scale(layer, inputs):
+        if not done:
+            fan_in = len(layer.weight) if isinstance(layer, nn.ConvTranspose2d) else layer.weight[0].numel()
+            layer.weight.data *= gain / (inputs[0].square().mean() * fan_in).sqrt()
+            done.append(True)
+
+    return scale
+
+
+def watch(layers):
+    """A dict that will hold each layer's last inputs and output."""
+    seen = {}
+    for name, layer in layers.items():
+        layer.register_forward_hook(lambda _, inputs, output, name=name: seen.update({name: (inputs, output)}))
+    return seen
+
+
+def arrays(value):
+    if isinstance(value, dict):
+        return {key: arrays(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [arrays(each) for each in value]
+    return value.detach().numpy() if isinstance(value, torch.Tensor) else value
+
+
+def shapes_of(model):
+    return {key: tuple(value.shape) for key, value in model.state_dict().items()}
+
+
+def main(*commands):
+    """Usage: COMMAND OUT ARGUMENTS... What the command returns is pickled into OUT."""
+    name, out, *arguments = sys.argv[1:]
+    with torch.no_grad():
+        result = {each.__name__: each for each in commands}[name](*map(Path, arguments))
+    Path(out).write_bytes(pickle.dumps(result))
+
+
+def skip_initialisation():
+    """Most of the time that building a model takes goes into random numbers."""
+    for name in ("kaiming_uniform_", "kaiming_normal_", "xavier_uniform_", "normal_", "uniform_"):
+        setattr(nn.init, name, lambda tensor, *_, **__: tensor)
