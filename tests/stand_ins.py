@@ -5,7 +5,7 @@ They test our own logic: buffers, shapes, capture and the order of release. They
 
 import ctypes
 import math
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -48,6 +48,9 @@ class Driver:
 
     def _cuCtxGetCurrent(self):
         return real.CUcontext(0)
+
+    def _cuDeviceGetCount(self):
+        return 2
 
     def _cuDeviceGet(self, ordinal):
         return real.CUdevice(ordinal)
@@ -206,3 +209,41 @@ def runtime_module(driver):
 def _run(runner, views):
     for name, values in runner({name: view for name, view in views.items() if name.startswith("image")}).items():
         views[name][...] = values
+
+
+class Exported:
+    """An array of some other library, which offers only DLPack. With `on_gpu`, it claims to be on the second GPU."""
+
+    def __init__(self, array, on_gpu=False):
+        self._array = array
+        self._device = (2, 1) if on_gpu else (1, 0)
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self._device
+
+
+class CupyArray(np.ndarray):
+    """NumPy stands in for CuPy, whose functions are the same. These are the members that differ."""
+
+    device = nullcontext()
+
+    @property
+    def data(self):
+        return SimpleNamespace(ptr=self.ctypes.data)
+
+    def get(self):
+        CupyModule.downloads += 1
+        return np.array(self)
+
+
+class CupyModule:
+    downloads = 0
+    cuda = SimpleNamespace(Device=nullcontext, get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None))
+
+    def __getattr__(self, name):
+        if name in ("from_dlpack", "zeros", "empty", "asarray"):
+            return lambda *arguments, **options: getattr(np, name)(*arguments, **options).view(CupyArray)
+        return getattr(np, name)

@@ -1,19 +1,24 @@
 """The engine runner's own logic, on the stand-ins of stand_ins.py. No engine runs here: test_gpu.py does that."""
 
 import gc
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
-from stand_ins import runtime_module, with_gpu
+from stand_ins import CupyModule, Exported, runtime_module, with_gpu
 from support import SIZE, assert_same_detections, example_model, frames, pictures, torchvision_detections
 
 import frcnn2trt
+from frcnn2trt.engine import cuda
 from frcnn2trt.engine.backend import Backend
+from frcnn2trt.runtime import loading
 from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.runtime.engine_runner import EngineRunner
-from frcnn2trt.runtime.feed import make_feed, padded_size, read_outputs
-from frcnn2trt.runtime.tensors import as_frame, device_feed
+from frcnn2trt.runtime.feed import make_feed, padded_size
+from frcnn2trt.runtime.tensors import GpuFrame, device_feed
 
 
 @pytest.fixture
@@ -69,6 +74,14 @@ def test_the_cache_is_saved_last_and_outlives_the_context(detector_on, driver, t
     assert (tmp_path / "cache").read_bytes() == b"kernels"
 
 
+def test_a_profile_can_turn_cuda_graphs_off(driver, exported):
+    plan = (exported("ranged") / "model.onnx").read_bytes()
+    runner = EngineRunner(plan, Backend("tensorrt", runtime_module(driver)), cuda_graphs=False)
+    with Detector(runner, frcnn2trt.load(exported("ranged")).contract) as detector:
+        assert_follows_each_input(detector, [1, 1])
+    assert "cuStreamBeginCapture" not in driver.calls
+
+
 def test_a_shape_outside_the_profile_is_explained_and_does_no_harm(detector_on):
     with detector_on("rtx", "any") as detector:
         with pytest.raises(frcnn2trt.InputError, match=r"Widen or remove engine\.size"):
@@ -76,14 +89,74 @@ def test_a_shape_outside_the_profile_is_explained_and_does_no_harm(detector_on):
         assert_follows_each_input(detector, [2])
 
 
-@pytest.mark.parametrize(("variant", "size"), [("any", (300, 400)), ("camera", SIZE), ("ranged", (100, 90))])
-def test_tensors_on_a_device_reach_the_engine_without_an_upload(detector_on, driver, variant, size):
-    """CPU tensors stand in for CUDA ones."""
+def test_threads_can_share_one_detector(detector_on):
+    given = frames(4)
+    with detector_on("tensorrt") as detector, ThreadPoolExecutor(4) as threads:
+        expected = detector(given)
+        found = list(threads.map(lambda frame: detector([frame])[0], given * 4))
+    assert_same_detections(found, expected * 4)
+
+
+def test_load_runs_the_engine_on_the_device_that_it_is_given(converted, driver, monkeypatch):
+    monkeypatch.setattr(loading, "EngineRunner", lambda *_: Mock(gpu=cuda.current_gpu()))
+    monkeypatch.setattr(loading, "mismatch", lambda backend: None)
+    assert [frcnn2trt.load(converted, device=device).runner.gpu.ordinal for device in (1, None)] == [1, 0]
+    with pytest.raises(frcnn2trt.InputError, match="takes no device"):
+        frcnn2trt.load(converted, "onnx", device=1)
+    (converted / "model.engine").unlink()
+    with pytest.raises(frcnn2trt.StageError, match="has no engine"):
+        frcnn2trt.load(converted, device=1)
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+@pytest.mark.parametrize("as_floats", [False, True], ids=["bytes", "floats"])
+@pytest.mark.parametrize(
+    ("variant", "size", "method"),
+    [
+        ("any", (300, 400), "float"),
+        ("any", (301, 433), "pillow"),
+        ("any", (97, 133), "pillow"),
+        ("any", (301, 433), "opencv"),
+        ("camera", SIZE, "float"),
+        ("ranged", (100, 90), "pillow"),
+    ],
+)
+def test_a_feed_made_on_the_device_has_the_hosts_pixels(exported, variant, size, method, as_floats, library):
+    """CPU tensors stand in for CUDA ones, and NumPy for CuPy."""
+    contract = frcnn2trt.load(exported(variant)).contract
+    contract = contract.model_copy(update={"resize": contract.resize.model_copy(update={"method": method})})
+    (frame,) = frames(1, size)
+    frame = frame / np.float32(255) if as_floats else frame
+    library = torch if library == "torch" else CupyModule()
+    feed = device_feed([GpuFrame(library.asarray(frame), library)], contract, padded_size([size], contract), "bgr")
+    expected = make_feed([frame], contract, color="bgr")
+    np.testing.assert_allclose(np.asarray(feed.pop("images").owner), expected.pop("images"), atol=1e-5, rtol=0)
+    np.testing.assert_equal(feed, expected)
+
+
+@pytest.fixture
+def cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", CupyModule())
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(CupyModule, "downloads", 0)
+
+
+@pytest.mark.usefixtures("cupy")
+@pytest.mark.parametrize(("variant", "size", "tile"), [("any", (300, 400), False), ("camera", (150, 400), True)])
+def test_dlpack_arrays_on_a_device_reach_the_engine_without_the_host(detector_on, driver, variant, size, tile):
+    """NumPy stands in for CuPy."""
+    (frame,) = frames(1, size)
     with detector_on("rtx", variant) as detector:
-        images, contract = pictures(1, size), detector.contract
-        feed = device_feed(images, contract, padded_size([size], contract))
-        on_host = make_feed([as_frame(images[0])], contract)["images"]
-        torch.testing.assert_close(feed["images"].owner, torch.from_numpy(on_host), atol=1e-4, rtol=0)
-        found = read_outputs(detector.runner(feed), [size], contract)
-        assert (driver.calls.count("cuMemcpyAsync"), driver.calls.count("cuMemcpyHtoDAsync")) == (1, variant == "any")
-        assert_same_detections(found, detector(images))
+        found = list(detector.stream(iter([Exported(frame, on_gpu=True)]), tile=tile))
+        assert (CupyModule.downloads, driver.calls.count("cuMemcpyHtoDAsync")) == (0, variant == "any")
+        assert_same_detections(found, detector([frame], tile=tile))
+
+
+@pytest.mark.usefixtures("cupy")
+def test_without_an_engine_they_are_downloaded_and_without_a_library_refused(exported, monkeypatch):
+    detector = frcnn2trt.load(exported("ranged"), "onnx")
+    given = [Exported(frames(1)[0], on_gpu=True)]
+    assert_same_detections(detector(given), detector(frames(1)))
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(frcnn2trt.InputError, match="pip install cupy"):
+        detector(given)

@@ -1,10 +1,12 @@
 """The detector on camera frames, and on whatever else callers pass."""
 
 import warnings
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from stand_ins import Exported
 from support import (
     SIZE,
     assert_same_detections,
@@ -16,6 +18,7 @@ from support import (
 )
 
 import frcnn2trt
+from frcnn2trt.data.drawing import numbered_classes
 from frcnn2trt.runtime.feed import make_feed
 
 
@@ -104,9 +107,58 @@ def test_on_a_cpu_a_long_list_runs_in_the_smallest_batches(exported):
         ([None], "cv2.imread"),
         ([frames(1)[0].astype(int)], "got int64"),
         ("a.jpg", "got a str"),
+        ([frames(1)[0][..., 0]], "repeat the grey one"),
+        ([pictures(1)[0][:1]], "repeat the grey one"),
+        ([torch.from_numpy(frames(1)[0])], "channels first"),
+        ([pictures(1)[0].long()], "got torch.int64"),
+        (Exported(frames(1)[0]), r"Pass \[frame\]"),
     ],
-    ids=["bare frame", "unread", "int64", "path"],
+    ids=["bare frame", "unread", "int64", "path", "grey", "grey tensor", "HWC tensor", "long tensor", "bare DLPack"],
 )
 def test_wrong_frames_are_explained(exported, images, message):
     with pytest.raises(frcnn2trt.InputError, match=message):
         frcnn2trt.load(exported("ranged"))(images)
+
+
+@pytest.mark.parametrize("variant", ["ranged", "camera", "any"])
+def test_byte_tensors_and_dlpack_arrays_are_pictures_too(exported, variant):
+    (frame,) = frames(1)
+    blue_first = frame[..., ::-1].copy()
+    detector = frcnn2trt.load(exported(variant), color="bgr")
+    given = [torch.from_numpy(frame).permute(2, 0, 1), Exported(blue_first), Exported(blue_first.transpose(2, 0, 1))]
+    found = detector(given) + detector(Exported(blue_first[None]))
+    assert_same_detections(found, torchvision_detections(example_model(), pictures(1)) * 4)
+    assert [torch.is_tensor(each["boxes"]) for each in found] == [True, False, False, False]
+
+
+def test_dropping_to_the_cpu_is_a_warning_with_its_reason(exported):
+    with pytest.warns(UserWarning, match="runs on the CPU.*has no engine"):
+        frcnn2trt.load(exported("ranged"))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        frcnn2trt.load(exported("ranged"), "onnx")
+
+
+def test_label_0_is_a_class_like_any_other_where_the_contract_says_so(exported):
+    detector = frcnn2trt.load(exported("ranged"))
+    runner = detector.runner
+    detector.runner = Mock(
+        on_gpu=False, side_effect=lambda feed: (out := runner(feed)) | {"det_classes": out["det_classes"] - 1}
+    )
+    detector.contract = detector.contract.model_copy(update={"first_label": 0, "classes": ["\U0010fffd", "b", "c"]})
+    for tile in (False, True):
+        assert 0 in detector(frames(1), tile=tile)[0]["labels"]
+    assert 0 not in detector(frames(1), min_score={"\U0010fffd": 1})[0]["labels"]
+    assert numbered_classes(detector.contract) == ["#0 is \U0010fffd"]
+
+
+def test_masks_are_pasted_as_the_contract_says(exported):
+    detector = frcnn2trt.load(exported("heads"))
+    (compact,) = detector(frames(1), masks="compact")
+    pasted = {}
+    for pasting in ("padded", "sampled"):
+        detector.contract = detector.contract.model_copy(update={"mask_pasting": pasting})
+        pasted[pasting] = detector(frames(1))[0]["masks"]
+        expected = frcnn2trt.paste_masks(compact["box_masks"], compact["boxes"], SIZE, pasting)
+        np.testing.assert_array_equal(pasted[pasting], expected)
+    assert np.abs(pasted["padded"] - pasted["sampled"]).max() > 0.1

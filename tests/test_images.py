@@ -1,3 +1,4 @@
+import struct
 import weakref
 
 import cv2
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from support import CONFIG, cli
 
 import frcnn2trt
@@ -70,7 +71,7 @@ def test_strays_are_skipped_and_other_sizes_are_stretched_aloud(exported, tmp_pa
     (tmp_path / "._large.JPG").touch()
     output = cli("verify", CONFIG, "--out", exported("ranged"), "--images", tmp_path)
     assert "Skipped what is not an image file: labels.txt" in output
-    assert "1 of 1 images are not 192×256. They were stretched" in output
+    assert "1 of 1 image had to be stretched to 192×256" in output
 
 
 @pytest.mark.parametrize("keep", [0, 700])
@@ -153,3 +154,132 @@ def test_many_bands(tmp_path, save):
     torch.testing.assert_close(read_image(path, 13), torch.tensor(bands / 65535).float().permute(2, 0, 1))
     with pytest.raises(InputError, match="takes 12 channels"):
         read_image(path, 12)
+
+
+RGB = np.asarray(PICTURE)
+ONE_BAND = np.asarray(GREY)
+PLANES = {"planarconfig": "separate"}
+
+
+def deep(samples):
+    return samples.astype(np.uint16) * 257
+
+
+@pytest.mark.parametrize(
+    ("stored", "options", "shown"),
+    [
+        (deep(RGB).transpose(2, 0, 1), {"photometric": "rgb", **PLANES}, PICTURE),
+        (deep(RGB), {"byteorder": ">", "tile": (16, 16), "compression": "zlib", "bigtiff": True}, PICTURE),
+        (RGB / np.float32(255), {"photometric": "rgb"}, PICTURE),
+        (np.dstack([RGB, ONE_BAND]), {"photometric": "rgb", "extrasamples": ["unassalpha"]}, PICTURE),
+        (RGB, {"photometric": "minisblack", "planarconfig": "contig"}, PICTURE),
+        (RGB.transpose(2, 0, 1), {"photometric": "minisblack", **PLANES}, PICTURE),
+        (RGB, {"photometric": "minisblack"}, PICTURE),
+        (RGB.transpose(2, 0, 1), {"imagej": True, "metadata": {"axes": "CYX"}}, PICTURE),
+        (255 - ONE_BAND, {"photometric": "miniswhite"}, GREY),
+        (deep(255 - ONE_BAND), {"photometric": "miniswhite"}, GREY),
+        (np.dstack([ONE_BAND, RGB[..., 0]]), {"photometric": "minisblack", "extrasamples": ["unassalpha"]}, GREY),
+        (ONE_BAND < 99, {"photometric": "miniswhite"}, Image.fromarray(ONE_BAND >= 99)),
+    ],
+    ids=[
+        *("planar 16-bit", "big-endian tiles", "float RGB", "RGBA", "grey bands", "grey planes", "saved array"),
+        *("ImageJ channels", "white is zero", "white is zero 16-bit", "grey alpha", "bilevel"),
+    ],
+)
+def test_each_tiff_layout_reads_as_its_picture(tmp_path, stored, options, shown):
+    tifffile.imwrite(tmp_path / "a.tif", stored, **options)
+    torch.testing.assert_close(read_image(tmp_path / "a.tif"), as_tensor(shown))
+    assert decoding.picture_size(tmp_path / "a.tif") == (48, 64)
+
+
+def test_an_rgb_tiff_is_grey_to_a_grey_model_but_unnamed_bands_and_stacks_are_refused(tmp_path):
+    for samples in (RGB, deep(RGB)):
+        tifffile.imwrite(tmp_path / "a.tif", samples)
+        torch.testing.assert_close(read_image(tmp_path / "a.tif", 1), as_tensor(GREY)[:1], atol=0.6 / 255, rtol=0)
+    tifffile.imwrite(tmp_path / "a.tif", RGB, photometric="minisblack", planarconfig="contig")
+    with pytest.raises(InputError, match="has 3 bands"):
+        read_image(tmp_path / "a.tif", 1)
+    tifffile.imwrite(tmp_path / "a.tif", RGB.transpose(2, 0, 1), imagej=True, metadata={"axes": "ZYX"})
+    with pytest.raises(InputError, match="has 3 pages"):
+        read_image(tmp_path / "a.tif")
+
+
+def test_without_imagecodecs_a_plain_lzw_tiff_still_reads_and_a_planar_one_says_what_to_install(tmp_path, monkeypatch):
+    """tifffile's table of codecs stands in for the deploy package, which has no imagecodecs."""
+
+    class OnlyUncompressed(dict):
+        def __missing__(self, key):
+            raise KeyError("LZW requires the 'imagecodecs' package")
+
+    turned = {"compression": "lzw", "extratags": [(274, "H", 1, 6)]}
+    tifffile.imwrite(tmp_path / "8.tif", np.rot90(RGB), **turned)
+    tifffile.imwrite(tmp_path / "16.tif", np.rot90(deep(RGB)), **turned)
+    tifffile.imwrite(tmp_path / "planar.tif", deep(RGB).transpose(2, 0, 1), photometric="rgb", **turned, **PLANES)
+    monkeypatch.setattr(tifffile.TIFF, "DECOMPRESSORS", OnlyUncompressed())
+    for name in ("8.tif", "16.tif"):
+        torch.testing.assert_close(read_image(tmp_path / name), as_tensor(PICTURE))
+    with pytest.raises(InputError, match="pip install imagecodecs"):
+        read_image(tmp_path / "planar.tif")
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_applied_and_known_from_the_header(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    for name, stored in (("rgb.png", PICTURE), ("grey.tif", GREY), ("palette.tif", PALETTE), ("rgb.tif", PICTURE)):
+        stored.save(tmp_path / name, exif=exif)
+        stored.convert("RGB").save(tmp_path / "reference.png", exif=exif)
+        shown = ImageOps.exif_transpose(Image.open(tmp_path / "reference.png"))
+        assert torch.equal(read_image(tmp_path / name), as_tensor(shown)), name
+        assert decoding.picture_size(tmp_path / name) == (shown.height, shown.width)
+
+
+@pytest.mark.parametrize("stored", [ONE_BAND, ONE_BAND[None], ONE_BAND[..., None] / 255], ids=["HW", "1HW", "HW1"])
+def test_a_grey_array_suits_an_rgb_model(tmp_path, stored):
+    np.save(tmp_path / "a.npy", stored)
+    torch.testing.assert_close(read_image(tmp_path / "a.npy"), as_tensor(GREY))
+    assert decoding.picture_size(tmp_path / "a.npy") == (48, 64)
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [
+        ("rgb.jpg", PICTURE),
+        ("grey.jpg", GREY),
+        ("é.png", PICTURE.convert("RGBA")),
+        ("palette.png", PALETTE),
+        ("deep.png", Image.fromarray(deep(ONE_BAND))),
+        ("rgb.bmp", PICTURE),
+    ],
+)
+def test_the_decoder_for_large_files_gives_the_same_pixels_and_notices_a_cut(tmp_path, monkeypatch, name, stored):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    path = tmp_path / name
+    stored.save(path, exif=exif)
+    usual = read_image(path)
+    monkeypatch.setattr(decoding, "_LARGE_PIXELS", 0)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    torch.testing.assert_close(read_image(path), usual, atol=1 / 255, rtol=0)
+    path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(InputError, match="Cannot read the image"):
+        read_image(path)
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".tif", ".npy"])
+def test_a_picture_past_the_limit_is_refused_from_its_header(tmp_path, suffix):
+    def claiming(side):
+        path = tmp_path / f"{side}{suffix}"
+        if suffix == ".npy":
+            np.lib.format.open_memmap(path, "w+", np.uint8, (side, side))
+        elif suffix == ".tif":
+            tifffile.imwrite(path, shape=(side, side), dtype=np.uint8)
+        else:
+            PICTURE.save(path)
+            path.write_bytes(path.read_bytes().replace(struct.pack(">2H", 48, 64), struct.pack(">2H", side, side), 1))
+        return path
+
+    with pytest.raises(InputError, match=r"limit of 80,000,000 pixels\. Use `predict --tile`"):
+        read_image(claiming(20_000))
+    with pytest.raises(InputError, match="limit of 1,000,000,000 pixels"):
+        decoding.read_for_tiling(claiming(32_000), Pixels(3))

@@ -1,12 +1,14 @@
 import json
 import shutil
+import tarfile
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import IMAGES, cli, example_model, read_tensor, torchvision_detections
+from support import IMAGES, ROOT, cli, example_model, read_tensor, torchvision_detections
 
 import frcnn2trt
+from frcnn2trt.base.files import partial_files
 from frcnn2trt.data import drawing
 from frcnn2trt.data.samples import draw_shapes
 
@@ -77,7 +79,7 @@ def test_min_score_by_class_limits_what_is_drawn(exported, tmp_path):
 @pytest.mark.parametrize("fonts", [drawing._WIDER_FONTS, ()], ids=["system fonts", "none"])
 def test_names_in_any_script_can_be_told_apart(exported, monkeypatch, fonts):
     monkeypatch.setattr(drawing, "_WIDER_FONTS", fonts)
-    monkeypatch.setattr(drawing, "_colour", lambda label: (255, 255, 255))
+    monkeypatch.setattr(drawing, "colour_of", lambda label: (255, 255, 255))
     drawing._font_for.cache_clear()
     names = ["bg", "ö", "é", "кот", "пёс", "猫", "犬"]
     contract = frcnn2trt.load(exported("ranged")).contract.model_copy(update={"classes": names})
@@ -85,5 +87,53 @@ def test_names_in_any_script_can_be_told_apart(exported, monkeypatch, fonts):
     frame = np.zeros((99, 99, 3), np.uint8)
     drawn = {drawing.draw(frame, found | {"labels": np.array([label])}, contract).tobytes() for label in range(1, 7)}
     assert len(drawn) == 6
-    assert fonts or "#5 is 猫" in drawing.numbered_classes(names)
+    assert fonts or "#5 is 猫" in drawing.numbered_classes(contract)
     drawing._font_for.cache_clear()
+
+
+def test_a_picture_too_thin_for_the_model_costs_only_itself(exported, tmp_path):
+    (tmp_path / "in").mkdir()
+    Image.new("RGB", (600, 1)).save(tmp_path / "in" / "a line.png")
+    shutil.copy(IMAGES / "shapes_1.jpg", tmp_path / "in")
+    done = frcnn2trt.predict(exported("any"), tmp_path / "in", tmp_path / "out")
+    assert ["a line.png" in failure and "too thin" in failure for failure in done.failures] == [True]
+    assert {row["file_name"] for row in json.loads(done.results.read_text())} == {"shapes_1.jpg"}
+
+
+def test_a_run_that_reads_nothing_keeps_the_earlier_results(exported, tmp_path):
+    results = frcnn2trt.predict(exported("ranged"), IMAGES / "shapes_1.jpg", tmp_path / "out").results
+    before = results.read_bytes()
+    (tmp_path / "notes.txt").write_text("no picture")
+    said = cli("predict", exported("ranged"), tmp_path / "notes.txt", "--out", tmp_path / "out", status=2)
+    assert "Nothing was written" in said
+    assert results.read_bytes() == before
+
+
+def test_beside_the_first_releases_results_only_its_drawing_is_replaced(exported, tmp_path):
+    with tarfile.open(ROOT / "tests" / "released" / "format1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    out = tmp_path / "folder" / "predictions"
+    command = ("predict", exported("ranged"), IMAGES / "shapes_1.jpg", "--out", out)
+    drawn = (out / "shapes_1.jpg").read_bytes()
+    for own in (Image.open(IMAGES / "shapes_1.jpg"), Image.new("RGB", (64, 64), "red")):
+        own.save(out / "shapes_1.jpg", quality=92)
+        before = (out / "shapes_1.jpg").read_bytes()
+        assert "did not write" in cli(*command, status=2)
+        assert (out / "shapes_1.jpg").read_bytes() == before
+    (out / "shapes_1.jpg").write_bytes(drawn)
+    cli(*command)
+    assert (out / "shapes_1.jpg").read_bytes() != drawn
+
+
+def test_what_a_killed_run_left_goes_and_a_living_runs_files_stay(exported, tmp_path):
+    left = [".0123456789ab.partial", ".0123456789ac.partial.mp4", ".0123456789ac.partial.lock"]
+    with partial_files(tmp_path) as partial:
+        for path in (partial(".mp4"), tmp_path / ".my download.partial", *(tmp_path / name for name in left)):
+            path.touch()
+        cli("predict", exported("ranged"), IMAGES / "shapes_1.jpg", "--out", tmp_path)
+        assert partial(".mp4").exists()
+    assert [path.name for path in tmp_path.glob(".*")] == [".my download.partial"]
+
+
+def test_a_device_that_is_not_there_is_refused_and_not_passed_over(exported):
+    assert "99" in cli("predict", exported("ranged"), IMAGES, "--device", 99, status=2)

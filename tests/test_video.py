@@ -1,17 +1,22 @@
+import itertools
 import json
+import re
 import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 
+import av
 import cv2
 import numpy as np
 import pytest
 from support import assert_same_detections, cli, example_model, frames, torchvision_detections
 from torchvision.transforms.functional import to_tensor
 
+import frcnn2trt
 from frcnn2trt.data import video
-from frcnn2trt.runtime.detector import Detector
+from frcnn2trt.runtime.onnx_runner import OnnxRunner
 
 
 def write_video(path, count):
@@ -51,52 +56,124 @@ def test_each_frame_gets_its_line_and_is_drawn(exported, tmp_path):
         assert 0.01 < (np.abs(drawn.astype(int) - original).max(axis=2) > 60).mean() < 0.5
 
 
-def test_decoding_runs_ahead_of_the_detector_but_only_so_far(exported, tmp_path, monkeypatch):
+def test_a_cameras_number_is_opened_and_no_recording_replaces_another(exported, tmp_path, monkeypatch):
     """A file stands in for the camera."""
-    source, read, leads = write_video(tmp_path / "belt.avi", 40), [], []
-    capture, stock, detect = cv2.VideoCapture, video.VideoReader.frames, Detector.__call__
+    source = write_video(tmp_path / "belt.avi", 3)
+    capture = cv2.VideoCapture
     monkeypatch.setattr(cv2, "VideoCapture", lambda camera: capture(str(source)) if camera == 0 else None)
-    monkeypatch.setattr(video.VideoReader, "frames", lambda *given: (read.append(1) or each for each in stock(*given)))
-    monkeypatch.setattr(
-        Detector,
-        "__call__",
-        lambda *given, **options: leads.append(len(read) - len(leads)) or detect(*given, **options),
-    )
-    cli("predict", exported("ranged"), "0", "--out", tmp_path)
-    assert len(lines_of(tmp_path / "camera0.detections.jsonl")) == 40
-    assert 1 < max(leads) <= 6
+    for name in ("camera0", "camera0.2"):
+        cli("predict", exported("ranged"), "0", "--out", tmp_path, "--tile")
+        assert len(lines_of(tmp_path / f"{name}.detections.jsonl")) == 3
 
 
-def test_ctrl_c_leaves_playable_output(exported, tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "frcnn2trt",
-        "predict",
-        exported("ranged"),
-        write_video(tmp_path / "long.avi", 3000),
-    ]
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["Ctrl-C", "SIGTERM"])
+def test_a_stopped_run_leaves_playable_output_beside_the_finished_one(exported, tmp_path, number):
+    cli("predict", exported("ranged"), write_video(tmp_path / "long.avi", 2), "--out", tmp_path)
+    source = write_video(tmp_path / "long.avi", 1000)
     with subprocess.Popen(
-        [*command, "--out", tmp_path], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        [sys.executable, "-m", "frcnn2trt", "predict", exported("ranged"), source, "--out", tmp_path],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        stdout=subprocess.PIPE,
+        text=True,
     ) as process:
         while process.poll() is None and not list(tmp_path.glob(".*.mp4")):
             time.sleep(0.01)
-        process.send_signal(signal.SIGINT)
-    assert process.returncode == 130
-    assert (
-        0
-        < len(lines_of(tmp_path / "long.detections.jsonl"))
-        == len(list(read_video(tmp_path / "long.detections.mp4")))
-        < 3000
-    )
+        process.send_signal(number)
+        assert "The earlier long.detections.jsonl is kept" in process.communicate()[0]
+    assert process.returncode == 128 + number
+    assert len(lines_of(tmp_path / "long.detections.jsonl")) == 2
+    lines = lines_of(tmp_path / "long.2.detections.jsonl")
+    assert 0 < len(lines) == len(list(read_video(tmp_path / "long.2.detections.mp4"))) < 1000
     assert not list(tmp_path.glob(".*"))
 
 
-@pytest.mark.parametrize(("keep", "message"), [(0, "Cannot open the video"), (0.5, "of its 40 frames")])
-def test_a_damaged_video_is_named(exported, tmp_path, keep, message):
-    data = write_video(tmp_path / "cut.avi", 40).read_bytes()
+def test_a_run_that_fails_replaces_nothing(exported, tmp_path, monkeypatch):
+    command = ("predict", exported("ranged"), write_video(tmp_path / "belt.avi", 4), "--out", tmp_path)
+    cli(*command)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    run = OnnxRunner.__call__
+    calls = itertools.count()
+
+    def failing(*arguments):
+        if next(calls) >= 2:
+            raise frcnn2trt.StageError("The GPU fell off the bus.")
+        return run(*arguments)
+
+    monkeypatch.setattr(OnnxRunner, "__call__", failing)
+    assert "the first 2 frames are in" in cli(*command, status=1)
+    cli(*command, status=1)  # this one gets no frame done
+    assert {path: path.read_bytes() for path in before} == before
+    added = {path.name for path in tmp_path.iterdir() if path not in before}
+    assert added == {"belt.2.detections.jsonl", "belt.2.detections.mp4"}
+
+
+@pytest.mark.parametrize(("keep", "message"), [(0, "Cannot open the video"), (0.7, "shorter than it declares")])
+def test_a_damaged_video_is_named_and_replaces_nothing(exported, tmp_path, keep, message):
+    data = write_video(tmp_path / "cut.avi", 8).read_bytes()
+    cli("predict", exported("ranged"), tmp_path / "cut.avi", "--out", tmp_path)
     (tmp_path / "cut.avi").write_bytes(data[: int(keep * len(data))])
     assert message in cli("predict", exported("ranged"), tmp_path / "cut.avi", "--out", tmp_path, status=2)
+    assert len(lines_of(tmp_path / "cut.detections.jsonl")) == 8
+
+
+def encode(path, codec="libx264", times=range(10), sound_seconds=0, **options):
+    """As FFmpeg writes it, with frames at these tenths of a second."""
+    with av.open(str(path), "w", options=options) as file:
+        picture = file.add_stream(codec, 10, width=64, height=48)
+        sound = file.add_stream("pcm_s16le", 8000, layout="mono") if sound_seconds else None
+        for frame, when in zip(frames(len(times), (48, 64)), times, strict=True):
+            frame = av.VideoFrame.from_ndarray(frame, "rgb24")
+            frame.pts = when
+            file.mux(picture.encode(frame))
+        file.mux(picture.encode())
+        if sound:
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound_seconds), np.int16), "s16", "mono")
+            silence.sample_rate = 8000
+            file.mux(sound.encode(silence))
+    return path
+
+
+def read_all(path):
+    assert video.is_video(str(path))
+    with closing(video.VideoReader(str(path))) as reader:
+        return [frame.seconds for frame in reader.frames(3)], reader.failure
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("longer sound.mkv", {"sound_seconds": 3}),
+        ("varying rate.mkv", {"times": [0, 1, 2, 3, 10, 20, 21, 40, 41, 60]}),
+        ("live.mkv", {"live": "1"}),
+        ("fragments.mp4", {"movflags": "frag_keyframe+empty_moov"}),
+        ("phone.3gp", {}),
+        ("raw.h264", {}),
+        ("camcorder.ts", {}),
+    ],
+)
+def test_an_intact_video_is_read_whole_and_not_called_damaged(tmp_path, name, options):
+    seconds, failure = read_all(encode(tmp_path / name, **options))
+    assert failure is None
+    assert len(seconds) == 10
+    assert seconds == sorted(set(seconds))
+
+
+@pytest.mark.parametrize(("name", "options"), [("a.mkv", {}), ("a.mp4", {"movflags": "faststart"}), ("a.avi", {})])
+def test_a_cut_shows_in_each_container_that_declares_its_size(tmp_path, name, options):
+    path = encode(tmp_path / name, "mpeg4", **options)
+    assert read_all(path)[1] is None
+    path.write_bytes(path.read_bytes()[:-500])
+    assert "500 bytes shorter than it declares" in read_all(path)[1]
+
+
+def test_a_frame_that_cannot_be_decoded_is_named_and_does_not_end_the_video(tmp_path):
+    data = bytearray(write_video(tmp_path / "a.avi", 8).read_bytes())
+    starts = [match.start() for match in re.finditer(b"\xff\xd8\xff", data)]
+    data[starts[3] : starts[4] - 16] = bytes(starts[4] - 16 - starts[3])
+    (tmp_path / "a.avi").write_bytes(data)
+    seconds, failure = read_all(tmp_path / "a.avi")
+    assert len(seconds) == 7
+    assert "frames are missing after the first 3" in failure
 
 
 def test_somebody_elses_video_is_not_replaced(exported, tmp_path):

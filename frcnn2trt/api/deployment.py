@@ -13,7 +13,7 @@ from frcnn2trt.base.progress import QUIET, Progress
 
 if TYPE_CHECKING:
     from frcnn2trt.runtime.detector import Detector
-    from frcnn2trt.runtime.prediction import Predicted
+    from frcnn2trt.runtime.predict.outputs import Predicted
 
 DRAWN_FROM = 0.5
 
@@ -23,18 +23,45 @@ def load(
     runtime: Literal["auto", "engine", "onnx"] = "auto",
     *,
     color: Literal["rgb", "bgr"] = "rgb",
+    device: int | None = None,
     progress: Progress = QUIET,
 ) -> Detector:
-    """A detector from an output folder or an .onnx file. `color` is the order of channels in NumPy frames."""
+    """Open a converted model for running.
+
+    Args:
+        converted: An output folder, or an .onnx file.
+        runtime: "auto" runs the engine where it loads, and otherwise warns and runs ONNX Runtime on the CPU. "engine"
+            and "onnx" run only that.
+        color: The order of channels in frames. OpenCV's is "bgr".
+        device: The number of the GPU to run the engine on, with no fallback to the CPU. The default is the GPU that
+            this thread already uses, or else the first.
+        progress: Where notices go. By default they are warnings.
+
+    Returns:
+        A `Detector`. Close it, or use it in `with`.
+
+    Raises:
+        InputError: The folder is missing or damaged, an option is wrong, or there is no such GPU.
+        StageError: The engine was asked for, by `runtime` or `device`, and cannot run.
+    """
     from frcnn2trt.artefact.folder import Source
+    from frcnn2trt.engine.cuda import using_gpu
     from frcnn2trt.runtime.loading import open_detector
 
-    return open_detector(Source.at(Path(converted)), runtime, color, progress)
+    if device is not None and runtime == "onnx":
+        raise InputError('runtime="onnx" runs on the CPU, so it takes no device. Leave one of them out.')
+    if device is not None and runtime == "auto":
+        runtime = "engine"
+    with using_gpu(device):
+        detector = open_detector(Source.at(Path(converted)), runtime, color, progress)
+    if runtime == "auto" and detector.why_no_engine:
+        progress.notice(f"The model runs on the CPU and not as an engine, because {detector.why_no_engine}.")
+    return detector
 
 
 def predict(
     converted: PathLike,
-    source: PathLike,
+    source: PathLike | int,
     out: PathLike | None = None,
     *,
     min_score: float = DRAWN_FROM,
@@ -42,37 +69,67 @@ def predict(
     annotations: PathLike | None = None,
     recursive: bool = False,
     bit_depth: int | None = None,
+    tile: bool | tuple[int, int] = False,
+    overlap: float | None = None,
+    device: int | None = None,
     progress: Progress = QUIET,
 ) -> Predicted:
-    """`frcnn2trt predict`. Images that cannot be read raise nothing: they are in the result's `failures`."""
+    """Run a converted model, write its detections, and draw them: `frcnn2trt predict`.
+
+    Args:
+        converted: An output folder, or an .onnx file.
+        source: An image, a folder of them, a video, a camera's number, or a stream's address.
+        out: The folder to write into. The default is `predictions` in the model's folder.
+        min_score: The lowest score that is drawn. The results hold every detection.
+        min_score_by_class: The same for single classes, by name.
+        annotations: A COCO file whose image and category ids the results take.
+        recursive: Whether to search the folders inside `source` too.
+        bit_depth: That of the data in 16-bit files, in place of the config's.
+        tile: True runs each picture in overlapping tiles of the graph's size, and (height, width) in tiles of that.
+        overlap: The least share of a tile's side that its neighbour also sees.
+        device: The number of the GPU to run on.
+        progress: Where progress and notices go. By default notices are warnings.
+
+    Returns:
+        The paths `drawn` and `results`, the counts of `images`, `detections` and `dropped` frames, and whether it was
+        `interrupted`. Images that cannot be read, and a video that breaks off, raise nothing: they are in `failures`.
+
+    Raises:
+        InputError: The model or the source cannot be opened, an option is wrong, or a file in `out` is not ours.
+        StageError: The graph failed to run, or the disk is full.
+    """
     from frcnn2trt.data.annotations import read_annotations
     from frcnn2trt.data.drawing import numbered_classes
     from frcnn2trt.data.images import find_images
     from frcnn2trt.data.video import VideoReader, is_video
     from frcnn2trt.runtime.inputs import thresholds_by_label
-    from frcnn2trt.runtime.prediction import predict_images
-    from frcnn2trt.runtime.video_prediction import predict_video
+    from frcnn2trt.runtime.predict.images import predict_images
+    from frcnn2trt.runtime.predict.video import predict_video
+    from frcnn2trt.runtime.tiles import tiling_of
 
     folder = Path(converted)
     out = Path(out or (folder if folder.is_dir() else folder.parent) / "predictions")
+    source = str(source)
     with ExitStack() as stack:
-        video = stack.enter_context(closing(VideoReader(str(source)))) if is_video(str(source)) else None
-        if video and (annotations or recursive or bit_depth):
+        if is_video(source) and (annotations or recursive or bit_depth):
             raise InputError("--annotations, --recursive and --bit-depth are for image files. Leave them out.")
+        video = stack.enter_context(closing(VideoReader(source))) if is_video(source) else None
         files = None if video else find_images(Path(source), recursive, leave_out=out)
         ids = None if annotations is None else read_annotations(Path(annotations))
         with progress.stage("Load") as stage:
-            detector = stack.enter_context(load(folder, progress=progress))
-            stage.result = detector.description
-        scores = dict.fromkeys(detector.classes, min_score) | dict(min_score_by_class or {})
-        thresholds, pixels = thresholds_by_label(scores, detector.classes), detector.contract.pixels
-        if numbered := numbered_classes(detector.classes):
+            detector = stack.enter_context(load(folder, device=device, progress=progress))
+            stage.result = detector.runner.title
+        contract = detector.contract
+        tiling = tiling_of(tile, overlap, contract)
+        scores = dict.fromkeys(contract.classes, min_score) | dict(min_score_by_class or {})
+        thresholds = thresholds_by_label(scores, contract)
+        if numbered := numbered_classes(contract):
             progress.notice(f"No font here can draw some names, so their numbers are drawn: {', '.join(numbered)}.")
         if video:
-            return predict_video(detector, video, out, thresholds, progress)
+            return predict_video(detector, video, out, thresholds, tiling, progress)
         assert files is not None
-        pixels = pixels._replace(bit_depth=bit_depth or pixels.bit_depth)
-        return predict_images(detector, files, pixels, out, thresholds, ids, progress)
+        pixels = contract.pixels._replace(bit_depth=bit_depth or contract.pixels.bit_depth)
+        return predict_images(detector, files, pixels, out, thresholds, ids, tiling, progress)
 
 
 def package(
@@ -87,12 +144,32 @@ def package(
     ignore_verdict: bool = False,
     progress: Progress = QUIET,
 ) -> list[Path]:
-    """`frcnn2trt package`, for one server. Returns the files written."""
+    """Write what one server needs: `frcnn2trt package`.
+
+    Args:
+        converted: An output folder.
+        triton: The Triton repository to write into.
+        deepstream: The folder to write for DeepStream, in place of `triton`.
+        name: The Triton model's name. The default is the folder's.
+        format: Triton's backend. The default is "engine".
+        encoded: Whether to add a Triton model that takes JPEG and PNG files.
+        force: Whether to replace what is there.
+        ignore_verdict: Whether to package a model that failed its verification.
+        progress: Where notices go. By default they are warnings.
+
+    Returns:
+        The files written.
+
+    Raises:
+        InputError: The folder is missing or damaged, the options do not go together, or the target exists.
+        StageError: The model failed its verification, or the disk is full.
+    """
     from frcnn2trt.artefact.folder import Folder
     from frcnn2trt.serve.deepstream import write_deepstream
     from frcnn2trt.serve.triton import write_repository
 
-    folder, options = Folder(converted), dict[str, Any](replace=force, ignore_verdict=ignore_verdict, progress=progress)
+    folder = Folder(converted)
+    options = dict[str, Any](replace=force, ignore_verdict=ignore_verdict, progress=progress)
     if triton is not None and deepstream is None:
         name = name or folder.path.resolve().name
         return write_repository(folder, Path(triton), name, format or "engine", encoded=encoded, **options)
@@ -102,7 +179,17 @@ def package(
 
 
 def trtexec_command(converted: PathLike) -> str:
-    """The command with which NVIDIA's trtexec builds this folder's graph."""
+    """Give the command with which NVIDIA's trtexec builds a folder's graph.
+
+    Args:
+        converted: An output folder.
+
+    Returns:
+        One line for a shell.
+
+    Raises:
+        InputError: The folder is missing or damaged.
+    """
     from frcnn2trt.artefact.folder import Folder, Source
     from frcnn2trt.engine.profile import stored_profile, trtexec_line
 

@@ -5,14 +5,18 @@ import hashlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+import filelock
 
 from frcnn2trt.base.errors import InputError, StageError
 
 PARTIAL_SUFFIX = ".partial"
+_PARTIAL_NAME = re.compile(rf"(\.[0-9a-f]{{12}}\{PARTIAL_SUFFIX})(\.\w+)?")
+_HEAD_BYTES = 2048
 
 
 def sha256(data: bytes) -> str:
@@ -52,7 +56,7 @@ def prepare_file(path: Path) -> None:
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once the block has ended well."""
-    partial = path.with_name(f".{os.urandom(6).hex()}{PARTIAL_SUFFIX}")
+    partial = path.with_name(_partial_name())
     with explaining_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -62,6 +66,34 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def partial_files(folder: Path) -> Iterator[Callable[[str], Path]]:
+    """For a long run: a hidden path in `folder` for each suffix. What is still there at the end is removed.
+
+    So is what a killed run left. Each run holds a lock, which tells its files from those while it lives.
+    """
+    prepare_folder(folder)
+    for name in {match[1] for path in folder.iterdir() if (match := _PARTIAL_NAME.fullmatch(path.name))}:
+        with suppress(OSError), _lock_of(folder, name):  # a lock that is held raises an OSError too
+            _remove_partial(folder, name)
+    own = _partial_name()
+    try:
+        with explaining_write_errors(folder):
+            lock = _lock_of(folder, own).acquire(timeout=-1)
+        with lock:
+            yield lambda suffix: folder / f"{own}{suffix}"
+    finally:
+        _remove_partial(folder, own)
+
+
+def put_in_place(partial: Path, path: Path) -> None:
+    with explaining_write_errors(path):
+        with partial.open("r+b") as file:
+            _sync(file)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.replace(path)
 
 
 def write_files(contents: Mapping[Path, bytes]) -> None:
@@ -78,12 +110,23 @@ def write_text(path: Path, text: str) -> None:
     write_files({path: text.encode("utf-8", "backslashreplace")})
 
 
+def _partial_name() -> str:
+    return f".{os.urandom(6).hex()}{PARTIAL_SUFFIX}"
+
+
+def _lock_of(folder: Path, name: str) -> filelock.BaseFileLock:
+    return filelock.FileLock(folder / f"{name}.lock", timeout=0)
+
+
+def _remove_partial(folder: Path, name: str) -> None:
+    for path in folder.glob(f"{name}*"):
+        with suppress(OSError):  # Windows keeps a lock's file until it is released, and then removes it itself
+            path.unlink()
+
+
 def _sync(file: BinaryIO) -> None:
     file.flush()
     os.fsync(file.fileno())
-
-
-_HEAD_BYTES = 2048
 
 
 def is_replaceable(path: Path, signature: bytes) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import re
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from frcnn2trt.base.errors import Frcnn2TrtError, describe
 from frcnn2trt.cli.terminal import Terminal
 
 INTERRUPTED = 130
+_ADDRESS_WITH_LOGIN = re.compile(r"\b(rtsps?|rtmps?|https?|srt):/+\S*@\S*", re.IGNORECASE)
 
 
 @contextmanager
@@ -38,7 +40,8 @@ def command(verbose: bool) -> Iterator[Terminal]:
         if verbose:
             traceback.print_exc()
         if isinstance(error, Frcnn2TrtError):
-            terminal.error(error)
+            # A camera's address that was given in place of a folder would be quoted as a path.
+            terminal.error(_ADDRESS_WITH_LOGIN.sub(r"\1://...", str(error)))
             raise typer.Exit(error.exit_status) from None
         terminal.error(f"Unexpected {describe(error)}. Run again with --verbose to see where.")
         raise typer.Exit(1) from None

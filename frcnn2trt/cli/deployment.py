@@ -1,5 +1,6 @@
 """The commands that use a converted model."""
 
+import re
 import shlex
 from enum import Enum
 from pathlib import Path
@@ -9,9 +10,9 @@ import typer
 
 from frcnn2trt import api
 from frcnn2trt.api.deployment import DRAWN_FROM
-from frcnn2trt.base.errors import InputError
+from frcnn2trt.base.errors import InputError, counted
 from frcnn2trt.cli.command import INTERRUPTED, command
-from frcnn2trt.cli.options import FolderArgument, Force, Verbose
+from frcnn2trt.cli.options import Device, FolderArgument, Force, Verbose
 from frcnn2trt.cli.summary import show_files
 
 
@@ -23,7 +24,10 @@ class Format(str, Enum):
 
 def predict(
     folder: FolderArgument,
-    source: Annotated[str, typer.Argument(metavar="SOURCE", help="An image, a folder, a video, or a camera's number.")],
+    source: Annotated[
+        str,
+        typer.Argument(metavar="SOURCE", help="An image, a folder, a video, a camera's number, or a stream's address."),
+    ],
     out: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Default: DIR/predictions.")] = None,
     min_score: Annotated[
         list[str] | None,
@@ -32,6 +36,14 @@ def predict(
     annotations: Annotated[Path | None, typer.Option(metavar="COCO.json", help="Use this file's ids.")] = None,
     recursive: Annotated[bool, typer.Option("--recursive", "-r", help="Search the folders inside too.")] = False,
     bit_depth: Annotated[int | None, typer.Option(min=8, max=16, help="Of the data in 16-bit files.")] = None,
+    tile: Annotated[bool, typer.Option("--tile", help="Run large pictures in overlapping tiles.")] = False,
+    tile_size: Annotated[
+        str | None, typer.Option(metavar="HxW", help="Tile at this size. Default: the graph's.")
+    ] = None,
+    overlap: Annotated[
+        float | None, typer.Option(metavar="SHARE", help="Of a tile's side, from 0 to 0.9. Default: 0.25.")
+    ] = None,
+    device: Device = None,
     verbose: Verbose = False,
 ) -> None:
     """Run a converted model; write its detections, and draw them."""
@@ -46,17 +58,29 @@ def predict(
             annotations=annotations,
             recursive=recursive,
             bit_depth=bit_depth,
+            tile=tile if tile_size is None else _size(tile_size),
+            overlap=overlap,
+            device=device,
             progress=terminal,
         )
-        terminal.say(f"Drew {done.images:,} pictures in {done.drawn}")
-        show_files(terminal, [done.results])
+        if done.images:
+            terminal.say(f"Drew {counted(done.images, 'picture')} in {done.drawn}")
+            show_files(terminal, [done.results])
         for failure in done.failures:
             terminal.error(failure)
         if done.interrupted:
             raise typer.Exit(INTERRUPTED)
         if done.failures:
-            terminal.error(f"{len(done.failures):,} could not be read. The results cover the rest.")
+            outcome = "The results cover the rest." if done.images else "Nothing was written."
+            terminal.error(f"{counted(len(done.failures), 'input')} could not be read in full. {outcome}")
             raise typer.Exit(InputError.exit_status)
+
+
+def _size(text: str) -> tuple[int, int]:
+    """One number stands for a square."""
+    if match := re.fullmatch(r"([0-9]{1,9})(?:[xX×,]([0-9]{1,9}))?", text.strip()):
+        return int(match[1]), int(match[2] or match[1])
+    raise InputError(f"--tile-size takes a height and a width, such as 480x640, but got {text}.")
 
 
 def _scores(words: list[str]) -> dict[str | None, float]:

@@ -1,81 +1,211 @@
-"""One image file, as people really have them, as a frame [H,W,C]: uint8, or float32 in the model's range."""
+"""One image file, as people really have them, as a frame [H,W,C]: uint8, or float32 in the model's range.
+
+Samples are what the file stores: an array [H,W,bands] of any type.
+"""
 
 import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 import tifffile
-from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import BmpImagePlugin, Image, ImageSequence, JpegImagePlugin, PngImagePlugin, UnidentifiedImageError
+from PIL.ExifTags import Base as ExifTag
 
 from frcnn2trt.base.errors import InputError, describe
+from frcnn2trt.data.tiff import Tiff, is_tiff
 from frcnn2trt.spec.contract import Pixels
+from frcnn2trt.spec.sizes import Size
 
 MAX_PIXELS = 80_000_000
+MAX_TILED_PIXELS = 1_000_000_000
+_LARGE_PIXELS = 30_000_000  # from here on, Pillow's copies of a picture cost too much memory
+_LARGE_FORMATS = (JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile, BmpImagePlugin.BmpImageFile)
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _DARK_16_BIT = 2**12  # a picture that stays below this is more likely 10- or 12-bit data
-_SUBFILE_TYPE, _REDUCED_OR_MASK = 254, 0b101
+_SUBFILE_TYPE = 254
+_REDUCED_OR_MASK = 0b101
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)
+
+
+@dataclass(frozen=True)
+class StoredPicture:
+    """Upright samples. `picture[rows, columns]` makes a frame of that part only, so a huge one is never copied."""
+
+    samples: np.ndarray
+    channels: int
+    white: int  # what samples other than bytes are divided by
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.samples.shape[0], self.samples.shape[1], self.channels
+
+    def __getitem__(self, part: tuple[slice, slice]) -> np.ndarray:
+        frame = self.samples[part]
+        if frame.dtype != np.uint8:
+            frame = frame.astype(np.float32) / np.float32(self.white)
+        if frame.shape[2] < self.channels:
+            frame = np.repeat(frame, self.channels, axis=2)
+        elif frame.shape[2] > self.channels:
+            grey = np.asarray(Image.fromarray(frame).convert("L")) if frame.dtype == np.uint8 else frame @ _LUMA
+            frame = grey[..., None]
+        return np.require(frame, requirements=["C_CONTIGUOUS", "WRITEABLE", "ENSUREARRAY"])
+
+
+class _Request(NamedTuple):
+    name: str  # for messages
+    pixels: Pixels
+    max_pixels: int = MAX_PIXELS
 
 
 def read_image(path: Path, pixels: Pixels) -> np.ndarray:
     """Upright, as a viewer shows it. Alpha is dropped unless the model has two or four channels."""
-    return _decode(path, path.suffix.lower(), pixels, str(path))
+    return _read(path, _Request(str(path), pixels))[:, :]
+
+
+def read_for_tiling(path: Path, pixels: Pixels) -> StoredPicture:
+    """Like `read_image`, for pictures of up to MAX_TILED_PIXELS."""
+    return _read(path, _Request(str(path), pixels, MAX_TILED_PIXELS))
 
 
 def decode_image(data: bytes, pixels: Pixels, name: str) -> np.ndarray:
     """A JPEG or PNG that a stranger may have sent, so no other decoder sees it."""
-    return _decode(io.BytesIO(data), "", pixels, name, ["JPEG", "PNG"])
+    file = io.BytesIO(data)
+    request = _Request(name, pixels)
+    with _explaining_errors(name, "JPEG or PNG"), Image.open(file, formats=["JPEG", "PNG"]) as image:
+        samples = _image_samples(image, file, request)
+    return _stored(samples, request)[:, :]
 
 
-def picture_size(path: Path) -> tuple[int, int]:
+def picture_size(path: Path) -> Size:
     """The height and width that `read_image` gives, from the file's header."""
-    try:
+    with _explaining_errors(str(path)):
         if path.suffix.lower() == ".npy":
             shape = np.load(path, mmap_mode="r").shape
-            return shape[1:] if len(shape) == 3 and shape[0] < shape[2] else shape[:2]
-        with Image.open(path) as image:
-            turned = image.format != "TIFF" and image.getexif().get(0x0112, 1) in (5, 6, 7, 8)
-            return (image.width, image.height) if turned else (image.height, image.width)
-    except Exception as error:
-        raise InputError(f"Cannot read the image {path} ({describe(error)}). Replace or remove it.") from error
+            height, width = shape[1:] if len(shape) == 3 and shape[0] < shape[2] else shape[:2]
+            return height, width
+        if is_tiff(path):
+            with tifffile.TiffFile(path) as file:
+                tiff = Tiff(file, str(path))
+                return _upright_size(tiff.size, tiff.orientation)
+        with _open(path) as image:
+            return _upright_size((image.height, image.width), _orientation(image))
 
 
-def _decode(file: Any, suffix: str, pixels: Pixels, name: str, formats: list[str] | None = None) -> np.ndarray:
+def opencv_name(path: Path) -> Any:
+    """The path for OpenCV, which crashes on a string that is not valid Unicode. Its later versions take bytes."""
+    name = str(path.absolute())  # or FFmpeg would take a name with a colon for an address
+    return os.fsencode(name) if any("\ud800" <= char <= "\udfff" for char in name) else name
+
+
+@contextmanager
+def _explaining_errors(name: str, formats: str = "image") -> Iterator[None]:
     try:
-        if suffix == ".npy":
-            samples = _channels_last(np.load(file, mmap_mode="r"), pixels.channels, name)
-        elif suffix in (".tif", ".tiff") and pixels.channels not in (1, 3):
-            samples = _bands(file, pixels.channels, name)
-        else:
-            samples = _picture(file, pixels.channels, name, formats)
+        yield
     except InputError:
         raise
     except UnidentifiedImageError as error:
-        raise InputError(f"Cannot read the image {name}: it is no {' or '.join(formats or ['image'])} file.") from error
+        raise InputError(f"Cannot read the image {name}: it is no {formats} file.") from error
+    except Image.DecompressionBombError as error:
+        raise InputError(
+            f"The image {name} is over the limit of {MAX_PIXELS:,} pixels for its format. `predict --tile` takes "
+            "larger JPEG, PNG and BMP files, and grey or RGB TIFFs, for which it may need `pip install imagecodecs`."
+        ) from error
     except Exception as error:  # each decoder has exceptions of its own for a damaged file
-        raise InputError(f"Cannot read the image {name} ({describe(error)}). Replace or remove it.") from error
-    return _in_range(samples, pixels, name)
+        fix = "Run `pip install imagecodecs`" if "imagecodecs" in str(error) else "Replace or remove it"
+        raise InputError(f"Cannot read the image {name} ({describe(error)}). {fix}.") from error
 
 
-def _picture(file: Any, channels: int, name: str, formats: list[str] | None) -> np.ndarray:
-    with Image.open(file, formats=formats) as image:
-        _check_size(image.width * image.height, name)
-        if (pages := _page_count(image)) > 1:
-            raise InputError(f"{name} has {pages} pages or frames. Save each as a file of its own.")
-        if channels not in (1, 3) and image.mode != _MODES.get(channels):
-            raise InputError(
-                f"The model takes {channels} channels, but {name} is {image.mode}. Give RGBA for four, "
-                "or a TIFF or .npy file with that many bands."
-            )
-        is_deep_grey = image.mode.startswith(("I", "F"))
-        if not is_deep_grey and image.tile and ";16" in str(image.tile[0][3]):
-            return _deep_colour(file.read_bytes() if isinstance(file, Path) else file.getvalue(), channels)
-        upright = ImageOps.exif_transpose(image)
-    if is_deep_grey:  # Pillow's own conversion would clip these at 255
-        return np.repeat(np.asarray(upright)[..., None], channels, axis=2)
-    upright = upright.convert("RGBA") if upright.mode == "P" else upright
-    return np.atleast_3d(np.array(upright.convert(_MODES[channels])))
+def _read(path: Path, request: _Request) -> StoredPicture:
+    with _explaining_errors(request.name):
+        if path.suffix.lower() == ".npy":
+            return _stored(_array_samples(np.load(path, mmap_mode="r"), request), request)
+        if is_tiff(path):
+            return _read_tiff(path, request)
+        with _open(path) as image:
+            return _stored(_image_samples(image, path, request), request)
+
+
+def _open(path: Path) -> Image.Image:
+    """Only the header is read. Pillow's limit on size is process-wide, so a larger file goes straight to its reader."""
+    try:
+        return Image.open(path)
+    except Image.DecompressionBombError:
+        for reader in _LARGE_FORMATS:
+            with suppress(SyntaxError):  # how a reader says that the file is not its own
+                return reader(path)
+        raise
+
+
+def _array_samples(array: np.ndarray, request: _Request) -> np.ndarray:
+    """Channels first or last, or grey."""
+    channels = request.pixels.channels
+    samples = np.atleast_3d(array)
+    if array.ndim == 3 and array.shape[2] != channels and array.shape[0] in (1, channels):
+        samples = array.transpose(1, 2, 0)
+    if array.ndim not in (2, 3) or not array.size or not _fits(samples.shape[2], channels):
+        raise InputError(f"The model takes {channels} channels, but {request.name} is {list(array.shape)}.")
+    _check_size((samples.shape[0], samples.shape[1]), request)
+    return samples
+
+
+def _read_tiff(path: Path, request: _Request) -> StoredPicture:
+    channels = request.pixels.channels
+    with tifffile.TiffFile(path) as file:
+        tiff = Tiff(file, request.name)
+        _check_size(tiff.size, request)
+        if tiff.needs_pillow:
+            # Given a path, Pillow maps the file, and then scrambles a picture that has to be turned.
+            with path.open("rb") as stream, Image.open(stream) as image:
+                return _stored(_image_samples(image, path, request), request)
+        samples = tiff.samples(channels)
+    bands = samples.shape[2]
+    if not (_fits(bands, channels) or (tiff.is_colour and channels == 1)):
+        raise InputError(f"The model takes {channels} channels, but {request.name} has {bands} bands.")
+    if 8 < tiff.bits < 16 and request.pixels.bit_depth is None:
+        request = request._replace(pixels=request.pixels._replace(bit_depth=tiff.bits))
+    picture = _stored(_upright(samples, tiff.orientation), request)
+    if tiff.white_is_zero:
+        black = 255 if samples.dtype == np.uint8 else _white(samples, request.pixels)
+        np.subtract(black, samples, out=samples)
+    return picture
+
+
+def _fits(bands: int, channels: int) -> bool:
+    return bands == channels or (bands, channels) == (1, 3)
+
+
+def _image_samples(image: Image.Image, file: Path | io.BytesIO, request: _Request) -> np.ndarray:
+    """Upright, from a file that Pillow has opened."""
+    name = request.name
+    channels = request.pixels.channels
+    _check_size((image.height, image.width), request)
+    if (pages := _page_count(image)) > 1:
+        raise InputError(f"{name} has {pages} pages or frames. Save each as a file of its own.")
+    if channels not in (1, 3) and image.mode != _MODES.get(channels):
+        raise InputError(
+            f"The model takes {channels} channels, but {name} is {image.mode}. Give RGBA for four, "
+            "or a TIFF or .npy file with that many bands."
+        )
+    is_deep_grey = image.mode.startswith(("I", "F"))
+    tiles: list[Any] = vars(image).get("tile") or []
+    is_16_bit = bool(tiles) and ";16" in str(tiles[0][3])
+    is_large = image.width * image.height > _LARGE_PIXELS and isinstance(image, _LARGE_FORMATS)
+    if is_large and isinstance(file, Path) and channels in (1, 3):
+        return _large_samples(image, file, np.uint16 if is_16_bit and image.format == "PNG" else np.uint8)
+    if is_16_bit and not is_deep_grey and image.format != "BMP":
+        samples = _deep_colour(file.read_bytes() if isinstance(file, Path) else file.getvalue(), channels)
+        return samples if image.format == "TIFF" else _upright(samples, _orientation(image))  # OpenCV turns a TIFF
+    image.load()
+    orientation = _orientation(image)  # none is left where Pillow has turned the picture while loading it
+    if not is_deep_grey:  # Pillow's own conversion would clip those at 255
+        image = (image.convert("RGBA") if image.mode == "P" else image).convert(_MODES[channels])
+    return _upright(np.atleast_3d(np.array(image)), orientation)
 
 
 def _page_count(image: Image.Image) -> int:
@@ -87,47 +217,74 @@ def _page_count(image: Image.Image) -> int:
     return sum(not each & _REDUCED_OR_MASK for each in types)
 
 
+def _large_samples(image: Image.Image, path: Path, dtype: type) -> np.ndarray:
+    """OpenCV decodes straight into our array."""
+    is_grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"
+    orientation = Image.Image.getexif(image).get(ExifTag.Orientation, 1)  # a PNG's own method would decode it
+    samples: np.ndarray = np.zeros((image.height, image.width, 1 if is_grey else 3), dtype)
+    # OpenCV passes over a cut in silence. Pillow raises, and needs little memory for a JPEG at an eighth of its size.
+    if image.draft("L", (1, 1)):
+        image.load()
+    else:
+        image.verify()
+    flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION | (0 if is_grey else cv2.IMREAD_COLOR)
+    decoded = cv2.imread(opencv_name(path), samples, flags)
+    if decoded is None:
+        raise ValueError("its data is damaged")
+    return _upright(np.atleast_3d(decoded)[..., ::-1], orientation)
+
+
 def _deep_colour(data: bytes, channels: int) -> np.ndarray:
     """Pillow keeps only the high byte of 16-bit colour."""
-    mode = {1: cv2.IMREAD_ANYDEPTH, 3: cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR}.get(channels, cv2.IMREAD_UNCHANGED)
-    samples = cv2.imdecode(np.frombuffer(data, np.uint8), mode)
+    colour = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION
+    samples = cv2.imdecode(np.frombuffer(data, np.uint8), colour if channels in (1, 3) else cv2.IMREAD_UNCHANGED)
     if samples is None:
         raise ValueError("its 16-bit data is damaged")
-    return np.atleast_3d(samples)[..., {1: [0], 2: [0, 3], 3: [2, 1, 0], 4: [2, 1, 0, 3]}[channels]]
+    return samples[..., {2: [0, 3], 4: [2, 1, 0, 3]}.get(channels, [2, 1, 0])]
 
 
-def _bands(path: Path, channels: int, name: str) -> np.ndarray:
-    """Bands may be interleaved, planes, or a page each."""
-    with tifffile.TiffFile(path) as tiff:
-        _check_size(tiff.series[0].size // channels, name)
-        pages = list(tiff.series) if len(tiff.series) == channels else []
-        samples = np.stack([page.asarray() for page in pages], axis=2) if pages else tiff.series[0].asarray()
-    return _channels_last(samples, channels, name)
+def _orientation(image: Image.Image) -> int:
+    return image.getexif().get(ExifTag.Orientation, 1)
 
 
-def _channels_last(samples: np.ndarray, channels: int, name: str) -> np.ndarray:
-    samples = np.atleast_3d(samples)
-    _check_size(samples.size // channels, name)
-    if samples.ndim != 3 or not samples.size or channels not in (samples.shape[0], samples.shape[2]):
-        raise InputError(f"The model takes {channels} channels, but {name} is {list(samples.shape)}.")
-    return np.array(samples if samples.shape[2] == channels else samples.transpose(1, 2, 0), order="C")
+def _upright_size(size: Size, orientation: int) -> Size:
+    return (size[1], size[0]) if orientation in (5, 6, 7, 8) else size
 
 
-def _check_size(count: int, name: str) -> None:
-    if count > MAX_PIXELS:
-        raise InputError(f"The image {name} is over the limit of {MAX_PIXELS:,} pixels. Scale it down or cut it up.")
+def _upright(samples: np.ndarray, orientation: int) -> np.ndarray:
+    """A view, turned and mirrored as an EXIF or TIFF orientation says."""
+    if orientation in (5, 6, 7, 8):
+        samples = samples.transpose(1, 0, 2)
+    if orientation in (3, 4, 7, 8):
+        samples = samples[::-1]
+    return samples[:, ::-1] if orientation in (2, 3, 6, 7) else samples
 
 
-def _in_range(samples: np.ndarray, pixels: Pixels, name: str) -> np.ndarray:
+def _check_size(size: Size, request: _Request) -> None:
+    count = size[0] * size[1]
+    if count > request.max_pixels:
+        fix = "Use `predict --tile`, or scale it down" if count <= MAX_TILED_PIXELS else "Scale it down or cut it up"
+        raise InputError(f"The image {request.name} is over the limit of {request.max_pixels:,} pixels. {fix}.")
+
+
+def _white(samples: np.ndarray, pixels: Pixels) -> int:
+    return 1 if samples.dtype.kind == "f" else 2 ** (pixels.bit_depth or 16) - 1
+
+
+def _stored(samples: np.ndarray, request: _Request) -> StoredPicture:
+    """Refuses values that the model would misread."""
+    name, pixels, _ = request
     if samples.dtype == np.uint8:
-        return samples
-    values = samples.astype(np.float32)
-    if not np.isfinite(values).all():
+        return StoredPicture(samples, pixels.channels, 1)
+    if samples.dtype.kind not in "uif":
+        raise InputError(f"{name} holds {samples.dtype} values. Save it with integers or floats.")
+    low, high = float(samples.min()), float(samples.max())
+    if not np.isfinite([low, high]).all():
         raise InputError(f"{name} holds NaN or infinity. Fill those pixels as your training did.")
     if pixels.raw:
-        return values
-    is_float, low, high = samples.dtype.kind == "f", values.min(), values.max()
-    white = 1 if is_float else 2 ** (pixels.bit_depth or 16) - 1
+        return StoredPicture(samples, pixels.channels, 1)
+    is_float = samples.dtype.kind == "f"
+    white = _white(samples, pixels)
     if low < 0 or high > white:
         fix = "Scale it as your training did" if is_float or low < 0 else "Raise input.bit_depth"
         raise InputError(f"{name} has values from {low:g} to {high:g}, outside 0 to {white}. {fix}.")
@@ -136,4 +293,4 @@ def _in_range(samples: np.ndarray, pixels: Pixels, name: str) -> np.ndarray:
             f"{name} is stored with 16 bits but reaches only {high:g}, so it would read as black. Set input.bit_depth "
             "(for predict, --bit-depth) to 10 or 12 if that is what your camera gives, or to 16 if it is that dark."
         )
-    return values / np.float32(white)
+    return StoredPicture(samples, pixels.channels, white)

@@ -1,11 +1,14 @@
 """Detections drawn on their picture."""
 
 import functools
+import math
 from typing import Any
 
+import cv2
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
+from frcnn2trt.data.decoding import MAX_PIXELS, StoredPicture
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections, select
 
@@ -13,45 +16,91 @@ _GOLDEN_ANGLE = 137.5  # keeps neighbouring labels' hues apart
 # Pillow's own font has little beyond ASCII. These are looked for among the system's, in this order.
 _WIDER_FONTS = ("DejaVuSans.ttf", "arial.ttf", "Arial Unicode.ttf", "NotoSansCJK-Regular.ttc", "msyh.ttc")
 _NO_SUCH_CHARACTER = "\U0010ffff"
+_LONGEST_JPEG_SIDE = 65_500
+_STRIP_PIXELS = 2**20
 
 
 def to_pil(frame: np.ndarray) -> Image.Image:
     """For showing: RGB from any number of channels and any range."""
-    shown = frame[..., :3] if frame.shape[2] >= 3 else frame[..., [0, 0, 0]]
-    if shown.dtype != np.uint8:
-        shown = np.rint(shown * (255 / max(shown.max(), 1))).clip(0, 255).astype(np.uint8)
-    return Image.fromarray(np.ascontiguousarray(shown))
+    return Image.fromarray(_shown(frame, _brightest(frame)))
 
 
 def draw(frame: np.ndarray, found: Detections, contract: Contract) -> Image.Image:
     picture = to_pil(frame)
-    rows = [select(found, index) for index in reversed(range(len(found["scores"])))]  # the best on top
-    for one in rows:
-        for kind in contract.kinds:
-            kind.draw(picture, one, _colour(int(one["labels"])))
-    for one in rows:
-        _caption(picture, one, contract.classes)
+    _draw_all(picture, found, contract, min(picture.size))
     return picture
 
 
-def numbered_classes(classes: list[str]) -> list[str]:
+def reduction_of(picture: np.ndarray | StoredPicture) -> int:
+    """The whole factor by which a drawing is made smaller, so that it fits a JPEG file and a viewer opens it."""
+    height, width = picture.shape[:2]
+    return math.ceil(max(math.sqrt(height * width / MAX_PIXELS), max(height, width) / _LONGEST_JPEG_SIDE))
+
+
+def draw_large(picture: np.ndarray | StoredPicture, found: Detections, contract: Contract, view: int) -> Image.Image:
+    """Like `draw`, but reduced by `reduction_of`, and with no second copy of the picture.
+
+    Lines and captions are sized as for a picture that is `view` pixels across, such as one tile.
+    """
+    height, width = picture.shape[:2]
+    factor = reduction_of(picture)
+    canvas = Image.new("RGB", (math.ceil(width / factor), math.ceil(height / factor)))
+    step = max(_STRIP_PIXELS // (width * factor), 1) * factor
+    tops = range(0, height, step)
+    brightest = max(_brightest(picture[top : top + step, :]) for top in tops) if contract.raw_pixels else 1
+    for top in tops:
+        strip = _shown(picture[top : top + step, :], brightest)
+        if factor > 1:
+            strip = cv2.resize(strip, (canvas.width, math.ceil(len(strip) / factor)), interpolation=cv2.INTER_AREA)
+        canvas.paste(Image.fromarray(strip), (0, top // factor))
+    for kind in contract.kinds:
+        found = found | kind.rescale(found, np.full(2, 1 / factor, np.float32))
+    _draw_all(canvas, found, contract, view // factor)
+    return canvas
+
+
+def numbered_classes(contract: Contract) -> list[str]:
     """The names that no font here can draw, each with the number that stands for it."""
-    return [f"#{label} is {name}" for label, name in enumerate(classes) if label and _font_for(name, 10) is None]
+    return [f"#{label} is {name}" for label, name in contract.names_by_label.items() if _font_for(name, 10) is None]
 
 
-def _colour(label: int) -> tuple[int, ...]:
+def colour_of(label: int) -> tuple[int, ...]:
     return ImageColor.getrgb(f"hsl({label * _GOLDEN_ANGLE % 360:.0f}, 90%, 62%)")
 
 
-def _caption(picture: Image.Image, one: Detections, classes: list[str]) -> None:
-    label, size = int(one["labels"]), max(10, min(picture.size) // 36)
+def _brightest(frame: np.ndarray) -> float:
+    """The value that is shown as white, where the frame is floats."""
+    return 1 if frame.dtype == np.uint8 else max(float(frame[..., :3].max()), 1)
+
+
+def _shown(frame: np.ndarray, brightest: float) -> np.ndarray:
+    shown = frame[..., :3] if frame.shape[2] >= 3 else frame[..., [0, 0, 0]]
+    if shown.dtype != np.uint8:
+        shown = np.rint(shown * (255 / brightest)).clip(0, 255).astype(np.uint8)
+    return np.ascontiguousarray(shown)
+
+
+def _draw_all(picture: Image.Image, found: Detections, contract: Contract, view: int) -> None:
+    rows = [select(found, index) for index in reversed(range(len(found["scores"])))]  # the best on top
+    kinds = contract.kinds
+    for one in rows:
+        for kind in kinds:
+            kind.draw(picture, one, colour_of(int(one["labels"])), view)
+    for one in rows:
+        _caption(picture, one, contract.classes, max(10, view // 36))
+
+
+def _caption(picture: Image.Image, one: Detections, classes: list[str], size: int) -> None:
+    label = int(one["labels"])
     name = " ".join(classes[label].split()) if _font_for(classes[label], size) else f"#{label}"
-    font, caption = _font_for(name, size), f"{name} {float(one['scores']):.2f}"
+    font = _font_for(name, size)
+    caption = f"{name} {float(one['scores']):.2f}"
     _, _, width, height = font.getbbox(caption)
     left, top = one["boxes"][:2].tolist()
-    x, y = max(0, min(left, picture.width - width - 4)), max(0, top - height - 2)
+    x = max(0, min(left, picture.width - width - 4))
+    y = max(0, top - height - 2)
     pen = ImageDraw.Draw(picture)
-    pen.rectangle((x, y, x + width + 4, y + height + 2), fill=_colour(label))
+    pen.rectangle((x, y, x + width + 4, y + height + 2), fill=colour_of(label))
     pen.text((x + 2, y), caption, fill="black", font=font)
 
 

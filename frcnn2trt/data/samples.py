@@ -22,7 +22,8 @@ class Scene(NamedTuple):
 def draw_shapes(seed: int, height: int, width: int) -> Scene:
     rng = np.random.default_rng(seed)
     blotches = Image.fromarray(rng.integers(20, 110, (4, 5, 3), dtype=np.uint8))
-    picture, owners = blotches.resize((width, height), Image.Resampling.BICUBIC), Image.new("L", (width, height))
+    picture = blotches.resize((width, height), Image.Resampling.BICUBIC)
+    owners = Image.new("L", (width, height))  # the number of the shape on top at each pixel
     boxes: list[Box] = []
     labels: list[int] = []
     for _ in range(rng.integers(3, 9)):
@@ -49,7 +50,9 @@ def draw_shapes(seed: int, height: int, width: int) -> Scene:
 
 
 def _paint(canvas: Image.Image, shape: str, box: Box, fill: int | tuple[int, ...]) -> None:
-    pen, (x, y, right, bottom) = ImageDraw.Draw(canvas), (box[0], box[1], box[2] - 1, box[3] - 1)
+    pen = ImageDraw.Draw(canvas)
+    x, y = box[:2]
+    right, bottom = box[2] - 1, box[3] - 1
     if shape == "circle":
         pen.ellipse((x, y, right, bottom), fill=fill)
     elif shape == "square":

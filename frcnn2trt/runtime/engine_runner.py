@@ -2,6 +2,7 @@
 
 import json
 import math
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -41,8 +42,10 @@ class _Launch(NamedTuple):
 
 
 class EngineRunner(Runner):
-    """One call at a time. `cache_path` keeps the kernels that TensorRT-RTX compiles; it is written by `close()`.
+    """Threads take turns, because all calls share the buffers and the contexts.
 
+    `cache_path` keeps the kernels that TensorRT-RTX compiles; it is written by `close()`. A profile needs
+    `cuda_graphs` off, since no layer inside a graph is timed.
     At a new shape, TensorRT-RTX runs general kernels while it compiles better ones, unless `specialise_at_once`.
     """
 
@@ -50,20 +53,26 @@ class EngineRunner(Runner):
     on_gpu = True
 
     def __init__(
-        self, plan: bytes, backend: Backend, cache_path: Path | None = None, specialise_at_once: bool = False
+        self,
+        plan: bytes,
+        backend: Backend,
+        cache_path: Path | None = None,
+        specialise_at_once: bool = False,
+        cuda_graphs: bool = True,
     ) -> None:
         gpu = cuda.current_gpu()
         self.title = f"{backend} on {gpu}"
         self._session = EngineSession(backend, gpu, cache_path)
         self._release = weakref.finalize(self, self._session.close)  # also when it is dropped, and at exit
-        self._captures = self._session.shares_memory  # TensorRT-RTX captures its own graphs
+        self._lock = threading.Lock()
+        self._captures = cuda_graphs and self._session.shares_memory  # TensorRT-RTX captures its own graphs
         self._captured: dict[Shapes, _Launch] = {}
         self._seen: set[Shapes] = set()
         self._last_shapes: Shapes = ()
         self._buffers: dict[str, _Buffer] = {}
         try:
             with self._session.device.active():
-                self._session.load(plan, specialise_at_once)
+                self._session.load(plan, specialise_at_once, cuda_graphs)
                 self._allocate()
         except BaseException:
             self.close()
@@ -71,6 +80,10 @@ class EngineRunner(Runner):
         self.activation_bytes = self._session.activation_bytes
 
     def __call__(self, feed: Mapping[str, Any]) -> Outputs:
+        with self._lock:
+            return self._run(feed)
+
+    def _run(self, feed: Mapping[str, Any]) -> Outputs:
         if not self._release.alive:
             raise StageError("This engine has been closed. Load it again.")
         device = self._session.device
@@ -93,7 +106,8 @@ class EngineRunner(Runner):
     def record_layer_times(self) -> dict[str, list[float]]:
         """From now on, each call adds its milliseconds for each layer to the result. That slows the calls."""
         times: dict[str, list[float]] = {}
-        self._captures, self._captured = False, {}
+        self._captures = False
+        self._captured = {}
         self._profiler = profiler_for(self._session.backend.trt, times)
         self._session.contexts[_ANY_SHAPE].profiler = self._profiler
         return times
@@ -105,12 +119,14 @@ class EngineRunner(Runner):
         return {layer["Name"]: str(layer.get("Metadata", "")) for layer in layers if isinstance(layer, dict)}
 
     def close(self) -> None:
-        self._buffers.clear()
-        self._captured.clear()
-        self._release()
+        with self._lock:
+            self._buffers.clear()
+            self._captured.clear()
+            self._release()
 
     def _allocate(self) -> None:
-        session, trt = self._session, self._session.backend.trt
+        session = self._session
+        trt = session.backend.trt
         names = [session.engine.get_tensor_name(index) for index in range(session.engine.num_io_tensors)]
         self._outputs = [name for name in names if session.engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT]
         self._ranges = {

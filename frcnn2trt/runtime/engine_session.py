@@ -15,13 +15,16 @@ class EngineSession:
     """It holds the only references to them, because Python's collector would free them in any order."""
 
     def __init__(self, backend: Backend, gpu: cuda.Gpu, cache_path: Path | None) -> None:
-        self.backend, self.device, self._cache_path = backend, cuda.Device(gpu.ordinal), cache_path
+        self.backend = backend
+        self.device = cuda.Device(gpu.ordinal)
+        self._cache_path = cache_path
         self.contexts: list[Any] = []
         self.engine: Any = None
         self._runtime: Any = None
         self._config: Any = None
         self._cache: Any = None
-        self._saved, self._scratch = b"", 0
+        self._saved = b""  # the cache as its file has it
+        self._scratch = 0  # the address of the activations that all contexts share
 
     @property
     def activation_bytes(self) -> int:
@@ -33,13 +36,13 @@ class EngineSession:
         """From TensorRT 10 on, contexts can share a profile and their activation memory."""
         return not self.backend.is_rtx and self.backend.is_strongly_typed
 
-    def load(self, plan: bytes, specialise_at_once: bool) -> None:
+    def load(self, plan: bytes, specialise_at_once: bool, cuda_graphs: bool) -> None:
         self._runtime = self.backend.start("Runtime")
         self.engine = self._runtime.deserialize_cuda_engine(plan)
         if self.engine is None:
             raise self.failure("load the engine")
         if self.backend.is_rtx:
-            self._configure_rtx(specialise_at_once)
+            self._configure_rtx(specialise_at_once, cuda_graphs)
         elif self.shares_memory:
             self._scratch = self.device.allocate(self.activation_bytes)
 
@@ -80,10 +83,11 @@ class EngineSession:
         finally:
             self.device.close()
 
-    def _configure_rtx(self, specialise_at_once: bool) -> None:
+    def _configure_rtx(self, specialise_at_once: bool, cuda_graphs: bool) -> None:
         trt = self.backend.trt
         self._config = self.engine.create_runtime_config()
-        self._config.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+        strategies = trt.CudaGraphStrategy
+        self._config.cuda_graph_strategy = strategies.WHOLE_GRAPH_CAPTURE if cuda_graphs else strategies.DISABLED
         if specialise_at_once:
             strategy = trt.DynamicShapesKernelSpecializationStrategy.EAGER
             self._config.dynamic_shapes_kernel_specialization_strategy = strategy

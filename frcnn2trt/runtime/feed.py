@@ -17,7 +17,7 @@ from frcnn2trt.spec.sizes import ResizeMethod, Size
 Feed = dict[str, Any]
 
 
-def size_of(frame: np.ndarray) -> Size:
+def size_of(frame: Any) -> Size:
     return frame.shape[0], frame.shape[1]
 
 
@@ -55,7 +55,8 @@ def fit_to_graph(frame: np.ndarray, contract: Contract) -> np.ndarray:
 
 def make_feed(frames: Sequence[np.ndarray], contract: Contract, padded: Size | None = None, color: str = "rgb") -> Feed:
     """One batch. A list that is too short is filled with copies of its last frame."""
-    wanted, frames = contract.input, [*frames, *[frames[-1]] * (contract.input.batch.min - len(frames))]
+    wanted = contract.input
+    frames = [*frames, *[frames[-1]] * (wanted.batch.min - len(frames))]
     order = channel_order(contract.channels, swap=color != wanted.color)
     sizes = [graph_size(size_of(frame), contract) for frame in frames]
     if wanted.layout == "nhwc" and all(each.dtype == wanted.dtype and size_of(each) == sizes[0] for each in frames):
@@ -66,7 +67,8 @@ def make_feed(frames: Sequence[np.ndarray], contract: Contract, padded: Size | N
         if wanted.size is None and contract.resize.method != "float" and size_of(frame) != (rows, columns):
             frame = resize_bytes(frame, (rows, columns), contract.resize.method)
         _fill(planes[:, :rows, :columns], frame, order, contract)
-        planes[:, rows:], planes[:, :rows, columns:] = 0, 0
+        planes[:, rows:] = 0
+        planes[:, :rows, columns:] = 0
     if wanted.size is None:
         return {"images": batch, "image_sizes": np.array(sizes, np.int32)}
     return {"images": np.ascontiguousarray(batch.transpose(0, 2, 3, 1)) if wanted.layout == "nhwc" else batch}
@@ -79,15 +81,17 @@ def resize_bytes(frame: np.ndarray, size: Size, method: ResizeMethod) -> np.ndar
     if method == "opencv":
         return np.atleast_3d(cv2.resize(frame, size[::-1], interpolation=cv2.INTER_LINEAR))
     parts = [frame] if frame.shape[2] == 3 else frame.transpose(2, 0, 1)  # Pillow would take a fourth channel for alpha
-    resized = [Image.fromarray(each).resize(size[::-1], Image.Resampling.BILINEAR) for each in parts]
-    return np.dstack([np.asarray(each) for each in resized])
+    # The width goes first, as in the graph. Pillow 13 by itself may start with the height, which rounds otherwise.
+    narrowed = [Image.fromarray(each).resize((size[1], len(each)), Image.Resampling.BILINEAR) for each in parts]
+    return np.dstack([np.asarray(each.resize(size[::-1], Image.Resampling.BILINEAR)) for each in narrowed])
 
 
 def read_outputs(outputs: Mapping[str, np.ndarray], sizes: Sequence[Size], contract: Contract) -> list[Detections]:
     """One result for each of the frames' `sizes`."""
     results = []
     for index, size in enumerate(sizes):
-        count, found = int(outputs["num_dets"][index, 0]), Detections()
+        count = int(outputs["num_dets"][index, 0])
+        found = Detections()
         for kind in contract.kinds:
             found |= kind.decode({row.name: outputs[row.name][index, :count].copy() for row in kind.rows})
         results.append(rescaled(found, graph_size(size, contract), size, contract.kinds))
@@ -115,7 +119,8 @@ def _interleaved(frames: list[np.ndarray], order: list[int]) -> np.ndarray:
 
 def _fill(planes: np.ndarray, frame: np.ndarray, order: list[int], contract: Contract) -> None:
     """Write a frame into [C,h,w]. Floats are resized, as in torchvision: OpenCV's bilinear on bytes is coarser."""
-    divisor, size = np.float32(contract.pixels.byte_divisor), (planes.shape[2], planes.shape[1])
+    divisor = np.float32(contract.pixels.byte_divisor)
+    size = (planes.shape[2], planes.shape[1])
     channels = cv2.split(frame) if frame.flags.c_contiguous else frame.transpose(2, 0, 1)
     for plane, index in zip(planes, order, strict=True):
         values = channels[index]

@@ -24,7 +24,8 @@ def open_session(graph: bytes, profile_to: Path | None = None) -> onnxruntime.In
     # With it, the second run allocates a whole new arena beside the first.
     options.enable_mem_pattern = False
     if profile_to:
-        options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
+        options.enable_profiling = True
+        options.profile_file_prefix = str(profile_to)
     try:
         return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
     except Exception as error:  # its exceptions share no base class
@@ -51,10 +52,11 @@ class OnnxRunner(Runner):
             self._options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
 
     def __call__(self, feed: Mapping[str, Any]) -> Outputs:
-        if self.session is None:
+        session = self.session  # another thread may close it meanwhile
+        if session is None:
             raise StageError("This graph has been closed. Load it again.")
         try:
-            outputs = dict(zip(self._names, self.session.run(self._names, feed, self._options), strict=True))
+            outputs = dict(zip(self._names, session.run(self._names, feed, self._options), strict=True))
         except Exception as error:
             raise StageError(f"ONNX Runtime failed to run the graph: {describe(error)}") from error
         if self.plugin is None:
@@ -81,7 +83,8 @@ def efficient_nms(boxes: np.ndarray, scores: np.ndarray, attributes: dict[str, A
         rows, labels = np.nonzero((scores[image] >= attributes["score_threshold"]) & foreground)
         best = np.argsort(-scores[image, rows, labels], kind="stable")[:PLUGIN_PAIRS]
         rows, labels = rows[best], labels[best]
-        candidates, confidence = boxes[image, rows, labels], scores[image, rows, labels]
+        candidates = boxes[image, rows, labels]
+        confidence = scores[image, rows, labels]
         kept = _suppress(candidates, labels, attributes["iou_threshold"], limit)
         outputs["num_dets"][image] = len(kept)
         for name, values in (("det_boxes", candidates), ("det_scores", confidence), ("det_classes", labels)):

@@ -26,12 +26,18 @@ class Boxes(Kind):
     def rescale_tensors(self, outputs: dict[str, np.ndarray], ratios: np.ndarray) -> None:
         outputs["det_boxes"] *= np.tile(ratios, 2)[:, None]
 
+    def shift(self, found: Detections, offsets: np.ndarray) -> Detections:
+        return {"boxes": found["boxes"] + np.tile(offsets, 2)}
+
+    def join(self, parts: Detections, box: np.ndarray) -> Detections:
+        return {"boxes": box}
+
     def errors(self, theirs: Detections, ours: Detections) -> np.ndarray:
         """The largest of the four coordinates' errors, in pixels."""
         return np.abs(theirs["boxes"] - ours["boxes"]).max(axis=-1)
 
-    def draw(self, picture: Image.Image, one: Detections, colour: Colour) -> None:
-        ImageDraw.Draw(picture).rectangle(one["boxes"].tolist(), outline=colour, width=max(2, min(picture.size) // 300))
+    def draw(self, picture: Image.Image, one: Detections, colour: Colour, view: int) -> None:
+        ImageDraw.Draw(picture).rectangle(one["boxes"].tolist(), outline=colour, width=max(2, view // 300))
 
     def coco(self, one: Detections, size: tuple[int, int]) -> dict[str, Any]:
         bbox = [round(value, 3) for value in corner_and_size(one["boxes"]).tolist()]
@@ -48,7 +54,8 @@ def corner_and_size(boxes: np.ndarray) -> np.ndarray:
 
 def box_iou(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Intersection over union: [N,4], [M,4] -> [N,M]. Two empty boxes give 0."""
-    low, high = np.maximum(first[:, None, :2], second[:, :2]), np.minimum(first[:, None, 2:], second[:, 2:])
+    low = np.maximum(first[:, None, :2], second[:, :2])
+    high = np.minimum(first[:, None, 2:], second[:, 2:])
     shared = (high - low).clip(min=0).prod(axis=2)
     union = sides(first).prod(axis=1)[:, None] + sides(second).prod(axis=1) - shared
     return np.divide(shared, union, out=np.zeros_like(shared), where=union > 0)

@@ -25,7 +25,8 @@ class Keypoints(Kind):
 
     def decode(self, tensors: Mapping[str, np.ndarray]) -> Detections:
         points = tensors["det_keypoints"].copy()
-        scores, points[..., 2] = points[..., 2].copy(), 1
+        scores = points[..., 2].copy()
+        points[..., 2] = 1
         return {"keypoints": points, "keypoints_scores": scores}
 
     def rescale(self, found: Detections, ratio: np.ndarray) -> Detections:
@@ -34,13 +35,22 @@ class Keypoints(Kind):
     def rescale_tensors(self, outputs: dict[str, np.ndarray], ratios: np.ndarray) -> None:
         outputs["det_keypoints"][..., :2] *= ratios[:, None, None]
 
+    def shift(self, found: Detections, offsets: np.ndarray) -> Detections:
+        return {"keypoints": found["keypoints"] + np.pad(offsets, ((0, 0), (0, 1)))[:, None]}
+
+    def join(self, parts: Detections, box: np.ndarray) -> Detections:
+        """Each keypoint comes from the tile that is surest of it."""
+        surest = parts["keypoints_scores"].argmax(axis=0)
+        return {key: parts[key][surest, np.arange(self.count)] for key in ("keypoints", "keypoints_scores")}
+
     def errors(self, theirs: Detections, ours: Detections) -> np.ndarray:
-        """For each keypoint, the larger of its two coordinates' errors, in pixels. One that they mark hidden has none."""
+        """For each keypoint, the larger of its coordinates' errors, in pixels. One that they mark hidden has none."""
         errors = np.abs(theirs["keypoints"] - ours["keypoints"])[..., :2].max(axis=2)
         return np.where(theirs["keypoints"][..., 2] == 0, 0, errors)
 
-    def draw(self, picture: Image.Image, one: Detections, colour: Colour) -> None:
-        pen, radius = ImageDraw.Draw(picture), max(2, min(picture.size) // 160)
+    def draw(self, picture: Image.Image, one: Detections, colour: Colour, view: int) -> None:
+        pen = ImageDraw.Draw(picture)
+        radius = max(2, view // 160)
         for x, y, _ in one["keypoints"][one["keypoints_scores"] > _VISIBLE_FROM[self.scores]].tolist():
             pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill="white", outline="black")
 

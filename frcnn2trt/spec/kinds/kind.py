@@ -39,12 +39,20 @@ class Kind(ABC):
         """The same on a graph's outputs, in place, with a ratio for each image: [B,2]."""
         return
 
+    def shift(self, found: Detections, offsets: np.ndarray) -> Detections:
+        """What changes when each detection is moved by its x, y of [N,2]."""
+        return {}
+
+    def join(self, parts: Detections, box: np.ndarray) -> Detections:
+        """One detection in `box`, without the N axis, from what several tiles saw of it. The first saw it best."""
+        return {}
+
     @abstractmethod
     def errors(self, theirs: Detections, ours: Detections) -> np.ndarray:
         """How far apart the same rows of two results are: [N], or [N,parts]."""
 
-    def draw(self, picture: Image.Image, one: Detections, colour: Colour) -> None:
-        """`one` is a single detection, without the N axis."""
+    def draw(self, picture: Image.Image, one: Detections, colour: Colour, view: int) -> None:
+        """`one` is a single detection, without the N axis. Marks are sized for a picture `view` pixels across."""
         return
 
     def coco(self, one: Detections, size: tuple[int, int]) -> dict[str, Any]:

@@ -51,11 +51,20 @@ class Masks(Kind):
     def decode(self, tensors: Mapping[str, np.ndarray]) -> Detections:
         return {"box_masks": tensors["det_masks"]}
 
+    def join(self, parts: Detections, box: np.ndarray) -> Detections:
+        """Each part's mask is read at the cells of the new box, and the highest probability counts."""
+        joined = np.zeros(self.size, np.float32)
+        for box_mask, part in zip(parts["box_masks"], parts["boxes"], strict=True):
+            rows = _regridding(part[1::2], box[1::2], self.size[0])
+            columns = _regridding(part[0::2], box[0::2], self.size[1])
+            joined = np.maximum(joined, rows @ box_mask @ columns.T)
+        return {"box_masks": joined}
+
     def errors(self, theirs: Detections, ours: Detections) -> np.ndarray:
         """The largest difference in probability."""
         return np.abs(theirs["box_masks"] - ours["box_masks"]).max(axis=(1, 2), initial=0)
 
-    def draw(self, picture: Image.Image, one: Detections, colour: Colour) -> None:
+    def draw(self, picture: Image.Image, one: Detections, colour: Colour, view: int) -> None:
         patch = patch_of(one["box_masks"], one["boxes"], (picture.height, picture.width), self.pasting)
         if patch.probabilities.size:
             stencil = Image.fromarray((patch.probabilities > INSIDE).astype(np.uint8) * _OPACITY)
@@ -122,3 +131,11 @@ def _sampled_patch(box_mask: np.ndarray, box: np.ndarray, size: tuple[int, int])
     top, row_weights = along_axis(y1, y2, box_mask.shape[0], size[0])
     left, column_weights = along_axis(x1, x2, box_mask.shape[1], size[1])
     return Patch(row_weights @ box_mask @ column_weights.T, top, left)
+
+
+def _regridding(old: np.ndarray, new: np.ndarray, cells: int) -> np.ndarray:
+    """Bilinear weights [new cells, old cells] between two spans of one axis. A cell outside the old span gets none."""
+    centres = new[0] + (np.arange(cells) + 0.5) * (new[1] - new[0]) / cells
+    position = ((centres - old[0]) / max(old[1] - old[0], 1e-9) * cells - 0.5).clip(0, cells - 1)
+    is_inside = (old[0] <= centres) & (centres <= old[1])
+    return np.maximum(1 - np.abs(position[:, None] - np.arange(cells)), 0) * is_inside[:, None]

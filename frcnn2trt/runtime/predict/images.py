@@ -1,0 +1,143 @@
+"""Running a converted model over image files: drawn pictures, and results in COCO format."""
+
+import functools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from frcnn2trt.base.batching import batches
+from frcnn2trt.base.errors import InputError, counted, first_few
+from frcnn2trt.base.files import explaining_write_errors, partial_files, put_in_place
+from frcnn2trt.base.progress import Progress, Stage
+from frcnn2trt.data.annotations import Annotations, Id
+from frcnn2trt.data.decoding import read_for_tiling, read_image
+from frcnn2trt.data.drawing import draw_large, reduction_of
+from frcnn2trt.data.images import ImageFiles
+from frcnn2trt.data.results import coco_fields
+from frcnn2trt.runtime.detector import Detector
+from frcnn2trt.runtime.feed import size_of
+from frcnn2trt.runtime.inputs import above
+from frcnn2trt.runtime.predict.outputs import RESULTS_NAME, Predicted, claim_pictures, save_drawing
+from frcnn2trt.runtime.tiles import Tiling
+from frcnn2trt.spec.contract import Contract, Pixels
+from frcnn2trt.spec.kinds.kind import Detections
+
+
+class _Detected(NamedTuple):
+    name: str
+    picture: Any  # a frame, or a StoredPicture
+    found: Detections
+
+
+def predict_images(
+    detector: Detector,
+    images: ImageFiles,
+    pixels: Pixels,
+    out: Path,
+    thresholds: np.ndarray,
+    annotations: Annotations | None,
+    tiling: Tiling | None,
+    progress: Progress,
+) -> Predicted:
+    """`thresholds` limit what is drawn; the results hold everything. `annotations` lends them its ids."""
+    contract = detector.contract
+    done = Predicted(out, out / RESULTS_NAME)
+    image_ids, category_ids = _ids(images.names, contract, annotations)
+    targets = claim_pictures(images, out)
+    for note in images.notes:
+        progress.notice(note)
+    with progress.stage("Predict") as stage, partial_files(out) as partial, explaining_write_errors(done.results):
+        if tiling:
+            detected = _in_tiles(detector, images, pixels, tiling, stage, done.failures)
+        else:
+            detected = _whole(detector, images, pixels, stage, done.failures)
+        with partial(".json").open("wb") as results:
+            results.write(b"[")
+            for name, picture, found in detected:
+                size = size_of(picture)
+                if (factor := reduction_of(picture)) > 1:
+                    progress.notice(f"{name} is drawn at 1/{factor} of its size. The results are in its own pixels.")
+                view = min(*size, *(tiling.size if tiling else size))
+                with explaining_write_errors(targets[name]):
+                    save_drawing(draw_large(picture, above(found, thresholds), contract, view), partial(".jpg"))
+                put_in_place(partial(".jpg"), targets[name])
+                for label, fields in coco_fields(found, size, contract):
+                    record = {"image_id": image_ids[name], "file_name": name, "category_id": category_ids[label]}
+                    results.write((",\n" if done.detections else "\n").encode() + json.dumps(record | fields).encode())
+                    done.detections += 1
+                done.images += 1
+                del picture  # or a huge one would still be held while the next is read
+            results.write(b"\n]\n")
+        if done.images:
+            put_in_place(partial(".json"), done.results)
+        stage.result = f"{counted(done.images, 'image')}, {counted(done.detections, 'detection')}"
+    return done
+
+
+def _whole(
+    detector: Detector, images: ImageFiles, pixels: Pixels, stage: Stage, failures: list[str]
+) -> Iterator[_Detected]:
+    wanted = detector.contract.input
+    # At any size, padding to a neighbour would make an image's result depend on what else is in the folder.
+    group_size = min(wanted.batch.opt, detector.batch_size) if wanted.size else 1
+    stretched = 0
+    for group in batches(_readable(images, pixels, stage, failures), [group_size]):
+        try:
+            results = detector.detect([frame for _, frame in group])
+        except InputError as error:  # too thin for the model, or outside the engine's sizes
+            failures += [f"Cannot run {images.root / name}. {error}" for name, _ in group]
+            continue
+        for (name, frame), found in zip(group, results, strict=True):
+            detector.warn_if_shrunk(size_of(frame))
+            stretched += size_of(frame) != wanted.size
+            yield _Detected(name, frame, found)
+    if wanted.size and stretched:
+        detector.progress.notice(
+            f"{counted(stretched, 'image was', 'images were')} stretched to the graph's "
+            f"{wanted.size[0]}×{wanted.size[1]}, and the boxes mapped back."
+        )
+
+
+def _readable(
+    images: ImageFiles, pixels: Pixels, stage: Stage, failures: list[str]
+) -> Iterator[tuple[str, np.ndarray]]:
+    for number, (name, path) in enumerate(zip(images.names, images.paths, strict=True)):
+        stage.update(name, number, len(images.paths))
+        try:
+            yield name, read_image(path, pixels)
+        except InputError as error:
+            failures.append(str(error))
+
+
+def _in_tiles(
+    detector: Detector, images: ImageFiles, pixels: Pixels, tiling: Tiling, stage: Stage, failures: list[str]
+) -> Iterator[_Detected]:
+    for name, path in zip(images.names, images.paths, strict=True):
+        stage.update(name)
+        try:
+            picture = read_for_tiling(path, pixels)
+        except InputError as error:
+            failures.append(str(error))
+            continue
+        yield _Detected(name, picture, detector.detect_tiled(picture, tiling, functools.partial(stage.update, name)))
+        del picture
+
+
+def _ids(names: list[str], contract: Contract, annotations: Annotations | None) -> tuple[dict[str, Id], dict[int, Id]]:
+    """The id of each image, and the category of each label."""
+    if annotations is None:
+        numbers: dict[str, Id] = {name: number for number, name in enumerate(names, 1)}
+        return numbers, {label: label for label in contract.names_by_label}
+    listed = {name: image.id for name in names if (image := annotations.find(name))}
+    if unlisted := [name for name in names if name not in listed]:
+        raise InputError(
+            f"{annotations.path} has no id for {first_few(unlisted)}. Leave those out, or drop --annotations."
+        )
+    if len(set(listed.values())) < len(listed):
+        raise InputError(f"Some images share a name, so {annotations.path} cannot tell them apart. Rename them.")
+    categories = {label: category for category, label in annotations.labels_by_category(contract).labels.items()}
+    # -1 is no category's id, so evaluators pass over a class that the file does not have.
+    return listed, {label: categories.get(label, -1) for label in contract.names_by_label}
