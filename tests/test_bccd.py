@@ -18,7 +18,7 @@ from support import (
 )
 
 import frcnn2trt
-from frcnn2trt.autoconfig.check import check_settings
+from frcnn2trt.autoconfig.check import SettingsCheck, check_settings
 from frcnn2trt.base.progress import QUIET
 from frcnn2trt.data.images import find_images
 from frcnn2trt.exporter.eager import EagerRunner
@@ -28,9 +28,10 @@ from frcnn2trt.judge.checks import disagreements
 from frcnn2trt.measure.plan import plan_of
 from frcnn2trt.model.build import build_model
 from frcnn2trt.model.torchvision.architectures import add_heads
+from frcnn2trt.proof.accuracy import Scoring
 from frcnn2trt.proof.evidence import Evidence
 from frcnn2trt.spec.config import KeypointHeadConfig, MaskHeadConfig
-from frcnn2trt.verify.baseline import measure_baseline
+from frcnn2trt.verify.run import model_as_baseline
 
 CONFIG, IMAGES, ANNOTATIONS = BCCD / "config.yaml", BCCD / "images", BCCD / "annotations.json"
 
@@ -43,12 +44,12 @@ def convert(tmp_path, monkeypatch):
     seen, add = {}, Agreement.add
 
     def remembering(self, sample, ours):
-        small = sample._replace(picture=sample.picture._replace(frame=sample.picture.frame[:8, :8].copy()))
+        small = sample._replace(frame=None)
         seen.setdefault(self, []).append((small, ours, unmatched := add(self, sample, ours)))
         return unmatched
 
     monkeypatch.setattr(Agreement, "add", remembering)
-    monkeypatch.setattr("frcnn2trt.verify.run.check_settings", lambda *_: None)  # tested below, once
+    monkeypatch.setattr("frcnn2trt.autoconfig.check.check_settings", lambda *_: SettingsCheck())  # tested below, once
 
     def converted(*overrides):
         config = frcnn2trt.load_config(CONFIG, overrides)
@@ -59,7 +60,7 @@ def convert(tmp_path, monkeypatch):
         rng = np.random.default_rng(0)
         for whole, rows in seen.items():
             for chosen in [np.argsort([-row[2] for row in rows])[:10], *(rng.permutation(72)[:10] for _ in range(100))]:
-                part = Agreement("", whole._contract, whole._settings)
+                part = Agreement("", report.tolerance, whole._settings)
                 for index in chosen:
                     add(part, *rows[index][:2])
                 assert disagreements("", part.result(), report.tolerance, report.classes) == []
@@ -81,7 +82,7 @@ def test_fp16_and_the_bytes_that_its_plan_moves(convert, tmp_path):
     assert all(tally.matched >= 0.98 * 2789 for tally in convert("precision=fp16").artefacts.values())
     model = onnx.load(tmp_path / "model.onnx")
     alone, four = (plan_of(model, QUIET, {"images": (batch, 3, 480, 640)}) for batch in (1, 4))
-    assert four.megabytes / 4 <= alone.megabytes <= 400
+    assert four.megabytes / 4 <= alone.megabytes <= 300
     # A batch of four is pooled in chunks, and each further kernel would read the features again.
     assert [each.kernels for each in four.stages if each.stage == "pooling"] == [1]
 
@@ -98,7 +99,9 @@ def test_init_finds_settings_from_eight_unlabelled_images(tmp_path):
     text = frcnn2trt.init(BCCD / "detector.pth", tmp_path / "m.yaml", images=tmp_path / "few")
     assert "sizes: [[16], [32], [64], [128], [256]]  # measured" in text
     prepared = prepare(frcnn2trt.load_config(tmp_path / "m.yaml"), QUIET)
-    assert measure_baseline(prepared, Evidence.gather(IMAGES, ANNOTATIONS), QUIET)[1].map >= 0.563
+    evidence = Evidence.gather(IMAGES, ANNOTATIONS)
+    found = model_as_baseline(prepared, evidence.files, QUIET)
+    assert Scoring.of(evidence, found.contract, None).scorecard(found.recording).map() >= 0.563
 
 
 def test_the_lazy_path_fails_with_the_right_values_and_the_right_config_is_left_alone(tmp_path):

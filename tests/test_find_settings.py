@@ -1,5 +1,7 @@
 """Settings that weights do not record: found from images, remembered as guesses, and checked."""
 
+import json
+import re
 from dataclasses import replace
 
 import pytest
@@ -100,12 +102,25 @@ def test_a_contradicted_guess_reaches_the_verdict(exported):
     assert "contradict the assumed anchors.sizes" in output
 
 
-def test_the_verdict_lists_what_is_still_assumed(copy_of):
-    overrides = ["model.assumed={options.box_nms_thresh: 0.5, resize: true}", "model.options.box_nms_thresh=0.5"]
+def test_the_verdict_lists_the_assumed_values_that_would_change_the_results(copy_of):
+    options = {
+        "min_size": 160,
+        "max_size": 256,
+        "box_nms_thresh": 0.5,
+        "rpn_score_thresh": 0.0,
+        "box_detections_per_img": 30,
+    }
+    assumed = {f"options.{name}": value for name, value in options.items()} | {"resize": True}
+    overrides = [f"model.assumed={json.dumps(assumed)}", f"model.options={json.dumps(options)}"]
+    caveat = "Still assumed, and another value would change these results: options.min_size"
     report = checked(*overrides)
-    assert (report.failures, report.caveats) == ([], ["Still assumed, and so not verified: options.box_nms_thresh."])
+    assert (report.failures, report.caveats) == ([], [f"{caveat}."])
+    short = ["model.assumed={options.box_detections_per_img: 2}", "model.options.box_detections_per_img=2"]
+    assert "options.box_detections_per_img" in checked(*short).caveats[0]
+    # With no pictures, nothing can be ruled out.
     output = cli("verify", CONFIG, "--onnx", copy_of("ranged") / "model.onnx", overrides=overrides)
-    assert output.endswith("options.box_nms_thresh.\nVerification passed, within the limits named above.\n")
+    assert f"{caveat}, options.max_size, options.box_nms_thresh" in output
+    assert output.endswith("Verification passed, within the limits named above: it matches your own code.\n")
 
 
 class Changed:
@@ -144,14 +159,15 @@ def test_labels_settle_the_normalisation_and_the_ratios(change, count):
     assert changed.score([finding.guess])[0] > 0.95
 
 
-def test_init_writes_what_it_measured_for_a_factory(tmp_path):
+def test_init_calls_a_size_from_pictures_estimated_for_a_factory(tmp_path):
     mistaken = "\ndef mine():\n    return build(min_size=800, max_size=1333)\n"
     (tmp_path / "mine.py").write_text((EXAMPLE / "model.py").read_text() + mistaken)
     words = ["--factory", f"{tmp_path / 'mine.py'}:mine", "--images", IMAGES, "--annotations", ANNOTATIONS]
     assert "with an mAP of 0.9" in cli("init", EXAMPLE / "weights.pth", *words, "--out", tmp_path / "m.yaml")
     text = (tmp_path / "m.yaml").read_text()
     assert "factory: mine.py:mine  # read" in text or "factory: 'mine.py:mine'  # read" in text
-    assert "# measured" in text
+    assert re.search(r"(min_size|resize): \w+  # estimated", text)
+    assert "# measured" not in text
     assert (
         prepare(frcnn2trt.load_config(tmp_path / "m.yaml"), QUIET).static.contract.resize.resized((192, 256))[0] <= 224
     )

@@ -4,6 +4,7 @@ import re
 import pytest
 import torch
 import torchvision
+from safetensors.torch import save_file
 from support import EXAMPLE, ROOT, assert_same_detections, cli, enliven, example_model, pictures, torchvision_detections
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -221,3 +222,19 @@ def test_other_detectors_are_named_for_what_they_are(tmp_path, source, name):
     )
     torch.save({"state_dict": dict.fromkeys(keys, torch.ones(1))}, tmp_path / "other.pth")
     assert name in cli("init", tmp_path / "other.pth", "--out", tmp_path / "m.yaml", status=2)
+
+
+def test_azure_automls_specs_are_read(tmp_path):
+    settings = {"min_size": 600, "box_score_thresh": 0.3, "nms_iou_thresh": 0.35}
+    specs = {"model_settings": settings, "labels": ["--bg--", "can", "carton"]}
+    config = load_config(initialised(tmp_path, {"specs": specs, "model_state": resnet().state_dict()})).model
+    assert [config.options[key] for key in ("min_size", "box_score_thresh", "box_nms_thresh")] == [600, 0.3, 0.35]
+    assert config.classes[1:] == ["can", "carton"]
+
+
+def test_a_folder_that_holds_one_checkpoint_is_read(tmp_path):
+    (tmp_path / "hub").mkdir()
+    save_file(resnet().state_dict(), tmp_path / "hub" / "model.safetensors")
+    (tmp_path / "hub" / "config.json").write_text('{"id2label": {"0": "background", "1": "can", "2": "carton"}}')
+    cli("init", tmp_path / "hub", "--out", tmp_path / "m.yaml")
+    assert build_model(load_config(tmp_path / "m.yaml").model).classes[1:] == ["can", "carton"]

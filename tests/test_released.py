@@ -1,24 +1,44 @@
 """What users stored with a release keeps working.
 
 released/format1.tar.xz was written by commit 1ff59b5: a config with its factory and weights, its output folder with
-predictions, and both kinds of report. Never make it again with later code.
+predictions, and both kinds of report. released/format2.tar.xz was written by 09c0289: a config with masks and
+keypoints, its FP16 folder with a failed verdict and predictions, and a Triton repository, less its copy of the graph.
+Never make them again with later code.
 """
 
 import json
 import tarfile
 
 import pytest
-from support import IMAGES, ROOT, assert_same_detections, cli, example_model, pictures, torchvision_detections
+from support import (
+    ANNOTATIONS,
+    IMAGES,
+    ROOT,
+    assert_same_detections,
+    cli,
+    example_model,
+    pictures,
+    torchvision_detections,
+)
 
 import frcnn2trt
 
 
-@pytest.fixture
-def stored(tmp_path, monkeypatch):
-    with tarfile.open(ROOT / "tests" / "released" / "format1.tar.xz") as archive:
+def unpacked(name, tmp_path, monkeypatch):
+    with tarfile.open(ROOT / "tests" / "released" / name) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     return tmp_path / "folder"
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    return unpacked("format1.tar.xz", tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def format_2(tmp_path, monkeypatch):
+    return unpacked("format2.tar.xz", tmp_path, monkeypatch)
 
 
 def test_the_commands_open_the_folder_and_leave_it_as_it_was(stored):
@@ -58,3 +78,25 @@ def test_the_python_calls_keep_their_names_and_results(stored):
         assert (report.passed, report.failures) == (True, [])
         assert json.loads(report.to_json())["artefacts"]["onnx"]["matched"] == report.reference_detections
         assert "Verification passed" in report.to_html()
+
+
+def test_format_2_gives_the_predictions_that_it_stored(format_2):
+    results = format_2 / "predictions" / "results.json"
+    before = json.loads(results.read_text())
+    cli("predict", format_2, IMAGES / "shapes_1.jpg")
+    after = json.loads(results.read_text())
+    assert [list(row) for row in after] == [list(row) for row in before]
+    for old, new in zip(before, after, strict=True):
+        assert new["bbox"] == pytest.approx(old["bbox"], abs=0.5)  # FP16 on another CPU
+        assert (new["category_id"], new["score"]) == (old["category_id"], pytest.approx(old["score"], abs=0.01))
+
+
+def test_format_2_keeps_its_failed_verdict_until_the_evidence_for_it_is_given_again(format_2):
+    package = ("package", format_2, "--triton", "repository", "--format", "python", "--name", "old", "--force")
+    graph = (format_2 / "model.onnx").read_bytes()
+    verify = ("verify", "heads.yaml", "--out", format_2, "--images", IMAGES)
+    assert "failed an earlier verification" in cli(*verify)
+    assert "--ignore-verdict" in cli(*package, status=1)
+    cli(*verify, "--annotations", ANNOTATIONS, "--sigmas", "0.1,0.1,0.1", "--json", "report.json")
+    cli(*package)
+    assert (format_2 / "model.onnx").read_bytes() == graph

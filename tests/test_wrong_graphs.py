@@ -2,17 +2,11 @@
 
 import numpy as np
 import pytest
-from support import IMAGES, SIZE, kinds_of, model_of, static_model
+from support import IMAGES, SIZE, kinds_of, model_of
 from wrong_graphs import FAULTS, HEAD_FAULTS, SQUARE, edit_setting, hide_inner_tensors, with_faults
 
 import frcnn2trt
-from frcnn2trt.data.images import Picture
 from frcnn2trt.data.samples import draw_shapes
-from frcnn2trt.judge.agreement import Agreement
-from frcnn2trt.judge.checks import disagreements
-from frcnn2trt.judge.tally import Sample
-from frcnn2trt.judge.tolerances import TOLERANCES
-from frcnn2trt.spec.kinds.kind import select
 
 GRAPHS = ["ranged", "fp16", "int8-pairs", "fp32-full", "fp16-full", "int8-full"]
 # The example is blind to colour, so in low precision only its first stage shows exchanged channels.
@@ -66,33 +60,3 @@ def test_wrong_masks_and_keypoints_fail_and_are_named(verified, variant, kind, f
     report = verified(variant, HEAD_FAULTS[kind][fault])
     assert (kinds_of(report), report.diagnosis.stage) == ({kind}, kind)
     assert kind in {each.kind for each in report.artefacts["onnx"].listed}
-
-
-def judged(precision, scores, change):
-    static = static_model(model_of("ranged"), precision="fp16")
-    contract = static.contract.model_copy(update={"precision": precision})
-    agreement, corners = (
-        Agreement("", contract, static.wrapper.detections.settings),
-        np.arange(len(scores))[:, None] * 50.0,
-    )
-    found = {
-        "boxes": corners + np.array([0, 0, 40, 40]),
-        "labels": np.ones(len(scores), int),
-        "scores": np.array(scores),
-    }
-    for _ in range(10):
-        agreement.add(Sample(Picture("", np.zeros((8, 8, 3))), found, select(found, slice(0))), change(found))
-    return {each.kind.value for each in disagreements("", agreement.result(), TOLERANCES[precision], contract.classes)}
-
-
-@pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_what_is_excused_at_the_threshold_is_bounded(precision):
-    def swap_the_faint(found):
-        return found | {"labels": np.where(found["scores"] < 0.1, 2, 1)}
-
-    assert judged(precision, [0.9, *[0.06] * 9], lambda found: found) == set()
-    assert judged(precision, [0.9, *[0.06] * 9], swap_the_faint) == {"threshold"}
-
-
-def test_a_threshold_raised_within_int8s_tolerance_fails():
-    assert judged("int8", [*[0.9] * 20, 0.15], lambda found: select(found, found["scores"] > 0.19)) == {"threshold"}

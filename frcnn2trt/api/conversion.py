@@ -37,45 +37,68 @@ def init(
     out: PathLike,
     *,
     images: PathLike | None = None,
+    expected: PathLike | None = None,
     annotations: PathLike | None = None,
     architecture: str | None = None,
     factory: str | None = None,
+    framework_config: PathLike | None = None,
     weights_key: str | None = None,
     trust_pickle: bool = False,
     force: bool = False,
     progress: Progress = QUIET,
 ) -> str:
-    """`frcnn2trt init`: writes a config to `out`, and returns its text."""
+    """Write a commented config for a checkpoint, or for a stock model: `frcnn2trt init`.
+
+    Args:
+        checkpoint: Trained weights, or None for the stock model that `architecture` names.
+        out: The YAML file to write.
+        images: A few pictures, from which to find the settings that weights do not record.
+        expected: What your own code predicts on `images`, in COCO's results format. The settings are solved from it.
+        annotations: Ground truth for `images`, as a COCO file or a folder of Pascal VOC files.
+        architecture: The name of a stock model, or of the checkpoint's architecture.
+        factory: Your function that builds the model, as "my_model.py:build".
+        framework_config: The config of a detectron2 or MMDetection model.
+        weights_key: Which model to take, if the file has several.
+        trust_pickle: Load a pickled model. That runs code from the file.
+        force: Replace `out` if it exists.
+        progress: Receives each stage and each notice.
+
+    Returns:
+        The config's text.
+
+    Raises:
+        InputError: A file cannot be used, or `out` exists.
+        UnsupportedModelError: The model is not one that frcnn2trt converts.
+    """
     out = Path(out)
     if checkpoint is None and architecture is None:
         raise InputError("Give a checkpoint, or --architecture with a stock model such as fasterrcnn_resnet50_fpn.")
     if checkpoint and out.resolve() == Path(checkpoint).resolve():
         raise InputError(f"--out is the checkpoint itself. Name a new file, such as {out.stem}.yaml.")
+    if framework_config and out.resolve() == Path(framework_config).resolve():
+        raise InputError("--out is the framework's own config, which the new one reads. Name a new file.")
     if out.exists() and not force:
         raise InputError(f"{out} exists. Pass --force to replace it, or choose another --out.")
-    if (annotations and not images) or (checkpoint is None and (images or factory)):
-        raise InputError("--annotations needs --images, and --images and --factory need a checkpoint.")
+    if (annotations or expected) and not images:
+        raise InputError(
+            f"{'--expected' if expected else '--annotations'} needs --images: the pictures that it describes."
+        )
+    if checkpoint is None and (images or factory or framework_config):
+        raise InputError("--images, --factory and --framework-config need a checkpoint.")
     require_full_package("init")
-    from frcnn2trt.autoconfig.estimate import measure_settings
-    from frcnn2trt.autoconfig.starter import draft_config, stock_config
-    from frcnn2trt.data.annotations import read_annotations
-    from frcnn2trt.data.images import find_images
-    from frcnn2trt.exporter.overrides import prove_harmless
-    from frcnn2trt.model.build import build_model
+    from frcnn2trt.proof.evidence import Evidence
+
+    evidence = None if images is None else Evidence.gather(images, annotations, expected)
+    prepare_file(out)
+    from frcnn2trt.autoconfig.run import Origin, config_text
+    from frcnn2trt.autoconfig.starter import stock_config
 
     if checkpoint is None:
         text = stock_config(str(architecture))
     else:
-        files = None if images is None else find_images(Path(images))
-        labels = None if annotations is None else read_annotations(Path(annotations))
-        prepare_file(out)
-        draft = draft_config(Path(checkpoint), out.parent, architecture, factory, weights_key, trust_pickle)
-        built = build_model(draft.config(out.parent))
-        for note in [*built.notes, *prove_harmless(built.user)]:
-            progress.notice(note)
-        if files:
-            measure_settings(draft, built, files, labels, progress)
-        text = draft.text()
+        their_config = None if framework_config is None else Path(framework_config)
+        origin = Origin(Path(checkpoint), architecture, factory, their_config, weights_key, trust_pickle)
+        text = config_text(origin, out.parent, evidence, progress)
     write_text(out, text)
     return text
 
@@ -92,10 +115,25 @@ def export(
     settings: Mapping[str, Any] | None = None,
     progress: Progress = QUIET,
 ) -> Path:
-    """Write a model in memory as one ONNX file that TensorRT builds. The model is left unchanged.
+    """Write a torchvision model in memory as one ONNX file that TensorRT builds. The model is left unchanged.
 
-    Only the shapes of `images` are read. If they differ the graph takes any size; otherwise it takes theirs.
-    The batch ranges from 1 to their number. `settings` holds other config keys, such as {"input.dtype": "uint8"}.
+    Args:
+        model: The detector, or your own module around it.
+        images: Examples, as [C,H,W] tensors or [H,W,C] arrays. Only their shapes are read.
+        path: The .onnx file to write.
+        size: The height and width that the graph takes, or "any". Default: that of `images`, or any if they differ.
+        batch: One number, or a mapping with `min`, `opt` and `max`. Default: from 1 to the number of `images`.
+        precision: "fp32", "fp16" or "int8".
+        classes: A name for each label, with the background's first.
+        settings: Other config keys, such as {"input.dtype": "uint8"}.
+        progress: Receives each stage and each notice.
+
+    Returns:
+        `path`.
+
+    Raises:
+        InputError: An image or a setting is not valid, or `path` cannot be written.
+        UnsupportedModelError: The model is not one that frcnn2trt converts.
     """
     require_full_package("export")
     from frcnn2trt.exporter.assemble import assemble
@@ -106,7 +144,8 @@ def export(
     from frcnn2trt.runtime.inputs import checked_images, image_size
 
     images = list(checked_images(images))
-    sizes, count = [image_size(image) for image in images], max(len(images), 1)
+    sizes = [image_size(image) for image in images]
+    count = max(len(images), 1)
     if not sizes and size is None:
         raise InputError("Give at least one example image, or size=(height, width), or size='any'.")
     frames = {
@@ -114,7 +153,9 @@ def export(
         "batch": {"min": 1, "opt": count, "max": count} if batch is None else batch,
     }
     data = with_values({"input": frames, "precision": precision}, settings or {})
-    target, path, user = validate(Target, data, "export()"), Path(path), examine(model)
+    target = validate(Target, data, "export()")
+    path = Path(path)
+    user = examine(model)
     prepare_file(path)
     static = assemble(describe_model(user.core), target, classes)
     list(checked_images(images, static.contract.channels))
@@ -127,9 +168,24 @@ def export(
 def export_config(
     config: PathLike | Config, out: PathLike | None = None, *, force: bool = False, progress: Progress = QUIET
 ) -> Converted:
-    """`frcnn2trt export`"""
+    """Build a config's model and write its ONNX graph into an output folder: `frcnn2trt export`.
+
+    Args:
+        config: A YAML file, or what `load_config` returned.
+        out: The output folder. Default: build/<config's name>.
+        force: Export even if the folder's graph is up to date.
+        progress: Receives each stage and each notice.
+
+    Returns:
+        The folder and its model.json.
+
+    Raises:
+        InputError: The config or its checkpoint cannot be used, or `out` holds files that are not ours.
+        UnsupportedModelError: The model is not one that frcnn2trt converts.
+    """
     require_full_package("export")
-    settings, path = as_config(config), output_folder(config, out)
+    settings = as_config(config)
+    path = output_folder(config, out)
     from frcnn2trt.artefact.folder import Folder
     from frcnn2trt.exporter import pipeline
 
@@ -142,27 +198,44 @@ def build_engine(
     *,
     settings: Mapping[str, Any] | None = None,
     force: bool = False,
+    device: int | None = None,
     progress: Progress = QUIET,
 ) -> Converted:
-    """`frcnn2trt build-engine`, from an exported config, an output folder or an .onnx file. Only the first needs torch.
+    """Build a TensorRT engine into an output folder: `frcnn2trt build-engine`.
 
-    For the others, `settings` holds `engine.*` keys, and `input.batch` if frcnn2trt did not export the file.
+    Args:
+        source: An output folder, an .onnx file, or a config that has been exported. Only a config needs torch.
+        out: The output folder. Default: the source's own.
+        settings: For a folder or a file, `engine.*` keys, and `input.batch` if frcnn2trt did not export the file.
+        force: Build even if the folder's engine is up to date.
+        device: The number of the GPU to build for. Default: the current one.
+        progress: Receives each stage and each notice.
+
+    Returns:
+        The folder and its model.json.
+
+    Raises:
+        InputError: The source cannot be used, or its graph no longer belongs to the config.
+        StageError: TensorRT is not installed, or cannot build the graph.
     """
     from frcnn2trt.artefact.folder import Folder
+    from frcnn2trt.engine.cuda import using_gpu
 
     if not isinstance(source, Config) and is_exported(given := Path(source)):
         from frcnn2trt.engine.stage import build_exported
 
         own = given if given.is_dir() else given.parent if given.name == "model.onnx" else default_folder(given)
         path = Path(out or own)
-        return Converted(path, build_exported(given, Folder(path), settings or {}, force, progress))
+        with using_gpu(device):
+            return Converted(path, build_exported(given, Folder(path), settings or {}, force, progress))
     if settings:
         raise InputError("`settings` is for a folder or an .onnx file. For a config, use load_config(path, overrides).")
     require_full_package("build-engine with a config, in place of an output folder or an .onnx file,")
     from frcnn2trt.exporter import pipeline
 
     path = output_folder(source, out)
-    return Converted(path, pipeline.rebuild_engine(as_config(source), Folder(path), progress, force).manifest)
+    with using_gpu(device):
+        return Converted(path, pipeline.rebuild_engine(as_config(source), Folder(path), progress, force).manifest)
 
 
 def convert(
@@ -172,20 +245,46 @@ def convert(
     images: PathLike | None = None,
     baseline: PathLike | Config | None = None,
     force: bool = False,
+    device: int | None = None,
     progress: Progress = QUIET,
     **checks: Any,
 ) -> Converted:
-    """`frcnn2trt convert`, with the keywords of `verify_config`. A failed verification raises nothing."""
+    """Export, build the engine and verify: `frcnn2trt convert`.
+
+    Args:
+        config: A YAML file, or what `load_config` returned.
+        out: The output folder. Default: build/<config's name>.
+        images: An image or a folder of them, to verify on. Default: built-in pictures.
+        baseline: The config or the output folder of a model that this one is to replace.
+        force: Run every stage, even if its inputs are unchanged.
+        device: The number of the GPU to build for and run on. Default: the current one.
+        progress: Receives each stage and each notice.
+        **checks: `expected`, `annotations` and the limits, as `verify_config` takes them.
+
+    Returns:
+        The folder, its model.json and the report. A failed verification raises nothing, so look at `report.passed`.
+
+    Raises:
+        InputError: A file cannot be used.
+        UnsupportedModelError: The model is not one that frcnn2trt converts.
+        StageError: TensorRT is not installed, or cannot build the graph.
+    """
     require_full_package("convert")
     settings = as_config(config)
-    path = output_folder(config, out)
-    standard = as_baseline(baseline)
     from frcnn2trt.artefact.folder import Folder, Source
-    from frcnn2trt.autoconfig.check import verify_prepared
-    from frcnn2trt.exporter import pipeline
+
+    folder = Folder(output_folder(config, out))
+    if isinstance(baseline, str | Path) and Path(baseline).resolve() == folder.path.resolve():
+        raise InputError("--baseline is the output folder, which this would replace. Convert into another --out.")
+    standard = as_baseline(baseline)
     from frcnn2trt.proof.evidence import Evidence
 
-    evidence, folder = Evidence.gather(images, **checks), Folder(path)
-    prepared, artefacts = pipeline.produce(settings, folder, pipeline.backend_for(settings), progress, force)
-    report = verify_prepared(prepared, Source.of(folder, artefacts), evidence, progress, standard)
-    return Converted(path, artefacts.manifest, report)
+    evidence = Evidence.gather(images, **checks)
+    from frcnn2trt.autoconfig.check import verify_prepared
+    from frcnn2trt.engine.cuda import using_gpu
+    from frcnn2trt.exporter import pipeline
+
+    with using_gpu(device):
+        prepared, artefacts = pipeline.produce(settings, folder, pipeline.backend_for(settings), progress, force)
+        report = verify_prepared(prepared, Source.of(folder, artefacts), evidence, progress, standard)
+    return Converted(folder.path, artefacts.manifest, report)

@@ -34,6 +34,7 @@ def verify_config(
     min_score: float | None = None,
     sigmas: Sequence[float] | None = None,
     require_engine: bool = False,
+    device: int | None = None,
     progress: Progress = QUIET,
 ) -> Report:
     """Compare a config's exported graph, and its engine where that runs, with the config's model: `frcnn2trt verify`.
@@ -52,6 +53,7 @@ def verify_config(
         min_score: The score at which classes are compared with the baseline's. Default: 0.5, or the model's threshold.
         sigmas: Each keypoint's sigma, for keypoint AP.
         require_engine: Fail if no engine can run.
+        device: The number of the GPU that runs the engine. Default: the current one.
         progress: Receives each stage and each notice.
 
     Returns:
@@ -81,12 +83,14 @@ def verify_config(
     from frcnn2trt.artefact.folder import Folder, Source
     from frcnn2trt.artefact.onnx_file import read_onnx
     from frcnn2trt.autoconfig.check import verify_prepared
+    from frcnn2trt.engine.cuda import using_gpu
     from frcnn2trt.exporter import pipeline
 
     source = None if onnx is None else Source(read_onnx(Path(onnx)))
-    prepared = pipeline.prepare(settings, progress)
-    source = source or Source.of(Folder(path), pipeline.current_artefacts(prepared, Folder(path)))
-    return verify_prepared(prepared, source, evidence, progress, standard)
+    with using_gpu(device):
+        prepared = pipeline.prepare(settings, progress)
+        source = source or Source.of(Folder(path), pipeline.current_artefacts(prepared, Folder(path)))
+        return verify_prepared(prepared, source, evidence, progress, standard)
 
 
 def verify_folder(
@@ -94,6 +98,7 @@ def verify_folder(
     images: PathLike | Iterable[Any] | None = None,
     *,
     baseline: PathLike | Config | None = None,
+    device: int | None = None,
     progress: Progress = QUIET,
     **checks: Any,
 ) -> Report:
@@ -103,6 +108,7 @@ def verify_folder(
         converted: An output folder, where the verdict is recorded, or an .onnx file.
         images: An image file, a folder of them, or images in memory. Default: built-in pictures.
         baseline: The output folder, or with torch the config, of a model that this one is to replace.
+        device: The number of the GPU that runs the engine. Default: the current one.
         progress: Receives each stage and each notice.
         **checks: `expected`, `annotations` and the limits, as `verify_config` takes them.
 
@@ -113,12 +119,14 @@ def verify_folder(
         InputError: A file cannot be used.
     """
     from frcnn2trt.artefact.folder import Source
+    from frcnn2trt.engine.cuda import using_gpu
     from frcnn2trt.proof import folder
     from frcnn2trt.proof.evidence import Evidence
 
     evidence = Evidence.gather(images, **checks)
     source = Source.at(Path(converted))
-    return folder.verify_folder(source, evidence, progress, _run_baseline(baseline, evidence, progress))
+    with using_gpu(device):
+        return folder.verify_folder(source, evidence, progress, _run_baseline(baseline, evidence, progress))
 
 
 def verify_model(
@@ -127,6 +135,7 @@ def verify_model(
     images: PathLike | Iterable[Any] | None = None,
     *,
     baseline: PathLike | Config | None = None,
+    device: int | None = None,
     progress: Progress = QUIET,
     **checks: Any,
 ) -> Report:
@@ -137,6 +146,7 @@ def verify_model(
         converted: An output folder, where the verdict is recorded, or an .onnx file.
         images: An image file, a folder of them, or images in memory. Default: built-in pictures.
         baseline: The config or the output folder of a model that this one is to replace.
+        device: The number of the GPU that runs the engine. Default: the current one.
         progress: Receives each stage and each notice.
         **checks: `expected`, `annotations` and the limits, as `verify_config` takes them.
 
@@ -149,6 +159,7 @@ def verify_model(
     """
     require_full_package("verify")
     from frcnn2trt.artefact.folder import Source
+    from frcnn2trt.engine.cuda import using_gpu
     from frcnn2trt.exporter.assemble import assemble, form_of
     from frcnn2trt.model.build import BuiltModel
     from frcnn2trt.proof.evidence import Evidence
@@ -159,7 +170,8 @@ def verify_model(
     source = Source.at(Path(converted))
     built = BuiltModel.of(model)
     static = assemble(built.description, form_of(source.contract), source.contract.classes)
-    report = verify_source(built, static, source, evidence, progress, _run_baseline(baseline, evidence, progress))
+    with using_gpu(device):
+        report = verify_source(built, static, source, evidence, progress, _run_baseline(baseline, evidence, progress))
     record_verdict(report, source, evidence)
     return report
 

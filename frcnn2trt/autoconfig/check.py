@@ -6,10 +6,13 @@ Without those, the pictures can still contradict its anchors and its resize limi
 
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
 from frcnn2trt.artefact.folder import Source
 from frcnn2trt.autoconfig.fit import KEYS, Fit, Guess, changed_values
 from frcnn2trt.autoconfig.search import Conclusion, looks_wrong, search_unlabelled
+from frcnn2trt.autoconfig.sensitivity import would_change_results
+from frcnn2trt.autoconfig.solver.run import wrong_settings
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.exporter.eager import to_tensor
@@ -44,8 +47,9 @@ def verify_prepared(
     if original and against_original:
         baseline = load_config(original)
     standard = run_baseline(baseline, evidence.files, progress) if baseline else None
-    settings = SettingsCheck()
-    if not evidence.expected:
+    if evidence.expected:
+        settings = check_against_predictions(prepared, evidence, progress)
+    else:
         # Against a baseline, other sizes are the point.
         settings = check_settings(prepared, None if baseline else evidence.files, progress)
     report = verify_source(prepared.built, prepared.static, source, evidence, progress, standard, settings.failures)
@@ -74,19 +78,42 @@ def _cost_of_slimming(report: Report, original: str, against_original: bool) -> 
     return f"This model was slimmed from {original}. Its mAP here is {ours:.3f}, and that of {other} is {theirs:.3f}."
 
 
+def check_against_predictions(prepared: Prepared, evidence: Evidence, progress: Progress) -> SettingsCheck:
+    """A size that is off by a pixel moves boxes as little as noise does. It shows in that the right size fits."""
+    config = prepared.config.model
+    with progress.stage("Check config") as stage:
+        values = wrong_settings(prepared.built, config, prepared.static.contract, evidence, stage)
+        stage.result = f"{'OTHER settings fit' if values else 'no nearby setting fits'} your predictions better"
+    if not values:
+        return SettingsCheck()
+    fix = _as_settings(values)
+    if (
+        config.color or config.loader_normalize
+    ) and "options.image_mean" in values:  # those change what the values mean
+        fix = "another model.color, loader_normalize, or options.image_mean and image_std"
+    message = (
+        f"Your predictions fit {fix} far better than this config. `frcnn2trt init --expected` solves for all settings."
+    )
+    return SettingsCheck([Failure(FailureKind.EXPECTED, message)])
+
+
+def _as_settings(values: dict[str, Any]) -> str:
+    return ", ".join(f"model.{key}: {inline_yaml(value)}" for key, value in values.items())
+
+
 def check_settings(prepared: Prepared, images: ImageFiles | None, progress: Progress) -> SettingsCheck:
-    assumed, check = prepared.config.model.still_assumed, SettingsCheck()
+    assumed = prepared.config.model.still_assumed
+    check = SettingsCheck()
     if images and prepared.built.user and prepared.config.model.weights != "random":
         fields, values = _contradicted(prepared, images, bool(assumed), progress)
-        settings = ", ".join(f"model.{key}: {inline_yaml(value)}" for key, value in values.items())
-        fix = f"Set {settings}" if values else _NO_VALUES
+        fix = f"Set {_as_settings(values)}" if values else _NO_VALUES
         if wrong := [key for name in fields for key in KEYS[name] if key in assumed]:
             message = f"These images contradict the assumed {' and '.join(wrong)}. {fix}."
             return SettingsCheck([Failure(FailureKind.ASSUMED_SETTING, message)])
         if fields:
             check.notes.append(f"Other settings fit these images clearly better, so check your training script. {fix}.")
-    if assumed:
-        check.caveats.append(f"Still assumed, and so not verified: {', '.join(assumed)}.")
+    if telling := would_change_results(prepared, assumed, images):
+        check.caveats.append(f"Still assumed, and another value would change these results: {', '.join(telling)}.")
     return check
 
 

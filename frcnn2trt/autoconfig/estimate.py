@@ -4,18 +4,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from frcnn2trt.autoconfig.check import SEARCH_IMAGES
-from frcnn2trt.autoconfig.draft import ASSUMED, MEASURED, READ, Draft
+from frcnn2trt.autoconfig.draft import ASSUMED, ESTIMATED, MEASURED, READ, Draft
 from frcnn2trt.autoconfig.fit import KEYS, Fit, Guess, changed_values
 from frcnn2trt.autoconfig.search import Conclusion, search_labelled, search_unlabelled
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.data.annotations import Annotations, labelled
 from frcnn2trt.data.images import ImageFiles
-from frcnn2trt.exporter.assemble import assemble
 from frcnn2trt.exporter.eager import to_tensor
 from frcnn2trt.judge.accuracy import Scorecard
 from frcnn2trt.model.build import BuiltModel
-from frcnn2trt.spec.config import GraphForm
-from frcnn2trt.spec.contract import BACKGROUND
+from frcnn2trt.spec.contract import BACKGROUND, Contract
 
 _LABELLED_IMAGES = 12
 _SMALL_MOBILENET = {
@@ -26,14 +24,16 @@ _SMALL_MOBILENET = {
 
 
 def measure_settings(
-    draft: Draft, built: BuiltModel, images: ImageFiles, annotations: Annotations | None, progress: Progress
+    draft: Draft,
+    built: BuiltModel,
+    contract: Contract,
+    images: ImageFiles,
+    annotations: Annotations | None,
+    progress: Progress,
 ) -> None:
     model, start = built.model, replace(Guess.of(built.model), eps=draft.values.get("batch_norm_eps"))
     if annotations:
         images = labelled(images, annotations).images
-        _name_classes(draft, annotations)
-    boxes_only = GraphForm.model_validate({"input": {"size": "any"}, "graph": {"leave_out": ["masks", "keypoints"]}})
-    contract = assemble(built.description, boxes_only, draft.values.get("classes") or built.classes).contract
     images = images.spread(_LABELLED_IMAGES if annotations else SEARCH_IMAGES)
     with progress.stage("Find settings") as stage:
         fit = Fit(model, [to_tensor(each.frame, contract) for each in images.read(contract.pixels)], stage)
@@ -64,9 +64,11 @@ def _write_down(draft: Draft, conclusion: Conclusion, values: dict[str, object],
     ]:
         progress.notice(f"The images contradict the file's own {', '.join(overruled)}, so check those.")
     draft.set({key: value for key, value in values.items() if draft.values.get(key) != value}, ASSUMED)
-    for key in (key for name in conclusion.clear for key in KEYS[name]):
-        if draft.origins.get(key) == ASSUMED:
-            draft.origins[key] = MEASURED
+    for name in conclusion.clear:
+        for key in KEYS[name]:
+            if draft.origins.get(key) == ASSUMED:
+                # A model does about as well at any size near the one that it was trained at.
+                draft.origins[key] = ESTIMATED if name == "limits" else MEASURED
     if "architecture" not in draft.values and "anchors.aspect_ratios" in values and "ratios" not in conclusion.clear:
         draft.origins["anchors.aspect_ratios"] = READ  # written only because the sizes need them
     if (
@@ -75,10 +77,10 @@ def _write_down(draft: Draft, conclusion: Conclusion, values: dict[str, object],
         and conclusion.guess.limits == (320, 640)
     ):
         draft.set(_SMALL_MOBILENET, ASSUMED)
-        draft.origins["architecture"] = MEASURED
+        draft.origins["architecture"] = ESTIMATED
 
 
-def _name_classes(draft: Draft, annotations: Annotations) -> None:
+def name_classes(draft: Draft, annotations: Annotations) -> None:
     """A file with no names of its own takes the annotations', if they are as many, in the order of their ids."""
     categories = annotations.file.categories
     if "classes" not in draft.values and len(categories) + 1 == draft.class_count:

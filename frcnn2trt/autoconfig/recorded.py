@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from frcnn2trt.spec.architectures import ARCHITECTURES
 from frcnn2trt.spec.config import ADJUSTABLE_OPTIONS, Anchors, Options
 
+_OTHER_NAMES = {"box_nms_thresh": "nms_iou_thresh"}  # Azure AutoML's
 _NAME_KEYS = ("model", "model_name", "arch", "architecture", "backbone", "backbone_name")
 
 
@@ -25,7 +26,8 @@ def recorded_options(entries: Mapping[str, Any]) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for name in ADJUSTABLE_OPTIONS:
         with suppress(ValidationError):
-            options |= Options.model_validate({name: entries.get(name)}).model_dump(mode="json", exclude_none=True)
+            value = entries.get(name, entries.get(_OTHER_NAMES.get(name, name)))
+            options |= Options.model_validate({name: value}).model_dump(mode="json", exclude_none=True)
     return options
 
 
@@ -40,3 +42,8 @@ def recorded_anchors(entries: Mapping[str, Any], likely: Anchors) -> dict[str, A
             if (len(anchors.sizes), anchors.per_location) == (len(likely.sizes), likely.per_location):
                 return {key: getattr(anchors, key) for key in found}
     return {}
+
+
+def is_torchgeo(entries: Mapping[str, Any]) -> bool:
+    """By the hyperparameters that its ObjectDetectionTask saves."""
+    return entries.get("model") == "faster-rcnn" and {"backbone", "in_channels"} <= entries.keys()

@@ -114,7 +114,9 @@ def search_labelled(fit: Fit, start: Guess, score: Callable[[Sequence[Guess]], l
         guess, clear = again.guess, clear - found.clear | again.clear
     if guess.eps is not None:
         settle(("eps",), [replace(guess, eps=eps) for eps in (0.0, 1e-5, 1e-3)])
-    settle(("ratios",), [replace(guess, ratios=(each,) * len(guess.ratios)) for each in _ratios(len(guess.ratios[0]))])
+    settle(
+        ("ratios",), [replace(guess, ratios=(each,) * len(guess.ratios)) for each in usual_ratios(len(guess.ratios[0]))]
+    )
     if not fit.has_fixed_size:
         side = guess.limits[0] if guess.limits else min(fit.images[0].shape[1:])
         nearby = [size for size in sorted([*_COARSE_SIZES, *_FINE_SIZES, 320, 800]) if 0.6 <= size / side <= 1.6]
@@ -147,7 +149,7 @@ def _limits_from(min_size: int) -> tuple[int, int]:
     return next((each for each in _USUAL_LIMITS if each and each[0] == min_size), (min_size, min_size * 5 // 3))
 
 
-def _ratios(count: int) -> list[tuple[float, ...]]:
+def usual_ratios(count: int) -> list[tuple[float, ...]]:
     """Even spreads, narrow and wide, around square, tall and flat shapes, and one in falling order."""
     spreads = [(2, 1), (4 / 3, 1), (3, 1), (4, 1), (2, 2), (2, 0.5), (0.5, 1)]
     return [tuple(round(mid * step ** (index - (count - 1) / 2), 2) for index in range(count)) for step, mid in spreads]

@@ -1,6 +1,5 @@
 """A first config for a checkpoint, from what its weights and its other entries say."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +7,9 @@ import torch
 
 from frcnn2trt.autoconfig.draft import ASSUMED, READ, Draft
 from frcnn2trt.autoconfig.fit import Guess, anchor_values
+from frcnn2trt.autoconfig.imported import relative_path
 from frcnn2trt.autoconfig.recognise import recognise
-from frcnn2trt.autoconfig.recorded import recorded_anchors, recorded_architectures, recorded_options
+from frcnn2trt.autoconfig.recorded import is_torchgeo, recorded_anchors, recorded_architectures, recorded_options
 from frcnn2trt.base.errors import InputError, suggest
 from frcnn2trt.base.templates import render
 from frcnn2trt.model.build import class_count, may_need_zero_eps, stored_class_names
@@ -20,7 +20,14 @@ from frcnn2trt.spec.architectures import ARCHITECTURES, STOCK_ARCHITECTURES
 from frcnn2trt.spec.config import ADJUSTABLE_OPTIONS, ModelConfig
 from frcnn2trt.spec.config_file import inline_yaml
 
-_GREY_MEAN, _GREY_STD = 0.449, 0.226  # ImageNet's, averaged over its channels
+# ImageNet's, averaged over its channels.
+_GREY_MEAN = 0.449
+_GREY_STD = 0.226
+_READ_SIZES = ("channels", "fpn_layers", "head_width", "fpn_channels", "rpn_channels", "hidden_channels")
+_DETECTO = (
+    "The file holds weights alone, as detecto's do. detecto normalises twice, so if it trained this model, pass "
+    "--images and --expected, or set model.loader_normalize to ImageNet's mean and std."
+)
 _WRITTEN_OPTIONS = [name for name in ADJUSTABLE_OPTIONS if name not in ("fixed_size", "size_divisible")]
 
 
@@ -50,11 +57,10 @@ def draft_config(
         draft.set({"architecture": config.architecture}, ASSUMED if has_twin and not is_known else READ)
     elif factory:
         source, colon, function = factory.rpartition(":")
-        draft.set(
-            {"factory": f"{_relative(Path(source), folder) if source.endswith('.py') else source}{colon}{function}"},
-            READ,
-        )
-    draft.set({"weights": _relative(path, folder), "weights_key": key, "trust_pickle": trust_pickle or None}, READ)
+        if source.endswith(".py"):
+            source = relative_path(Path(source), folder)
+        draft.set({"factory": f"{source}{colon}{function}"}, READ)
+    draft.set({"weights": relative_path(path, folder), "weights_key": key, "trust_pickle": trust_pickle or None}, READ)
     draft.set({"classes": stored_class_names(checkpoint)}, READ)
     if config:
         _describe(draft, config, checkpoint)
@@ -73,7 +79,7 @@ def default_options(config: ModelConfig) -> dict[str, Any]:
 def _describe(draft: Draft, config: ModelConfig, checkpoint: Checkpoint) -> None:
     assert config.anchors is not None
     assert config.pooler is not None
-    draft.set({key: getattr(config, key) for key in ("channels", "fpn_layers", "head_width")}, READ)
+    draft.set({key: getattr(config, key) for key in _READ_SIZES}, READ)
     anchors = config.anchors
     likely = Guess(tuple(map(tuple, anchors.sizes)), tuple(map(tuple, anchors.ratios_by_level)), None)
     draft.set(anchor_values(likely), ASSUMED)
@@ -87,6 +93,19 @@ def _describe(draft: Draft, config: ModelConfig, checkpoint: Checkpoint) -> None
     draft.set({"options.num_classes": draft.class_count}, READ)
     draft.set({f"options.{name}": value for name, value in default_options(config).items()}, ASSUMED)
     draft.set({f"options.{name}": value for name, value in recorded_options(checkpoint.recorded).items()}, READ)
+    if is_torchgeo(checkpoint.recorded):
+        _describe_torchgeo(draft)
+    elif config.architecture == "fasterrcnn_resnet50_fpn" and not checkpoint.recorded and not checkpoint.name_lists:
+        draft.notes.append(_DETECTO)
+
+
+def _describe_torchgeo(draft: Draft) -> None:
+    """Its model neither resizes nor normalises, and has torchvision's defaults in all else."""
+    draft.remove("options.min_size", "options.max_size")
+    draft.set({"resize": False, "batch_norm_eps": 1e-5}, READ)
+    draft.origins = dict.fromkeys(draft.origins, READ)
+    # Its data modules divide bytes by 255, unless they have statistics of their own.
+    draft.set({"options.image_mean": [0.0], "options.image_std": [1.0]}, ASSUMED)
 
 
 def _describe_eps(draft: Draft, config: ModelConfig, checkpoint: Checkpoint) -> None:
@@ -100,8 +119,3 @@ def _describe_eps(draft: Draft, config: ModelConfig, checkpoint: Checkpoint) -> 
         layers = build_architecture(config, None).modules()
     if len(own := {layer.eps for layer in layers if "BatchNorm" in type(layer).__name__}) == 1:
         draft.set({"batch_norm_eps": own.pop()}, ASSUMED)
-
-
-def _relative(path: Path, folder: Path) -> str:
-    relative = Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve()))
-    return relative.as_posix() if relative.suffix else f"./{relative.as_posix()}"  # a file may be named random

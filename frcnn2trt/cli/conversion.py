@@ -10,6 +10,7 @@ from frcnn2trt.api.arguments import is_exported
 from frcnn2trt.cli.command import command
 from frcnn2trt.cli.options import (
     ConfigFile,
+    Device,
     Force,
     Labels,
     Out,
@@ -25,7 +26,13 @@ def init(
     checkpoint: Annotated[Path | None, typer.Argument(help="Your trained weights.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="CONFIG", help="The file to write. Default: <name>.yaml.")] = None,
     images: Annotated[Path | None, typer.Option(help="A few of your pictures, to find the settings from.")] = None,
+    expected: Annotated[
+        Path | None, typer.Option(metavar="RESULTS.json", help="Your code's predictions on --images, to solve from.")
+    ] = None,
     annotations: Labels = None,
+    framework_config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The config of a detectron2 or MMDetection model.")
+    ] = None,
     factory: Annotated[
         str | None, typer.Option(metavar="FILE:FUNCTION", help="Your code that builds the model.")
     ] = None,
@@ -48,7 +55,9 @@ def init(
             checkpoint,
             out,
             images=images,
+            expected=expected,
             annotations=annotations,
+            framework_config=framework_config,
             factory=factory,
             architecture=architecture,
             weights_key=weights_key,
@@ -58,10 +67,13 @@ def init(
         )
         terminal.say(text)
         show_files(terminal, [out])
-        if "# assumed" in text:
-            hint = "" if images else " With --images, init measures the anchors and the resize limits."
-            terminal.notice(f"Check each line marked `assumed` against your training script.{hint}")
-        show_next(terminal, "convert", out, "--images", images or "YOUR_IMAGES")
+        if not expected and ("# assumed" in text or "# estimated" in text):
+            terminal.notice(
+                "Check each line marked `assumed` or `estimated` against your training script. With --images and "
+                "--expected, init solves for them from your own code's predictions."
+            )
+        given = {"--images": images or "YOUR_IMAGES", "--expected": expected, "--annotations": expected and annotations}
+        show_next(terminal, "convert", out, *(word for flag, value in given.items() if value for word in (flag, value)))
 
 
 def export(
@@ -80,6 +92,7 @@ def build_engine(
     source: Annotated[Path, typer.Argument(metavar="SOURCE", help="An exported config, its folder, or an .onnx file.")],
     out: Out = None,
     force: Rebuild = False,
+    device: Device = None,
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
@@ -87,11 +100,14 @@ def build_engine(
     with command(verbose) as terminal:
         if is_exported(source):
             values = parse_overrides(overrides or ())
-            converted = api.build_engine(source, out, settings=values, force=force, progress=terminal)
+            converted = api.build_engine(source, out, settings=values, force=force, device=device, progress=terminal)
             show_folder(terminal, converted)
             if converted.manifest.classes:
                 show_next(terminal, "verify", converted.folder, "--images", "YOUR_IMAGES")
             return
         settings = load_config(source, overrides or ())
-        show_folder(terminal, api.build_engine(settings, out or default_folder(source), force=force, progress=terminal))
+        show_folder(
+            terminal,
+            api.build_engine(settings, out or default_folder(source), force=force, device=device, progress=terminal),
+        )
         show_next(terminal, "verify", source, "--images", "YOUR_IMAGES", out=out, overrides=overrides)

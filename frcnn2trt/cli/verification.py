@@ -11,6 +11,7 @@ from frcnn2trt.base.errors import InputError
 from frcnn2trt.cli.command import command
 from frcnn2trt.cli.options import (
     ConfigFile,
+    Device,
     Images,
     JsonFile,
     Labels,
@@ -57,6 +58,7 @@ def verify(
     json_file: JsonFile = None,
     page: Page = None,
     require_engine: RequireEngine = False,
+    device: Device = None,
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
@@ -72,8 +74,9 @@ def verify(
             "min_map": min_map,
             "baseline": baseline,
             "min_score": _for_baseline(min_score, baseline),
-            "sigmas": _numbers(sigmas),
+            "sigmas": parse_sigmas(sigmas),
             "require_engine": require_engine,
+            "device": device,
             "progress": terminal,
         }
         if not is_exported(source):
@@ -109,6 +112,7 @@ def convert(
     page: Page = None,
     require_engine: RequireEngine = False,
     force: Rebuild = False,
+    device: Device = None,
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
@@ -126,9 +130,10 @@ def convert(
             min_map=min_map,
             baseline=baseline,
             min_score=_for_baseline(min_score, baseline),
-            sigmas=_numbers(sigmas),
+            sigmas=parse_sigmas(sigmas),
             require_engine=require_engine,
             force=force,
+            device=device,
             progress=terminal,
         )
         report = converted.report
@@ -164,7 +169,7 @@ def _for_baseline(min_score: float | None, baseline: Path | None) -> float | Non
     return min_score
 
 
-def _numbers(text: str | None) -> list[float] | None:
+def parse_sigmas(text: str | None) -> list[float] | None:
     try:
         return None if text is None else [float(each) for each in text.strip("[] ").replace(",", " ").split()]
     except ValueError:

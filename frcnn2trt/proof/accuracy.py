@@ -16,7 +16,7 @@ from frcnn2trt.judge.agreement import CONFIDENT
 from frcnn2trt.judge.failures import Failure, FailureKind
 from frcnn2trt.judge.sources import Detect, Recording, record
 from frcnn2trt.proof.evidence import Evidence
-from frcnn2trt.report.report import BASELINE, AgainstBaseline, Report
+from frcnn2trt.report.report import BASELINE, ONNX, AgainstBaseline, Report
 from frcnn2trt.runtime.loading import open_detector
 from frcnn2trt.spec.contract import Contract, are_named
 
@@ -111,7 +111,7 @@ def add_accuracy(
     report.accuracy = {name: card.accuracy() for name, card in cards.items()}
     report.notes += [MODEL_LABELS_NOTE] if scoring.is_model_labelled else cards[report.reference].notes
     is_retrained = report.baseline is not None and not report.baseline.replaces_matching
-    judged = [name for name in sides if name in report.artefacts or not report.artefacts]
+    judged = [name for name in sides if name != report.reference or name == ONNX]
     for name in judged:
         if is_retrained:
             report.failures += _drops_beyond_noise(report, evidence, cards, name, scoring.is_model_labelled)

@@ -10,7 +10,7 @@ from frcnn2trt.data.annotations import Dataset, labelled, read_annotations
 from frcnn2trt.data.images import BUILT_IN_COUNT, ImageFiles, Picture, built_in_pictures, find_images
 from frcnn2trt.data.results import Results, read_results
 from frcnn2trt.runtime.inputs import checked_images
-from frcnn2trt.runtime.tensors import as_frame, is_tensor
+from frcnn2trt.runtime.tensors import as_frame
 from frcnn2trt.spec.config import DEFAULT_MAP_DROP
 from frcnn2trt.spec.contract import Contract
 
@@ -85,4 +85,4 @@ class Evidence:
         if isinstance(self.images, ImageFiles):
             return self.images.read(contract.pixels)
         images = enumerate(checked_images(self.images, contract.channels))
-        return (Picture(f"image {index}", as_frame(each) if is_tensor(each) else each) for index, each in images)
+        return (Picture(f"image {index}", as_frame(each)) for index, each in images)

@@ -80,6 +80,8 @@ def add_expected(
         found = [each.partition(": ")[2] for each in disagreements(name, tallies[name], own, contract.classes)]
         if name == first and (found or problems):
             causes = [*problems, *likely_causes(file, check.habits.applied_to(recording), contract.classes)]
+            if report.stretched:
+                causes.append("The graph stretches these pictures to its fixed size. Try input.size: any.")
             message = " ".join([f"{name} does not match {file.title}{':' if found else '.'}", *found[:2], *causes])
             report.failures.append(Failure(FailureKind.EXPECTED, message))
         elif found and not any(each.kind == FailureKind.EXPECTED and not each.artefact for each in report.failures):
@@ -138,7 +140,7 @@ class _Check:
         problems = list(differences_in_kind(self.file, ours, self.model_cutoffs))
         rounding = _with_precision(habits.rounding(self.file), precision)
         seen = closeness(self.file, ours)
-        within_rounding = seen.pixels <= 0.005 + 0.7 * habits.box_step
+        within_rounding = seen.pixels <= 0.005 + 1.5 * habits.box_step  # some code truncates
         agrees = not disagreements("", self.tally(side, rounding), rounding, self.contract.classes)
         if within_rounding and agrees:
             return rounding, True, problems

@@ -53,13 +53,14 @@ def verify_folder(source: Source, evidence: Evidence, progress: Progress, baseli
             reference=ONNX,
             proof=Proof.GRAPH,
         )
-        has_evidence = evidence.expected or evidence.has_ground_truth or baseline
+        # Accuracy alone does not show that a graph is its model, so with no engine labels earn no pass.
+        has_evidence = evidence.expected or baseline
         if why_no_engine and (evidence.require_engine or not has_evidence):
             fix = "" if evidence.require_engine else " Without one, pass --expected, or verify with the config."
             report.failures.append(
                 Failure(FailureKind.NO_ENGINE, f"No engine ran, because {why_no_engine}.{fix}", ENGINE)
             )
-        if has_evidence or not why_no_engine:
+        if has_evidence or evidence.has_ground_truth or not why_no_engine:
             sides = _compare(report, runners, evidence, contract, cutoffs, stage)
             if evidence.expected:
                 detector = Detector(graph, contract)
@@ -70,7 +71,7 @@ def verify_folder(source: Source, evidence: Evidence, progress: Progress, baseli
                 )
             if evidence.has_ground_truth or baseline:
                 add_accuracy(report, evidence, sides, contract, baseline)
-            # Accuracy alone does not show that a graph is its model, so with no engine it earns no pass.
+            # A pass against a baseline alone says nothing of the conversion, so it is not recorded.
             if (
                 ENGINE in runners
                 or evidence.expected
