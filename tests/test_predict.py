@@ -125,6 +125,27 @@ def test_beside_the_first_releases_results_only_its_drawing_is_replaced(exported
     assert (out / "shapes_1.jpg").read_bytes() != drawn
 
 
+def test_a_drawing_that_the_user_has_edited_is_theirs(exported, tmp_path):
+    command = ("predict", exported("ranged"), IMAGES / "shapes_1.jpg", "--out", tmp_path)
+    cli(*command)
+    edited = Image.open(tmp_path / "shapes_1.jpg")
+    edited.paste("white", (0, 0, 20, 20))
+    edited.save(tmp_path / "shapes_1.jpg", quality=92)
+    assert b"Drawn by frcnn2trt" in (tmp_path / "shapes_1.jpg").read_bytes()
+    assert "did not write" in cli(*command, status=2)
+
+
+def test_json_gets_the_results_too_unless_it_is_somebodys_file(exported, tmp_path):
+    path = tmp_path / "mine" / "expected.json"
+    command = ("predict", exported("ranged"), IMAGES / "shapes_1.jpg", "--out", tmp_path / "out", "--json", path)
+    for _ in range(2):
+        cli(*command)
+    assert path.read_bytes() == (tmp_path / "out" / "results.json").read_bytes()
+    path.write_text('[{"image_id": 1}]')
+    assert "did not write" in cli(*command, status=2)
+    assert path.read_text() == '[{"image_id": 1}]'
+
+
 def test_what_a_killed_run_left_goes_and_a_living_runs_files_stay(exported, tmp_path):
     left = [".0123456789ab.partial", ".0123456789ac.partial.mp4", ".0123456789ac.partial.lock"]
     with partial_files(tmp_path) as partial:

@@ -67,6 +67,7 @@ def predict(
     min_score: float = DRAWN_FROM,
     min_score_by_class: Mapping[str, float] | None = None,
     annotations: PathLike | None = None,
+    json_file: PathLike | None = None,
     recursive: bool = False,
     bit_depth: int | None = None,
     tile: bool | tuple[int, int] = False,
@@ -83,6 +84,7 @@ def predict(
         min_score: The lowest score that is drawn. The results hold every detection.
         min_score_by_class: The same for single classes, by name.
         annotations: A COCO file whose image and category ids the results take.
+        json_file: A file that also gets the results, as `verify --expected` takes them.
         recursive: Whether to search the folders inside `source` too.
         bit_depth: That of the data in 16-bit files, in place of the config's.
         tile: True runs each picture in overlapping tiles of the graph's size, and (height, width) in tiles of that.
@@ -98,12 +100,14 @@ def predict(
         InputError: The model or the source cannot be opened, an option is wrong, or a file in `out` is not ours.
         StageError: The graph failed to run, or the disk is full.
     """
+    from frcnn2trt.base.files import read_bytes, write_files
     from frcnn2trt.data.annotations import read_annotations
     from frcnn2trt.data.drawing import numbered_classes
     from frcnn2trt.data.images import find_images
     from frcnn2trt.data.video import VideoReader, is_video
     from frcnn2trt.runtime.inputs import thresholds_by_label
     from frcnn2trt.runtime.predict.images import predict_images
+    from frcnn2trt.runtime.predict.outputs import claim_results
     from frcnn2trt.runtime.predict.video import predict_video
     from frcnn2trt.runtime.tiles import tiling_of
 
@@ -111,11 +115,13 @@ def predict(
     out = Path(out or (folder if folder.is_dir() else folder.parent) / "predictions")
     source = str(source)
     with ExitStack() as stack:
-        if is_video(source) and (annotations or recursive or bit_depth):
-            raise InputError("--annotations, --recursive and --bit-depth are for image files. Leave them out.")
+        if is_video(source) and (annotations or json_file or recursive or bit_depth):
+            raise InputError("--annotations, --json, --recursive and --bit-depth are for image files. Leave them out.")
         video = stack.enter_context(closing(VideoReader(source))) if is_video(source) else None
         files = None if video else find_images(Path(source), recursive, leave_out=out)
         ids = None if annotations is None else read_annotations(Path(annotations))
+        if json_file is not None:
+            claim_results(Path(json_file))
         with progress.stage("Load") as stage:
             detector = stack.enter_context(load(folder, device=device, progress=progress))
             stage.result = detector.runner.title
@@ -129,7 +135,11 @@ def predict(
             return predict_video(detector, video, out, thresholds, tiling, progress)
         assert files is not None
         pixels = contract.pixels._replace(bit_depth=bit_depth or contract.pixels.bit_depth)
-        return predict_images(detector, files, pixels, out, thresholds, ids, tiling, progress)
+        done = predict_images(detector, files, pixels, out, thresholds, ids, tiling, progress)
+    if json_file is not None and done.images:
+        write_files({Path(json_file): read_bytes(done.results, "results")})
+        done.results = Path(json_file)
+    return done
 
 
 def package(

@@ -12,7 +12,7 @@ from frcnn2trt import api
 from frcnn2trt.api.deployment import DRAWN_FROM
 from frcnn2trt.base.errors import InputError, counted
 from frcnn2trt.cli.command import INTERRUPTED, command
-from frcnn2trt.cli.options import Device, FolderArgument, Force, Verbose
+from frcnn2trt.cli.options import Device, FolderArgument, Force, JsonFile, Verbose
 from frcnn2trt.cli.summary import show_files
 
 
@@ -34,6 +34,7 @@ def predict(
         typer.Option(metavar="[CLASS=]SCORE", help="Draw from this score up. Repeatable. Default: 0.5."),
     ] = None,
     annotations: Annotated[Path | None, typer.Option(metavar="COCO.json", help="Use this file's ids.")] = None,
+    json_file: JsonFile = None,
     recursive: Annotated[bool, typer.Option("--recursive", "-r", help="Search the folders inside too.")] = False,
     bit_depth: Annotated[int | None, typer.Option(min=8, max=16, help="Of the data in 16-bit files.")] = None,
     tile: Annotated[bool, typer.Option("--tile", help="Run large pictures in overlapping tiles.")] = False,
@@ -56,6 +57,7 @@ def predict(
             min_score=scores.pop(None, DRAWN_FROM),
             min_score_by_class={str(name): score for name, score in scores.items()},
             annotations=annotations,
+            json_file=json_file,
             recursive=recursive,
             bit_depth=bit_depth,
             tile=tile if tile_size is None else _size(tile_size),

@@ -159,7 +159,7 @@ def _read_tiff(path: Path, request: _Request) -> StoredPicture:
     with tifffile.TiffFile(path) as file:
         tiff = Tiff(file, request.name)
         _check_size(tiff.size, request)
-        if tiff.needs_pillow:
+        if tiff.needs_pillow and channels in (1, 3):
             # Given a path, Pillow maps the file, and then scrambles a picture that has to be turned.
             with path.open("rb") as stream, Image.open(stream) as image:
                 return _stored(_image_samples(image, path, request), request)
@@ -222,16 +222,24 @@ def _large_samples(image: Image.Image, path: Path, dtype: type) -> np.ndarray:
     is_grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"
     orientation = Image.Image.getexif(image).get(ExifTag.Orientation, 1)  # a PNG's own method would decode it
     samples: np.ndarray = np.zeros((image.height, image.width, 1 if is_grey else 3), dtype)
-    # OpenCV passes over a cut in silence. Pillow raises, and needs little memory for a JPEG at an eighth of its size.
-    if image.draft("L", (1, 1)):
-        image.load()
-    else:
-        image.verify()
+    _check_whole(image, path)
     flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION | (0 if is_grey else cv2.IMREAD_COLOR)
     decoded = cv2.imread(opencv_name(path), samples, flags)
     if decoded is None:
         raise ValueError("its data is damaged")
     return _upright(np.atleast_3d(decoded)[..., ::-1], orientation)
+
+
+def _check_whole(image: Image.Image, path: Path) -> None:
+    """OpenCV reads a file that is cut short without an error. The image cannot be used afterwards."""
+    if image.format == "BMP":
+        with path.open("rb") as file:
+            if int.from_bytes(file.read(6)[2:], "little") > path.stat().st_size:
+                raise ValueError("it is shorter than it declares")
+    elif image.draft("L", (1, 1)):  # a JPEG, which takes little memory at an eighth of its size
+        image.load()
+    else:
+        image.verify()
 
 
 def _deep_colour(data: bytes, channels: int) -> np.ndarray:

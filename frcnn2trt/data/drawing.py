@@ -11,6 +11,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageFont
 from frcnn2trt.data.decoding import MAX_PIXELS, StoredPicture
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections, select
+from frcnn2trt.spec.sizes import Size
 
 _GOLDEN_ANGLE = 137.5  # keeps neighbouring labels' hues apart
 # Pillow's own font has little beyond ASCII. These are looked for among the system's, in this order.
@@ -25,23 +26,16 @@ def to_pil(frame: np.ndarray) -> Image.Image:
     return Image.fromarray(_shown(frame, _brightest(frame)))
 
 
-def draw(frame: np.ndarray, found: Detections, contract: Contract) -> Image.Image:
-    picture = to_pil(frame)
-    _draw_all(picture, found, contract, min(picture.size))
-    return picture
-
-
 def reduction_of(picture: np.ndarray | StoredPicture) -> int:
     """The whole factor by which a drawing is made smaller, so that it fits a JPEG file and a viewer opens it."""
     height, width = picture.shape[:2]
     return math.ceil(max(math.sqrt(height * width / MAX_PIXELS), max(height, width) / _LONGEST_JPEG_SIDE))
 
 
-def draw_large(picture: np.ndarray | StoredPicture, found: Detections, contract: Contract, view: int) -> Image.Image:
-    """Like `draw`, but reduced by `reduction_of`, and with no second copy of the picture.
-
-    Lines and captions are sized as for a picture that is `view` pixels across, such as one tile.
-    """
+def draw(
+    picture: np.ndarray | StoredPicture, found: Detections, contract: Contract, tile: Size | None = None
+) -> Image.Image:
+    """Reduced by `reduction_of`, a strip at a time. Lines and captions are sized for the `tile`, if any."""
     height, width = picture.shape[:2]
     factor = reduction_of(picture)
     canvas = Image.new("RGB", (math.ceil(width / factor), math.ceil(height / factor)))
@@ -55,7 +49,7 @@ def draw_large(picture: np.ndarray | StoredPicture, found: Detections, contract:
         canvas.paste(Image.fromarray(strip), (0, top // factor))
     for kind in contract.kinds:
         found = found | kind.rescale(found, np.full(2, 1 / factor, np.float32))
-    _draw_all(canvas, found, contract, view // factor)
+    _draw_all(canvas, found, contract, min(height, width, *(tile or ())) // factor)
     return canvas
 
 

@@ -24,6 +24,8 @@ class Tiff:
 
     def __init__(self, file: tifffile.TiffFile, name: str) -> None:
         self._name = name
+        if not file.series:
+            raise ValueError("it holds no picture")
         full = [each for each in file.series if not (each.keyframe.is_reduced or each.keyframe.is_mask)]
         self._series = full or file.series[:1]
         self._page = self._series[0].keyframe
@@ -51,8 +53,8 @@ class Tiff:
             return False
         is_plain_colour = self.is_colour and page.dtype in ("u1", "u2")
         is_interleaved = page.planarconfig == PLANARCONFIG.CONTIG
-        if page.samplesperpixel == 1:
-            return len(self._series[0].shape) == 2 and (is_grey or self.bits == 8)
+        if page.samplesperpixel <= 2:
+            return self.bits == 8 or (is_grey and page.samplesperpixel == 1)
         return is_plain_colour and (is_interleaved or self.bits == 8)
 
     def samples(self, channels: int) -> np.ndarray:
@@ -66,6 +68,8 @@ class Tiff:
             raise InputError(f"The model takes {channels} channels, but {self._name} has {bands} bands or pages.")
         arrays = [each.asarray(buffersize=_READ_BYTES) for each in self._series]
         stored = arrays[0] if len(arrays) == 1 else np.stack(arrays)
+        if stored.dtype == np.int8 and stored.min() >= 0:
+            stored = stored.view(np.uint8)
         if stored.shape[-2:] == (height, width) and not self._series[0].axes.endswith("S"):
             samples = stored.reshape(bands, height, width).transpose(1, 2, 0)
         else:

@@ -29,7 +29,7 @@ MaskForm = Literal["full", "compact"]
 
 # How much more a picture may be shrunk before a warning: than those that were verified, or else than the graph's size.
 _SHRINK_PAST_VERIFIED = 2.5
-_SHRINK_PAST_GRAPH = 4.0
+_SHRINK_PAST_GRAPH = 3.5
 
 
 class _Input(NamedTuple):

@@ -1,6 +1,7 @@
 """Checking what a caller passes: frames [H,W,C] from NumPy or by DLPack, tensors [C,H,W], and score thresholds."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from numbers import Real
 from typing import Any
 
@@ -41,7 +42,10 @@ def image_size(image: Any) -> Size:
 def looks_unscaled(frame: np.ndarray | GpuFrame) -> bool:
     """Whether these are floats in 0..255. A sparse sample is enough to tell."""
     array = frame.array if isinstance(frame, GpuFrame) else frame
-    return _is_float(array) and bool(array[::_SAMPLE_STEP, ::_SAMPLE_STEP].max() > _BRIGHTEST_SCALED)
+    if not _is_float(array):
+        return False
+    with frame.array.device if isinstance(frame, GpuFrame) else nullcontext():  # CuPy works on the current GPU
+        return bool(array[::_SAMPLE_STEP, ::_SAMPLE_STEP].max() > _BRIGHTEST_SCALED)
 
 
 def thresholds_by_label(min_score: MinScore, contract: Contract) -> np.ndarray:

@@ -14,7 +14,7 @@ from frcnn2trt.base.files import explaining_write_errors, partial_files, put_in_
 from frcnn2trt.base.progress import Progress, Stage
 from frcnn2trt.data.annotations import Annotations, Id
 from frcnn2trt.data.decoding import read_for_tiling, read_image
-from frcnn2trt.data.drawing import draw_large, reduction_of
+from frcnn2trt.data.drawing import draw, reduction_of
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.data.results import coco_fields
 from frcnn2trt.runtime.detector import Detector
@@ -44,6 +44,7 @@ def predict_images(
 ) -> Predicted:
     """`thresholds` limit what is drawn; the results hold everything. `annotations` lends them its ids."""
     contract = detector.contract
+    tile = tiling.size if tiling else None
     done = Predicted(out, out / RESULTS_NAME)
     image_ids, category_ids = _ids(images.names, contract, annotations)
     targets = claim_pictures(images, out)
@@ -60,9 +61,8 @@ def predict_images(
                 size = size_of(picture)
                 if (factor := reduction_of(picture)) > 1:
                     progress.notice(f"{name} is drawn at 1/{factor} of its size. The results are in its own pixels.")
-                view = min(*size, *(tiling.size if tiling else size))
                 with explaining_write_errors(targets[name]):
-                    save_drawing(draw_large(picture, above(found, thresholds), contract, view), partial(".jpg"))
+                    save_drawing(draw(picture, above(found, thresholds), contract, tile), partial(".jpg"))
                 put_in_place(partial(".jpg"), targets[name])
                 for label, fields in coco_fields(found, size, contract):
                     record = {"image_id": image_ids[name], "file_name": name, "category_id": category_ids[label]}

@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.base.files import is_replaceable, refusal
+from frcnn2trt.base.files import is_replaceable, prepare_file, read_bytes, refusal, sha256
 from frcnn2trt.data.drawing import colour_of
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.data.results import OUR_RESULTS
@@ -23,6 +23,7 @@ from frcnn2trt.data.video import is_ours
 RESULTS_NAME = "results.json"
 _QUALITY = 92
 _MARK = b"Drawn by frcnn2trt"
+_HASH_LENGTH = 64
 _OUR_LINES = rb'\{"frame": \d+, "seconds"'
 _ELSEWHERE = "Choose another --out"
 _JPEG_COLOUR_ERROR = 60  # levels, on a line of two pixels
@@ -42,7 +43,12 @@ class Predicted:
 
 
 def save_drawing(picture: Image.Image, path: Path) -> None:
-    picture.save(path, "JPEG", quality=_QUALITY, comment=_MARK)
+    """Editors keep a JPEG's comment, so ours also holds a hash of all that follows it."""
+    file = io.BytesIO()
+    blank = _MARK + b" " + b"0" * _HASH_LENGTH
+    picture.save(file, "JPEG", quality=_QUALITY, comment=blank)
+    head, _, rest = file.getvalue().partition(blank)
+    path.write_bytes(head + _MARK + b" " + sha256(rest).encode() + rest)
 
 
 def claim_pictures(images: ImageFiles, out: Path) -> dict[str, Path]:
@@ -53,12 +59,18 @@ def claim_pictures(images: ImageFiles, out: Path) -> dict[str, Path]:
         raise InputError(f"{out} holds the images, and the drawn pictures would replace them. {_ELSEWHERE}.")
     if not is_replaceable(out / RESULTS_NAME, OUR_RESULTS):
         raise refusal(out / RESULTS_NAME, _ELSEWHERE)
-    unmarked = [path for path in targets.values() if not is_replaceable(path, b"\xff\xd8.*" + _MARK)]
+    unmarked = [path for path in targets.values() if not _is_free_or_marked(path)]
     best_rows = _best_rows(out) if unmarked else {}
     for path in unmarked:
         if not (path in best_rows and _is_unmarked_drawing(path, best_rows[path])):
             raise refusal(path, _ELSEWHERE)
     return targets
+
+
+def claim_results(path: Path) -> None:
+    prepare_file(path)
+    if not is_replaceable(path, OUR_RESULTS):
+        raise refusal(path, "Choose another --json")
 
 
 def claim_video(out: Path, name: str) -> Predicted:
@@ -97,6 +109,15 @@ def _drawn_names(names: list[str]) -> dict[str, str]:
         taken.add(chosen.casefold())
         drawn[name] = f"{chosen}.jpg"
     return drawn
+
+
+def _is_free_or_marked(path: Path) -> bool:
+    if not is_replaceable(path, b"\xff\xd8.*" + _MARK):
+        return False
+    rest = read_bytes(path, "picture").partition(_MARK)[2] if path.exists() else b""
+    if not rest.startswith(b" "):  # the second release wrote no hash
+        return True
+    return rest[1 : 1 + _HASH_LENGTH] == sha256(rest[1 + _HASH_LENGTH :]).encode()
 
 
 def _best_rows(out: Path) -> dict[Path, dict[str, Any]]:

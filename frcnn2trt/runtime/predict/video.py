@@ -12,7 +12,7 @@ import numpy as np
 from frcnn2trt.base.errors import InputError, counted
 from frcnn2trt.base.files import explaining_write_errors, partial_files, put_in_place
 from frcnn2trt.base.progress import Progress
-from frcnn2trt.data.drawing import draw_large
+from frcnn2trt.data.drawing import draw
 from frcnn2trt.data.results import coco_fields
 from frcnn2trt.data.video import VideoFrame, VideoReader, VideoWriter
 from frcnn2trt.runtime.detector import Detector
@@ -33,13 +33,12 @@ def predict_video(
     Only a run over the whole of an intact file replaces earlier results. Any other takes names that are free.
     """
     contract = detector.contract
+    tile = tiling.size if tiling else None
     done = claim_video(out, video.name) if video.path else unused_video_files(out, video.name)
 
     def write(drawn: VideoWriter, lines: BinaryIO, frame: VideoFrame, found: Detections) -> None:
-        size = size_of(frame.pixels)
-        view = min(*size, *(tiling.size if tiling else size))
-        drawn.write(np.asarray(draw_large(frame.pixels, above(found, thresholds), contract, view)))
-        rows = coco_fields(found, size, contract)
+        drawn.write(np.asarray(draw(frame.pixels, above(found, thresholds), contract, tile)))
+        rows = coco_fields(found, size_of(frame.pixels), contract)
         records = [{"category_id": label, "class": contract.classes[label], **fields} for label, fields in rows]
         line = {"frame": frame.number, "seconds": round(frame.seconds, 3), "detections": records}
         lines.write(json.dumps(line).encode() + b"\n")
