@@ -15,7 +15,65 @@ from frcnn2trt.engine import cuda
 from frcnn2trt.spec.config import DEFAULT_MAP_DROP, Config
 
 if TYPE_CHECKING:
+    from frcnn2trt.optimize.slimming.result import Slimming
     from frcnn2trt.optimize.tuning.result import Tuning
+
+DEFAULT_SLIM_DROP = 0.01
+
+
+def slim(
+    config: PathLike | Config,
+    images: PathLike,
+    write: PathLike,
+    *,
+    annotations: PathLike | None = None,
+    max_map_drop: float | None = None,
+    max_class_drop: float | None = None,
+    channels: int | None = None,
+    sigmas: Sequence[float] | None = None,
+    progress: Progress = QUIET,
+) -> Slimming:
+    """Make a narrower model from the same weights, as `frcnn2trt slim` does. It needs no labels.
+
+    Args:
+        config: The original's config: its path, or a loaded config, which is then saved beside `write`.
+        images: A folder of at least 8 pictures like those that the model will see, with every class in them.
+        write: The config to write. The weights go beside it, as `.pth`. Both are written only if there is a `winner`.
+        annotations: A COCO file or a folder of Pascal VOC files. Without it, the original's detections are the labels.
+        max_map_drop: The most that mAP, mask AP and keypoint AP may each fall, from 0 to 1. The default is 0.01.
+        max_class_drop: The most that one class's AP may fall. The default is 3 times `max_map_drop`, and at least 0.05.
+        channels: The width of the FPN and the RPN, a multiple of 16, in place of the two limits.
+        sigmas: Each keypoint's sigma, for keypoint AP against annotations.
+        progress: Receives the stages and notices.
+
+    Returns:
+        Each width that was tried, the `files` written, and the `winner`: None if nothing narrower holds.
+
+    Raises:
+        InputError: The config, the pictures or a limit is wrong, or `write` would replace a file that `slim` did not
+            write.
+        UnsupportedModelError: The model has no FPN, or one that is not linear.
+    """
+    require_full_package("slim")
+    settings = as_config(config)
+    path = Path(write)
+    _refuse_to_replace(path, config)
+    if settings.model.slimmed_from:
+        raise InputError(f"This model is slimmed already. Slim its original, {settings.model.slimmed_from}, further.")
+    if channels is not None and (max_map_drop, max_class_drop) != (None, None):
+        raise InputError("--channels sets the width, and a limit on the loss finds it. Give one or the other.")
+    from frcnn2trt.optimize.losses import Limits
+    from frcnn2trt.optimize.slimming.files import SlimFiles
+    from frcnn2trt.optimize.slimming.run import run_slimming
+    from frcnn2trt.optimize.slimming.widths import MULTIPLE
+    from frcnn2trt.proof.evidence import Evidence
+
+    if channels is not None and (channels < MULTIPLE or channels % MULTIPLE):
+        raise InputError(f"--channels must be a multiple of {MULTIPLE}, for tensor cores, such as 64. Got {channels}.")
+    limits = Limits.of(DEFAULT_SLIM_DROP if max_map_drop is None else max_map_drop, max_class_drop)
+    evidence = Evidence.gather(images, annotations, max_map_drop=limits.mean, sigmas=sigmas)
+    files = SlimFiles(path, settings, None if isinstance(config, Config) else Path(config))
+    return run_slimming(settings, channels, evidence, limits, files, progress)
 
 
 def tune(

@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import product
 from typing import Any
 
 import torch
@@ -12,12 +13,14 @@ from frcnn2trt.base.errors import InputError
 from frcnn2trt.base.validation import validate
 from frcnn2trt.model.checkpoint.contents import Checkpoint, modern_name
 from frcnn2trt.model.checkpoint.weights import inference_state, used_in_inference, with_pruning_applied
+from frcnn2trt.model.narrow import narrow, stored_widths
 from frcnn2trt.model.torchvision.architectures import build_architecture, read_heads
 from frcnn2trt.spec.architectures import ONE_LEVEL_ARCHITECTURES, PYRAMID_ARCHITECTURES, STOCK_WITH_HEADS
 from frcnn2trt.spec.config import ModelConfig
 
 State = dict[str, Tensor]
 
+_STOCK_FPN_CHANNELS = 256
 _FACTORY_HELP = """Describe it with a factory, a function of yours that returns the model:
 
   # my_model.py
@@ -37,11 +40,11 @@ def recognise(checkpoint: Checkpoint, architecture: str | None = None) -> ModelC
         *recorded_architectures(checkpoint.recorded),
         *(PYRAMID_ARCHITECTURES if has_pyramid else ONE_LEVEL_ARCHITECTURES),
     ]
-    for name in [architecture] if architecture else likely:
+    # Stock hidden layers are tried first: a wide ResNet is also a ResNet with other hidden widths.
+    for any_widths, name in product((False, True), [architecture] if architecture else likely):
         try:
             config = validate(ModelConfig, _reshaped(name, state) | {"weights": str(checkpoint.path)}, "")
-            with torch.device("meta"):
-                built = inference_state(build_architecture(config, None))
+            config, built = _built(config, state if any_widths else None)
         except (LookupError, InputError):  # the keys or sizes make no sense for this architecture
             continue
         differing = {key for key, _ in shapes.items() ^ {key: value.shape for key, value in built.items()}.items()}
@@ -51,6 +54,17 @@ def recognise(checkpoint: Checkpoint, architecture: str | None = None) -> ModelC
             part = f"head (at {min(differing)})"
     known = f"that of {architecture}" if architecture else "one that frcnn2trt knows"
     raise InputError(f"The {part} in {checkpoint.path} is not {known}. {_FACTORY_HELP}")
+
+
+def _built(config: ModelConfig, widths_from: State | None) -> tuple[ModelConfig, State]:
+    """The config, with the hidden widths of `widths_from` if that is given, and its model's empty weights."""
+    with torch.device("meta"):
+        model = build_architecture(config, None).eval()
+        narrow(model, config)
+        if widths_from and inference_state(model).keys() == widths_from.keys():
+            config = config.model_copy(update={"hidden_channels": stored_widths(model, widths_from) or None})
+            narrow(model, config)
+    return config, inference_state(model)
 
 
 def _under_its_usual_name(config: ModelConfig) -> ModelConfig:
@@ -66,7 +80,8 @@ def _under_its_usual_name(config: ModelConfig) -> ModelConfig:
 def _reshaped(architecture: str, state: State) -> dict[str, Any]:
     is_resnet_pyramid = "backbone.body.conv1.weight" in state
     stem = [key for key in state if re.fullmatch(r"backbone\.(body\.)?(conv[01]|0(\.0)?)\.weight", key)][:1]
-    per_cell, features = state["rpn.head.cls_logits.weight"].shape[:2]
+    per_cell, rpn_width = state["rpn.head.cls_logits.weight"].shape[:2]
+    features = state["rpn.head.conv.0.0.weight"].shape[1]
     classes, width = state["roi_heads.box_predictor.cls_score.weight"].shape[:2]
     first_linear = "roi_heads.box_head.5" if architecture.endswith("fpn_v2") else "roi_heads.box_head.fc6"
     laterals = [value for key, value in sorted(state.items()) if re.fullmatch(r".*inner_blocks\.\d\.0\.weight", key)]
@@ -82,6 +97,8 @@ def _reshaped(architecture: str, state: State) -> dict[str, Any]:
         "anchors": _likely_anchors(per_cell, len(laterals) + 1, is_resnet_pyramid),
         "pooler": {"output_size": math.isqrt(state[f"{first_linear}.weight"].shape[1] // features)},
         "head_width": width,
+        "fpn_channels": features if laterals and features != _STOCK_FPN_CHANNELS else None,
+        "rpn_channels": rpn_width if rpn_width != features else None,
         **read_heads(state),
     }
 

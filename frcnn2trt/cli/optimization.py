@@ -6,11 +6,13 @@ from typing import Annotated
 import typer
 
 from frcnn2trt import api
+from frcnn2trt.api import optimization
+from frcnn2trt.api.optimization import DEFAULT_SLIM_DROP
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.cli.command import command
 from frcnn2trt.cli.options import ConfigFile, Device, Labels, MaxMapDrop, Overrides, Sigmas, Verbose
 from frcnn2trt.cli.summary import show_files, show_next
-from frcnn2trt.cli.verification import _numbers
+from frcnn2trt.cli.verification import parse_sigmas
 from frcnn2trt.spec.config import DEFAULT_MAP_DROP
 from frcnn2trt.spec.config_file import load_config
 
@@ -19,6 +21,53 @@ MaxClassDrop = Annotated[
     float | None,
     typer.Option(help="The most AP that any one class may lose. Default: 3 times --max-map-drop, and at least 0.05."),
 ]
+
+
+def slim(
+    config: ConfigFile,
+    images: Annotated[Path, typer.Option(help="A folder of your pictures, with every class: 30 or more, if you can.")],
+    write: Annotated[Path, typer.Option(metavar="SLIM.yaml", help="The config to write. The weights go beside it.")],
+    annotations: Labels = None,
+    max_map_drop: Annotated[
+        float | None, typer.Option(help=f"The most mAP, from 0 to 1, that may be lost. Default: {DEFAULT_SLIM_DROP}.")
+    ] = None,
+    max_class_drop: MaxClassDrop = None,
+    channels: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The FPN's and the RPN's width, a multiple of 16, whatever it costs."),
+    ] = None,
+    sigmas: Sigmas = None,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """Make a much lighter model from the same weights, with no labels."""
+    with command(verbose) as terminal:
+        if write.resolve() == config.resolve():
+            raise InputError("--write is the config itself, which stays the baseline. Name a new file.")
+        slimming = optimization.slim(
+            load_config(config, overrides) if overrides else config,
+            images,
+            write,
+            annotations=annotations,
+            max_map_drop=max_map_drop,
+            max_class_drop=max_class_drop,
+            channels=channels,
+            sigmas=parse_sigmas(sigmas),
+            progress=terminal,
+        )
+        terminal.table(slimming.table())
+        if slimming.winner and slimming.winner.confirming:
+            terminal.table(slimming.winner.confirming.table())
+        for note in slimming.notes:
+            terminal.say(note)
+        for caveat in slimming.caveats:
+            terminal.say(caveat, "yellow")
+        terminal.say(slimming.conclusion(), "bold")
+        show_files(terminal, slimming.files)
+        if slimming.winner:
+            options = _options(images=images, annotations=annotations, sigmas=sigmas)
+            limits = _options(max_map_drop=slimming.limits.mean, max_class_drop=max_class_drop)
+            show_next(terminal, "convert", write, *options, *limits)
 
 
 def tune(
@@ -52,7 +101,7 @@ def tune(
             max_map_drop=max_map_drop,
             max_class_drop=max_class_drop,
             baseline=baseline,
-            sigmas=_numbers(sigmas),
+            sigmas=parse_sigmas(sigmas),
             device=device,
             progress=terminal,
         )

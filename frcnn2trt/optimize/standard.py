@@ -33,6 +33,10 @@ _ZOOMED_LABELS_NOTE = (
 )
 
 
+class NothingDetectedError(InputError):
+    """There are no annotations, and no detections to stand in for them."""
+
+
 @dataclass(frozen=True)
 class Standard:
     baseline: Baseline
@@ -63,6 +67,11 @@ class Standard:
             if not evidence.dataset and not same_weights:
                 zoomed = record(detector(model, theirs, _LABELS_ZOOM), images, theirs, stage)
                 labels = replace(baseline, recording=zoomed)
+            if not evidence.dataset and not (labels.recording.joined("scores") >= CONFIDENT).any():
+                raise NothingDetectedError(
+                    "The original detects nothing with confidence in these images, so no loss can be measured. "
+                    "Give pictures of your objects, or --annotations."
+                )
             scoring = Scoring.of(evidence, contract, labels.labelled_as(contract))
             scorecard = scoring.scorecard(baseline.labelled_as(contract))
             stage.result = f"mAP {scorecard.map():.3f} on {counted(len(images.paths), 'image')}"

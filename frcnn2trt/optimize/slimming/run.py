@@ -1,0 +1,146 @@
+"""A slimming from end to end."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from frcnn2trt.base.errors import InputError, counted
+from frcnn2trt.base.progress import Progress
+from frcnn2trt.data.images import ImageFiles
+from frcnn2trt.exporter import pipeline
+from frcnn2trt.exporter.pipeline import Prepared
+from frcnn2trt.model.wiring import hidden_layers, in_rpn, pyramid_of
+from frcnn2trt.optimize.losses import Limits
+from frcnn2trt.optimize.slimming.algebra import refuse_unless_linear
+from frcnn2trt.optimize.slimming.files import SlimFiles, SlimModel
+from frcnn2trt.optimize.slimming.narrowing import VIEWS, Narrower, placed, read_batches
+from frcnn2trt.optimize.slimming.result import Slimming, Trial
+from frcnn2trt.optimize.slimming.widths import MULTIPLE, widths_to_try
+from frcnn2trt.optimize.standard import FEWEST_IMAGES, NothingDetectedError, Standard, detector, labelled_images
+from frcnn2trt.proof.evidence import Evidence
+from frcnn2trt.spec.config import Config
+from frcnn2trt.static.description import Description
+
+_CHOOSING_SHARE = 2 / 3  # more than half, because it learns from these too
+
+
+def run_slimming(
+    config: Config, channels: int | None, evidence: Evidence, limits: Limits, files: SlimFiles, progress: Progress
+) -> Slimming:
+    """With `channels`, only the FPN and the RPN are narrowed, to that width, whatever it costs."""
+    if channels is None:
+        labelled_images(evidence)
+    prepared = pipeline.prepare(config, progress)
+    contract = prepared.static.contract
+    pyramid = pyramid_of(prepared.built.model)
+    own = pyramid.outer.width_in(prepared.built.model)
+    if (channels or MULTIPLE) >= own:
+        narrowest = f"--channels {channels}" if channels else f"{MULTIPLE}, the least that slim makes,"
+        raise InputError(f"The model's FPN has {own} channels, so {narrowest} is no narrower.")
+    hidden = hidden_layers(prepared.built.model)
+    if channels:
+        hidden = {each.name: each for each in in_rpn(hidden)}
+    original = placed(prepared.built.description.copy(), _device())
+    assert evidence.files is not None
+    refuse_unless_linear(original.backbone, read_batches(original, contract, evidence.files.spread(1))[0].tensors)
+
+    standard = _standard(prepared, original, evidence, is_needed=channels is None, progress=progress)
+    choosing, confirming = standard.split(_CHOOSING_SHARE, VIEWS) if standard else (evidence.files, evidence.files)
+    with progress.stage("Study") as stage:
+        narrower = Narrower(original, pyramid, hidden, read_batches(original, contract, choosing), stage)
+        stage.result = f"{VIEWS} views of {counted(min(len(choosing.paths), VIEWS), 'image')}, on {_device()}"
+    result = Slimming(own, narrower.own_operations, limits, channels is None, list((standard or evidence).notes))
+    trials = _Trials(prepared, narrower, standard, choosing, confirming, progress)
+    result.winner = trials.confirmed(channels) if channels else trials.narrowest(widths_to_try(own), limits)
+    result.trials = list(trials.made.values())
+    if standard:
+        result.notes.append(
+            f"Losses are against {'the annotations' if evidence.dataset else 'those labels'}. It learnt and chose on "
+            f"{len(choosing.paths)} images and confirmed on {len(confirming.paths)} others; ± is two standard errors."
+        )
+    if result.winner:
+        result.caveats += _caveats(result.winner, standard, limits)
+        summary = [result.conclusion(), *result.notes, *result.caveats]
+        result.files = files.write(trials.models[result.winner.channels], summary)
+    return result
+
+
+@dataclass
+class _Trials:
+    """Each width is narrowed and distilled once, when it is first needed."""
+
+    prepared: Prepared
+    narrower: Narrower
+    standard: Standard | None
+    choosing: ImageFiles
+    confirming: ImageFiles
+    progress: Progress
+    made: dict[int, Trial] = field(default_factory=dict)
+    models: dict[int, SlimModel] = field(default_factory=dict)
+
+    def narrowest(self, widths: list[int], limits: Limits) -> Trial | None:
+        """By bisection on the images to choose on. If the others do not confirm a width, the next is tried."""
+        first = bisect_left(widths, True, key=lambda width: not self._trial(width).excess(limits))
+        for width in widths[first:]:
+            if not self._trial(width).excess(limits) and not self.confirmed(width).excess(limits):
+                return self.made[width]
+        return None
+
+    def confirmed(self, width: int) -> Trial:
+        """This measures the model that is built from the very weights and keys that would be written."""
+        trial = self._trial(width)
+        model = placed(self.models[width].rebuilt(self.prepared.config).copy(), _device())
+        if self.standard:
+            with self.progress.stage("Confirm") as stage:
+                detect = detector(model, self.prepared.static.contract)
+                trial.confirming = self.standard.losses(detect, self.confirming, stage)
+                stage.result = f"{width} channels lose {trial.confirming.map.loss} mAP on the other images"
+        return trial
+
+    def _trial(self, width: int) -> Trial:
+        if width not in self.made:
+            with self.progress.stage("Narrow") as stage:
+                narrowed = self.narrower.narrowed(width, stage)
+                trial = Trial(narrowed.widths, narrowed.giga_operations)
+                stage.result = f"{width} channels, {trial.giga_operations:.3g} GFLOP"
+                if self.standard:
+                    detect = detector(narrowed.model, self.prepared.static.contract)
+                    trial.choosing = self.standard.losses(detect, self.choosing, stage)
+                    stage.result += f", loses {trial.choosing.map.loss} mAP"
+                self.models[width] = SlimModel.of(self.prepared, narrowed.model, narrowed.widths)
+                self.made[width] = trial
+        return self.made[width]
+
+
+def _device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def _standard(
+    prepared: Prepared, original: Description, evidence: Evidence, is_needed: bool, progress: Progress
+) -> Standard | None:
+    """None if the images can measure nothing, and the user has chosen the width."""
+    if not is_needed and not evidence.dataset and evidence.count < FEWEST_IMAGES:
+        return None
+    try:
+        return Standard.measure(prepared, original, prepared.static.contract, evidence, False, progress)
+    except NothingDetectedError:
+        if is_needed:
+            raise
+        return None
+
+
+def _caveats(winner: Trial, standard: Standard | None, limits: Limits) -> Iterator[str]:
+    if standard is None or winner.confirming is None:
+        yield (
+            f"What this width costs was NOT measured: that takes {FEWEST_IMAGES} or more images in which the original "
+            "finds objects with confidence."
+        )
+        return
+    if excess := winner.excess(limits):
+        yield f"At the width that you chose it {excess}. Without --channels, slim would keep within {limits}."
+    else:
+        yield from winner.confirming.doubts(limits)
+    yield from standard.unprotected(winner.confirming)
