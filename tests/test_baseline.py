@@ -30,7 +30,7 @@ def lower_squares(model):
 
 @with_and_without_labels
 def test_an_honest_retrain_passes_against_the_deployed_folder(exported, labels):
-    """The example with heads was trained apart from the one without."""
+    """The example with heads is the one without, trained for longer."""
     report = frcnn2trt.verify_config(
         config_of("heads"),
         exported("heads"),

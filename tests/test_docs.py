@@ -1,5 +1,6 @@
 """The README and the docs cannot drift: their commands and code run, and their names exist."""
 
+import os
 import re
 import shlex
 import shutil
@@ -8,6 +9,8 @@ import subprocess
 import pytest
 import torch
 import torchvision
+from camera import served_camera
+from predictions import rows_of, saved
 from pydantic import BaseModel
 from support import IMAGES, ROOT, cli, enliven, example_model
 
@@ -24,7 +27,7 @@ def blocks(page, *languages):
 
 
 @pytest.fixture
-def workspace(tmp_path, monkeypatch):
+def workspace(page, tmp_path, monkeypatch):
     """What the docs take a reader to have."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (tmp_path / "my_images").mkdir()
@@ -32,7 +35,12 @@ def workspace(tmp_path, monkeypatch):
         shutil.copy(IMAGES / name, tmp_path / "my_images")
     model = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None, num_classes=3)
     torch.save(enliven(model).state_dict(), tmp_path / "checkpoint.pth")
+    if "--expected results.json" in page.read_text():
+        saved(rows_of(model, tmp_path / "my_images"), tmp_path)
     monkeypatch.chdir(tmp_path)
+    with served_camera() as address:
+        monkeypatch.setenv("CAMERA", address)
+        yield
 
 
 @pytest.mark.slow
@@ -44,7 +52,7 @@ def test_documented_commands_and_code_run(page):
         if language == "python":
             exec(text, names)
             continue
-        for program, *arguments in (shlex.split(line, comments=True) for line in text.splitlines()):
+        for program, *arguments in (shlex.split(os.path.expandvars(line), comments=True) for line in text.splitlines()):
             assert program in ("frcnn2trt", "make", "pip", "python3", "source")
             if program == "frcnn2trt":
                 cli(*arguments)

@@ -1,4 +1,4 @@
-"""Libraries that train torchvision's detector in their own way: their real packages write the files and the predictions."""
+"""Libraries that wrap torchvision's detector. Their real packages write the checkpoints and the predictions."""
 
 import site
 import subprocess

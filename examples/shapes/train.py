@@ -1,14 +1,17 @@
-"""Train the example detectors on generated shapes, and write their weights, images and annotations.
+"""Train the example detectors on generated shapes, and write their weights, images, annotations and predictions.
 
 Run it from the project's root: python examples/shapes/train.py
 """
 
+import json
 from pathlib import Path
 
 import heads
 import model
 import torch
 from dataset import FIRST_TRAINING_SEED, SIZE, write_dataset
+from PIL import Image
+from torchvision.ops import box_convert
 from torchvision.transforms.functional import to_tensor
 
 from frcnn2trt.data.samples import CLASSES, Scene, draw_shapes
@@ -45,6 +48,20 @@ def train(detector: torch.nn.Module, name: str, steps: int, batch: int, rate: fl
     torch.save({"model": detector.state_dict(), "classes": list(CLASSES)}, HERE / name)
 
 
+@torch.no_grad()
+def write_results() -> None:
+    """What torchvision itself predicts on the images, for `verify --expected`."""
+    detector = model.build().eval()
+    detector.load_state_dict(torch.load(HERE / "weights.pth")["model"])
+    rows = []
+    for path in sorted((HERE / "images").iterdir()):
+        (found,) = detector([to_tensor(Image.open(path))])
+        boxes = box_convert(found["boxes"].double(), "xyxy", "xywh").round(decimals=2)
+        for box, label, score in zip(boxes.tolist(), found["labels"].tolist(), found["scores"].tolist(), strict=True):
+            rows.append({"file_name": path.name, "category_id": label, "bbox": box, "score": round(score, 4)})
+    (HERE / "results.json").write_text("[\n" + ",\n".join(f"  {json.dumps(row)}" for row in rows) + "\n]\n")
+
+
 def target(scene: Scene) -> dict[str, torch.Tensor]:
     return {
         "boxes": torch.tensor(scene.boxes).float(),
@@ -58,3 +75,4 @@ if __name__ == "__main__":
     write_dataset(HERE, range(101, 109))
     train_boxes()
     train_heads()
+    write_results()

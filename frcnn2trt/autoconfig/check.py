@@ -56,7 +56,7 @@ def verify_prepared(
     report.notes += settings.notes
     report.caveats += settings.caveats
     if original:
-        report.slimming = _cost_of_slimming(report, original.name, against_original)
+        report.slimming = _cost_of_slimming(report, evidence, original.name, against_original)
         unknown = f"This model was slimmed from {original.name}. What that cost is measured only with --images and it."
         report.caveats.append(report.slimming or unknown)
     record_verdict(report, source, evidence)
@@ -69,13 +69,16 @@ def run_baseline(baseline: Config | Source, images: ImageFiles | None, progress:
     return model_as_baseline(prepare(baseline, progress), images, progress)
 
 
-def _cost_of_slimming(report: Report, original: str, against_original: bool) -> str | None:
+def _cost_of_slimming(report: Report, evidence: Evidence, original: str, against_original: bool) -> str | None:
     if not report.baseline:
         return None
-    ours = report.accuracy[ONNX].map
-    theirs = report.accuracy[BASELINE].map
+    ours = report.accuracy[ONNX]
     other = "the original" if against_original else "the baseline"
-    return f"This model was slimmed from {original}. Its mAP here is {ours:.3f}, and that of {other} is {theirs:.3f}."
+    if evidence.has_ground_truth:
+        cost = f"Its mAP here is {ours.map:.3f}, and that of {other} is {report.accuracy[BASELINE].map:.3f}."
+    else:
+        cost = f"With {other}'s detections as labels, its mAP50 is {ours.map50:.3f}. --annotations shows the true cost."
+    return f"This model was slimmed from {original}. {cost}"
 
 
 def check_against_predictions(prepared: Prepared, evidence: Evidence, progress: Progress) -> SettingsCheck:

@@ -18,6 +18,7 @@ for function in (
     deployment.predict,
     deployment.package,
     speed.benchmark,
+    optimization.slim,
     optimization.tune,
     speed.gpu_check,
     diagnosis.inspect,
