@@ -1,5 +1,6 @@
-"""Helpers that tests share. The reference is always the untouched torchvision model."""
+"""Helpers that tests share. The reference is always the untouched framework, or a recording of it."""
 
+import json
 import re
 import runpy
 from pathlib import Path
@@ -66,7 +67,12 @@ OTHER_VARIANTS = {
 }
 
 
+FRAMEWORKS = ("detectron2", "mmdetection")  # each is a variant too: its own example
+
+
 def config_of(variant, *overrides):
+    if variant in FRAMEWORKS:
+        return frcnn2trt.load_config(ROOT / "examples" / variant / "shapes.yaml", overrides)
     return frcnn2trt.load_config(CONFIG, [*(VARIANTS | OTHER_VARIANTS)[variant], *overrides])
 
 
@@ -121,6 +127,17 @@ def enliven(model, channels=3):
 def torchvision_detections(model, images):
     with torch.no_grad():
         return model(images)
+
+
+def frameworks_detections(framework, image_id):
+    """What detectron2 or MMDetection itself found in one of the example's images, with its own labels."""
+    rows = json.loads((ROOT / "examples" / framework / "results.json").read_text())
+    rows = [row for row in rows if row["image_id"] == image_id]
+    return {
+        "boxes": torch.tensor([[x, y, x + width, y + height] for x, y, width, height in (row["bbox"] for row in rows)]),
+        "labels": torch.tensor([row["category_id"] - 1 for row in rows]),
+        "scores": torch.tensor([row["score"] for row in rows]),
+    }
 
 
 def read_tensor(path):

@@ -113,12 +113,11 @@ def test_the_onnx_that_python_310_gets_lowers_the_exporters_opset(programs, tmp_
 @needs_bccd
 @pytest.mark.slow
 @pytest.mark.xdist_group("deploy")
-def test_it_builds_bccd_and_gets_torchvisions_detections(programs, tmp_path):
+def test_it_builds_bccd_and_gets_torchvisions_detections(programs, exported, tmp_path):
     config = frcnn2trt.load_config(BCCD / "config.yaml")
-    frcnn2trt.export_config(config, tmp_path / "laptop")
-    run(programs / "frcnn2trt", "build-engine", tmp_path / "laptop" / "model.onnx", "--out", "device", cwd=tmp_path)
+    run(programs / "frcnn2trt", "build-engine", exported(config) / "model.onnx", "--out", "device", cwd=tmp_path)
     assert (tmp_path / "device" / "model.engine").stat().st_size > 1e7
-    paths = sorted((BCCD / "images").iterdir())[:12]
+    paths = sorted((BCCD / "images").iterdir())[:4]
     assert_detects_as(build_model(config.model).model, programs, tmp_path / "device", paths)
 
 

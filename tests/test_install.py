@@ -17,7 +17,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_copy_converts_a_model(tmp_path, source):
+def test_an_installed_copy_converts_a_model(exported, tmp_path, source):
     requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":
         run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
@@ -29,6 +29,8 @@ def test_an_installed_copy_converts_a_model(tmp_path, source):
     (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     project = shutil.copytree(EXAMPLE, tmp_path / "project")
+    if source == "git":  # the wheel shows that an installed copy exports and builds
+        shutil.copytree(exported("ranged", engine=True), project / "build" / "shapes")
 
     assert str(packages) in run(programs / "python", "-c", "import frcnn2trt; print(frcnn2trt.__file__)", cwd=project)
     assert "Verification passed" in run(programs / "frcnn2trt", "convert", "shapes.yaml", cwd=project)
