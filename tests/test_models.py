@@ -2,18 +2,32 @@
 
 from urllib.error import URLError
 
+import onnx
 import pytest
 import torch
 import torchvision
-from support import CONFIG, EXAMPLE, cli, example_model
+from support import (
+    CONFIG,
+    EXAMPLE,
+    assert_same_detections,
+    cli,
+    example_model,
+    pictures,
+    torchvision_detections,
+    wrapper_detector,
+)
+from torch import nn
+from torch.ao import quantization
 from torchvision.models.detection.roi_heads import RoIHeads
 
+import frcnn2trt
 from frcnn2trt.base.errors import StageError, UnsupportedModelError
 from frcnn2trt.exporter.overrides import prove_harmless
 from frcnn2trt.model.build import build_model
 from frcnn2trt.model.torchvision.support import examine
 from frcnn2trt.spec.architectures import STOCK_ARCHITECTURES
 from frcnn2trt.spec.config import ModelConfig
+from frcnn2trt.spec.stages import stage_of
 
 
 @pytest.fixture
@@ -96,3 +110,77 @@ def test_a_stage_of_the_users_own_is_never_dropped_silently():
 def test_wrappers_are_looked_through():
     model = example_model()
     assert examine(torch.nn.DataParallel(torch.compile(model))).whole is model
+
+
+def test_compiled_parts_are_looked_through_and_left_as_they_are():
+    class Decorated(nn.Module):
+        @torch.compile(backend="eager")
+        def forward(self, features):
+            return features + 0
+
+    model = example_model()
+    model.roi_heads.box_head = nn.Sequential(model.roi_heads.box_head, Decorated())
+    model.backbone = torch.compile(model.backbone)
+    model.rpn = torch.compile(model.rpn)
+    found = wrapper_detector(examine(model).core)
+    with torch.compiler.set_stance("force_eager"):
+        assert_same_detections(found(pictures(2)), torchvision_detections(example_model(), pictures(2)))
+    assert hasattr(model.backbone, "_orig_mod")
+
+
+def prepared_for_qat():
+    model = example_model()
+    model.backbone.qconfig = quantization.get_default_qat_qconfig("x86")
+    quantization.prepare_qat(model.backbone.train(), inplace=True)
+    return model
+
+
+def with_own_transform():
+    model = example_model()
+    model.transform = nn.Identity()
+    return model
+
+
+def copied_from_a_tutorial():
+    return nn.ModuleDict(example_model().named_children())
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (prepared_for_qat, r"backbone.*\(QAT\).*precision: int8"),
+        (with_own_transform, "model.resize: false"),
+        (copied_from_a_tutorial, "state_dict.. and run `frcnn2trt init`"),
+        (lambda: torchvision.models.detection.FCOS(example_model().backbone, 2), "got FCOS. It is a one-stage"),
+        (lambda: nn.ModuleDict({"a": example_model(), "b": example_model()}), "2 detectors inside: a, b"),
+        (lambda: nn.Linear(1, 1), "no Faster, Mask or Keypoint R-CNN inside it"),
+    ],
+    ids=["qat", "transform", "copied code", "one stage", "two", "none"],
+)
+def test_a_refusal_says_what_the_model_is_and_what_to_do(make, message):
+    with pytest.raises(UnsupportedModelError, match=message):
+        examine(make())
+
+
+def test_grey_pictures_for_a_colour_model_are_told_to_repeat(tmp_path):
+    with pytest.raises(frcnn2trt.InputError, match="repeat"):
+        frcnn2trt.export(example_model(), [torch.rand(1, 64, 64)], tmp_path / "model.onnx")
+
+
+@pytest.mark.slow
+def test_attention_with_separate_projections_converts(tmp_path):
+    from backbones import WIDTH, OnTokens, detector_with  # it imports timm
+
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.query, self.key, self.value = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3))
+
+        def forward(self, tokens):
+            return tokens + (self.query(tokens) @ self.key(tokens).mT).softmax(dim=-1) @ self.value(tokens)
+
+    model = detector_with(OnTokens(Attention()))
+    images = [torch.rand(3, 128, 160)]
+    path = frcnn2trt.export(model, images, tmp_path / "model.onnx")
+    assert_same_detections(frcnn2trt.load(path)(images), torchvision_detections(model, images))
+    assert all(stage_of(node.name) for node in onnx.load(path).graph.node if node.op_type == "MatMul")

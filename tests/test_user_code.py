@@ -203,6 +203,55 @@ def test_what_the_data_loader_did_goes_into_the_graph(override, loader):
         assert_same_detections(without, expected)
 
 
+@pytest.fixture
+def plain_transform(tmp_path):
+    """The override that names a factory whose transform neither normalises nor resizes."""
+    (tmp_path / "plain.py").write_text(
+        (EXAMPLE / "model.py").read_text()
+        + """
+
+def plain():
+    model = build()
+    model.transform.normalize = lambda image: image
+    model.transform.resize = lambda image, target: (image, target)
+    return model
+"""
+    )
+    return f"model.factory={tmp_path / 'plain.py'}:plain"
+
+
+def test_settings_take_effect_on_a_factorys_own_transform(plain_transform):
+    stock = example_model()
+    loader = f"model.loader_normalize={{mean: {stock.transform.image_mean}, std: {stock.transform.image_std}}}"
+    expected = torchvision_detections(stock, pictures(2))
+    ours = built(plain_transform, loader, "model.resize=true")
+    assert_same_detections(wrapper_detector(ours.description)(pictures(2)), expected)
+    assert_same_detections(torchvision_detections(ours.user.copy().whole, pictures(2)), expected)
+
+
+@pytest.mark.parametrize("option", ["min_size=300", "fixed_size=[64, 64]", "image_mean=0.5", "image_std=[1, 1, 2]"])
+def test_an_option_that_a_factorys_own_transform_ignores_is_refused(plain_transform, option):
+    with pytest.raises(frcnn2trt.InputError, match=f"model.options.{option.partition('=')[0]} would do nothing"):
+        built(plain_transform, f"model.options.{option}")
+
+
+def test_options_that_agree_with_a_factorys_own_transform_are_accepted(plain_transform):
+    preprocessing = built(plain_transform, "model.options={image_mean: 0, image_std: 1}").description.preprocessing
+    assert (preprocessing.mean, preprocessing.std, preprocessing.resize.keeps_size) == ([0], [1], True)
+
+
+def test_only_some_levels_are_pooled():
+    reference = example_model()
+    reference.roi_heads.box_roi_pool.featmap_names = reference.roi_heads.box_roi_pool.featmap_names[:1]
+    expected = torchvision_detections(reference, pictures(3))
+    assert_same_detections(wrapper_detector(built("model.pooled_levels=[0]").description)(pictures(3)), expected)
+    with pytest.raises(AssertionError):
+        assert_same_detections(torchvision_detections(example_model(), pictures(3)), expected)
+    for levels, message in (("[0, 2]", "consecutive"), ("[2, 3]", "0 to 2")):
+        with pytest.raises(frcnn2trt.InputError, match=message):
+            built(f"model.pooled_levels={levels}")
+
+
 def test_ratios_may_differ_by_level():
     ratios = ((0.5, 1.0, 2.0), (0.8, 1.0, 1.2), (0.4, 1.0, 2.5))
     anchors = type(example_model().rpn.anchor_generator)(((24,), (48,), (96,)), ratios)

@@ -1,15 +1,16 @@
-"""A hash of what layers compute, whichever code, file or variable made them do so."""
+"""A hash of the operators that layers run. It changes with the model, even where no file or weight has changed."""
 
 import hashlib
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses import FakeTensor
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from frcnn2trt.model.placeholders import placeholder_tensors
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.sizes import Size
 
@@ -19,7 +20,8 @@ class Fingerprint(TorchFunctionMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.digest, self.names = hashlib.sha256(), list[str]()
+        self.digest = hashlib.sha256()
+        self.names: list[str] = []
         self._weights = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}  # hashed elsewhere
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -45,13 +47,16 @@ def traced_size(contract: Contract) -> Size:
 
 
 def smallest_traced_side(backbone: nn.Module, contract: Contract) -> int | None:
-    """The side below which it takes other steps, as Swin does once a map fits one window. None if it never does."""
+    """The side below which the backbone runs other operators than were traced. None if there is no such side.
+
+    Swin, for example, stops shifting its windows once a feature map fits into one.
+    """
     dtype = next(backbone.parameters()).dtype
 
-    def steps(size: Size) -> list[str] | None:
+    def operators_at(size: Size) -> list[str] | None:
         calls = Fingerprint(backbone)
         try:
-            with FakeTensorMode(allow_non_fake_inputs=True), calls:
+            with placeholder_tensors(), calls:
                 backbone(torch.empty(1, contract.channels, *size, dtype=dtype))
         except Exception:  # the user's layers can raise anything on so small a picture
             return None
@@ -59,6 +64,7 @@ def smallest_traced_side(backbone: nn.Module, contract: Contract) -> int | None:
 
     if contract.input.size or contract.resize.fixed_size:
         return None
-    traced, sides = steps(traced_size(contract)), range(_STEP, min(traced_size(contract)) + 1, _STEP)
-    side = next((side for side in sides if steps(contract.resize.padded((side, side))) == traced), sides[-1])
+    traced = operators_at(traced_size(contract))
+    sides = range(_STEP, min(traced_size(contract)) + 1, _STEP)
+    side = next((side for side in sides if operators_at(contract.resize.padded((side, side))) == traced), sides[-1])
     return side if side > _STEP else None

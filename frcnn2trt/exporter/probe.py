@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses import FakeTensorMode
 
-from frcnn2trt.base.errors import InputError, UnsupportedModelError, describe
+from frcnn2trt.base.errors import InputError, UnsupportedModelError, counted, describe
 from frcnn2trt.exporter.fingerprint import Fingerprint
 from frcnn2trt.model.eager import inferred_scales
-from frcnn2trt.spec.config import MAX_CHANNELS, MAX_COUNT, GraphForm
+from frcnn2trt.model.placeholders import input_channels, placeholder_tensors
+from frcnn2trt.spec.config import MAX_COUNT, GraphForm
 from frcnn2trt.spec.sizes import Size
 from frcnn2trt.static.description import Description, PoolerSettings, RoiHead
 from frcnn2trt.static.wrapper import as_levels
@@ -24,7 +24,7 @@ class Pooling(NamedTuple):
 
 
 class Head(NamedTuple):
-    """Of masks or keypoints."""
+    """The shapes of a mask head or a keypoint head."""
 
     pooling: Pooling
     output: tuple[int, ...]  # for one detection: channels, height, width
@@ -49,14 +49,14 @@ class Probe:
 
 def probe_model(description: Description, target: GraphForm) -> Probe:
     resize = description.preprocessing.resize
-    channels = _input_channels(description)
+    channels = input_channels(description)
     usual = resize.resized(target.input.size) if target.input.size else resize.usual
     largest = resize.padded(usual) if target.input.size else resize.padded_range().max
     model = description.copy()
     fingerprint = Fingerprint(model.layers)
     sizes = _watch_sizes(model.backbone)
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad(), fingerprint:
+        with placeholder_tensors(), fingerprint:
             shapes = sorted({largest, resize.padded(usual)})
             at_size = {size: as_levels(model.backbone(torch.empty(1, channels, *size))) for size in shapes}
             features = at_size[resize.padded(usual)]
@@ -72,8 +72,8 @@ def probe_model(description: Description, target: GraphForm) -> Probe:
     except Exception as error:  # the user's layers can raise anything
         raise UnsupportedModelError(
             f"The model's layers do not run on a {largest[0]}×{largest[1]} placeholder image: {describe(error)}. "
-            f"Check that they fit together, that they take the {channels} channel(s) that image_mean and image_std "
-            "suggest, and that none branches on its input's values."
+            f"Check that they fit together, that they take the {counted(channels, 'channel')} that image_mean and "
+            "image_std suggest, and that none branches on its input's values."
         ) from error
     _check_anchors(description, len(proposing_levels), objectness[0].shape[1])
     cells = {name: level.shape[2] * level.shape[3] for name, level in at_size[largest].items()}
@@ -121,27 +121,12 @@ def _pooling(pooler: PoolerSettings, features: dict[str, Tensor], usual: Size) -
     return Pooling(pooler, levels, list(scales))
 
 
-def _input_channels(model: Description) -> int:
-    stem = next((layer for layer in model.backbone.modules() if isinstance(layer, nn.Conv2d)), None)
-    means, deviations = len(model.preprocessing.mean), len(model.preprocessing.std)
-    # A backbone may rearrange pixels before its first convolution, whose width then says nothing.
-    is_stem = stem is not None and (stem.in_channels <= 4 or max(means, deviations) == 1)
-    channels = stem.in_channels if stem is not None and is_stem else max(means, deviations)
-    if channels > MAX_CHANNELS:
-        raise InputError(f"The model takes {channels} channels, and the limit is {MAX_CHANNELS}.")
-    if {means, deviations} - {1, channels}:
-        raise InputError(
-            f"The backbone takes {channels} channel(s), but image_mean has {means} value(s) and image_std "
-            f"{deviations}. Set both in model.options, with one value for all channels or one for each."
-        )
-    return channels
-
-
 def _check_anchors(model: Description, levels: int, per_cell: int) -> None:
     counts = [len(anchors) for anchors in model.proposals.cell_anchors]
     if counts != [per_cell] * levels:
         raise InputError(
-            f"The anchors do not fit the model. It has {levels} feature level(s) with {per_cell} anchor(s) per "
-            f"location, but the anchors give {len(counts)} level(s) with {counts}. Give model.anchors.sizes one list "
-            f"for each level, so that its sizes × the aspect ratios make {per_cell}."
+            f"The anchors do not fit the model. It has {counted(levels, 'feature level')} with "
+            f"{counted(per_cell, 'anchor')} per location, but the anchors give {counted(len(counts), 'level')} with "
+            f"{counts}. Give model.anchors.sizes one list for each level, "
+            f"so that its sizes × the aspect ratios make {per_cell}."
         )

@@ -1,18 +1,24 @@
 """Settings that apply to a model once it is built, wherever it came from."""
 
+from types import MethodType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
-from torchvision.ops import FrozenBatchNorm2d
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
+from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.model.options import checked_levels
-from frcnn2trt.model.torchvision.describe import LevelFilter
+from frcnn2trt.model.placeholders import input_channels, placeholder_tensors
+from frcnn2trt.model.torchvision.describe import LevelFilter, describe_model, keeps_size, normalises
 from frcnn2trt.spec.config import Anchors, ModelConfig
+from frcnn2trt.static.layers import private_copy
 from frcnn2trt.static.preprocess import blue_first
+from frcnn2trt.static.wrapper import as_levels
 
 _ATTRIBUTES = {
     "rpn_nms_thresh": ("rpn", "nms_thresh"),
@@ -26,7 +32,7 @@ _COUNTS = {"rpn_pre_nms_top_n_test": "_pre_nms_top_n", "rpn_post_nms_top_n_test"
 
 
 def set_options(model: FasterRCNN, options: dict[str, Any]) -> None:
-    """Those of torchvision's keywords that need no new layers. Others are passed over."""
+    """Set those of torchvision's keywords that need no new layers, and skip the others."""
     for name, value in options.items():
         if name in _ATTRIBUTES:
             part, attribute = _ATTRIBUTES[name]
@@ -64,25 +70,63 @@ def adjust(model: FasterRCNN, config: ModelConfig) -> None:
         set_batch_norm_eps(model, config.batch_norm_eps)
     if config.proposal_levels:
         keep_proposal_levels(model, config.proposal_levels)
-    _set_preprocessing(model, config)
+    _set_resizing(model, config)
+    _set_normalisation(model, config)
+    if config.pooled_levels:
+        set_pooled_levels(model, config.pooled_levels)
 
 
-def _set_preprocessing(model: FasterRCNN, config: ModelConfig) -> None:
-    """Afterwards the model takes RGB in 0..1, whatever its data loader did."""
+def _set_resizing(model: FasterRCNN, config: ModelConfig) -> None:
     transform = model.transform
     if config.resize is False:
         transform.resize = keep_size
+    elif config.resize and keeps_size(model):
+        transform.resize = MethodType(GeneralizedRCNNTransform.resize, transform)
+    elif keeps_size(model) and (unread := _reached_transform(model, config, ("min_size", "max_size", "fixed_size"))):
+        raise InputError(
+            f"model.options.{unread[0]} would do nothing, because this model's own transform does not resize. "
+            "Remove it, or set model.resize: true."
+        )
+
+
+def _set_normalisation(model: FasterRCNN, config: ModelConfig) -> None:
+    """Afterwards the model takes RGB in 0..1, whatever its data loader did."""
+    transform = model.transform
+    if not normalises(model):
+        neutral = {"image_mean": {0}, "image_std": {1}}
+        for name in _reached_transform(model, config, tuple(neutral)):
+            if set(config.options[name]) != neutral[name]:
+                raise InputError(
+                    f"model.options.{name} would do nothing, because this model's own transform does not normalise. "
+                    "Remove it. If your data loader normalised, give its values in model.loader_normalize."
+                )
+        if config.loader_normalize:
+            transform.normalize = MethodType(GeneralizedRCNNTransform.normalize, transform)
+            transform.image_mean = [0.0]
+            transform.image_std = [1.0]
     if loader := config.loader_normalize:
         values = [torch.tensor(each, dtype=torch.float64) for each in (loader.mean, loader.std)]
         values += [torch.tensor(each, dtype=torch.float64) for each in (transform.image_mean, transform.image_std)]
         if len({len(each) for each in values} - {1}) > 1:
             raise InputError("model.loader_normalize needs one value for all channels, or as many as image_mean has.")
-        first_mean, first_std, mean, std = values
+        loader_mean, loader_std, mean, std = values
         # Two normalisations in a row are one.
-        transform.image_mean, transform.image_std = (first_mean + mean * first_std).tolist(), (first_std * std).tolist()
+        transform.image_mean = (loader_mean + mean * loader_std).tolist()
+        transform.image_std = (loader_std * std).tolist()
     if config.color == "bgr":
-        transform.image_mean, transform.image_std = map(_swapped, (transform.image_mean, transform.image_std))
+        transform.image_mean = _swapped(transform.image_mean)
+        transform.image_std = _swapped(transform.image_std)
         model.backbone.register_forward_pre_hook(_feed_blue_first)
+
+
+def _reached_transform(model: FasterRCNN, config: ModelConfig, names: tuple[str, ...]) -> list[str]:
+    """Those of these options that the config gives and the transform holds. A factory may use one in its own way."""
+    given = [name for name in names if name in config.options]
+    return [
+        name
+        for name in given
+        if np.array_equal(np.ravel(getattr(model.transform, name)), np.ravel(config.options[name]))
+    ]
 
 
 def keep_size(image: Tensor, target: Any = None) -> tuple[Tensor, Any]:
@@ -98,10 +142,35 @@ def _feed_blue_first(backbone: nn.Module, inputs: tuple[Tensor]) -> Tensor:
 
 
 def keep_proposal_levels(model: FasterRCNN, levels: list[int]) -> None:
-    """This changes the model itself, so the reference follows it."""
+    """The model itself is changed, so that `verify` compares the graph with a model of the same levels."""
     anchors = model.rpn.anchor_generator
     levels = checked_levels(levels, len(anchors.sizes))
     sizes, ratios = (tuple(each[level] for level in levels) for each in (anchors.sizes, anchors.aspect_ratios))
     model.rpn.anchor_generator = AnchorGenerator(sizes, ratios)
     model.rpn.anchor_generator.cell_anchors = [anchors.cell_anchors[level] for level in levels]
     model.rpn.register_forward_pre_hook(LevelFilter(levels))
+
+
+def set_pooled_levels(model: FasterRCNN, levels: list[int]) -> None:
+    """Every RoI pooler then reads these of the backbone's levels, counted from 0."""
+    names = level_names(model)
+    levels = sorted(set(levels))
+    if levels[-1] >= len(names):
+        raise InputError(f"model.pooled_levels has {levels[-1]}, but the backbone's levels are 0 to {len(names) - 1}.")
+    if levels != list(range(levels[0], levels[-1] + 1)):
+        raise InputError(f"model.pooled_levels must be consecutive, such as [0, 1, 2], and not {levels}.")
+    for pooler in model.roi_heads.children():
+        if isinstance(pooler, MultiScaleRoIAlign):
+            pooler.featmap_names = [names[level] for level in levels]
+            pooler.scales = None  # torchvision works both out at its next call
+            pooler.map_levels = None
+
+
+def level_names(model: FasterRCNN) -> list[str]:
+    """The names of the backbone's feature maps, the finest first."""
+    description = describe_model(model)
+    resize = description.preprocessing.resize
+    shape = (1, input_channels(description), *resize.padded(resize.usual))
+    backbone = private_copy(model.backbone)  # a layer may keep what it computes from a placeholder
+    with placeholder_tensors():
+        return list(as_levels(backbone(torch.empty(shape))))

@@ -80,7 +80,7 @@ def _import_file(path: Path) -> Any:
 
 _LIBRARY_FOLDERS = [
     Path(folder).resolve()
-    for folder in (sysconfig.get_path("stdlib"), site.getusersitepackages(), Path(__file__).parent.parent)
+    for folder in (sysconfig.get_path("stdlib"), site.getusersitepackages(), Path(__file__).parents[2])
 ]
 # These stay importable until the next config, because a layer may import lazily and a pickle looks classes up.
 _of_last_config: dict[str, ModuleType] = {}

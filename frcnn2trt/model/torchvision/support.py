@@ -1,6 +1,7 @@
 """Finding the Faster R-CNN in what a user calls, and any code of theirs that the static graph would leave out."""
 
 import inspect
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
@@ -9,11 +10,14 @@ from typing import Any, NamedTuple
 
 import torchvision
 from torch import nn
-from torchvision.models.detection import FasterRCNN, roi_heads, rpn, transform
+from torch.ao.nn.quantized import FloatFunctional
+from torch.ao.quantization import FakeQuantizeBase
+from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet, roi_heads, rpn, transform
 from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 from torchvision.models.detection.rpn import RegionProposalNetwork, RPNHead
+from torchvision.models.detection.ssd import SSD
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign, boxes, poolers
 
@@ -26,7 +30,7 @@ class _Part(NamedTuple):
 
     path: str
     base: type
-    fixed: tuple[str, ...]
+    fixed: tuple[str, ...]  # an override of these is always refused
     may_be_harmless: tuple[str, ...] = ()  # overridden to change the losses, or to do nothing
 
 
@@ -58,6 +62,12 @@ LEFT_OUT = (
     "Convert a model with the stock stage, and run your step before or after the engine. Custom backbones and heads "
     "are fine."
 )
+_OWN_TRANSFORM = (
+    "Keep torchvision's transform, and say what yours does in the config: model.resize: false if it does not resize, "
+    "and image_mean: 0 and image_std: 1 in model.options if it does not normalise. For a model in memory, set "
+    "`model.transform.resize = lambda image, target: (image, target)`, and likewise `normalize`."
+)
+_QUANTISED_LAYERS = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")
 
 
 @dataclass(frozen=True)
@@ -75,15 +85,13 @@ class UserModel:
 
 
 def examine(model: Any) -> UserModel:
-    """DataParallel and torch.compile are looked through. Any other wrapper is part of the model."""
-    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
-        model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
-    modules = model.named_modules() if isinstance(model, nn.Module) else ()
-    cores = [name for name, module in modules if isinstance(module, GeneralizedRCNN)]
+    """DataParallel and torch.compile are looked through, at any depth. Any other wrapper is part of the model."""
+    model = _without_wrappers(model)
+    modules = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
+    cores = [name for name, module in modules.items() if isinstance(module, GeneralizedRCNN)]
     if len(cores) != 1:
-        raise UnsupportedModelError(
-            f"Expected a torchvision FasterRCNN, got {type(model).__name__}, which holds {len(cores) or 'none'}."
-        )
+        raise UnsupportedModelError(_why_not_a_detector(model, list(modules.values()), cores))
+    _refuse_quantised(modules)
     overrides = [f"the wrapper {type(model).__name__} has a forward() of its own"] if cores[0] else []
     for module, names in _FUNCTIONS.items():
         if replaced := [name for name in names if not _is_torchvisions(getattr(module, name), name)]:
@@ -93,12 +101,59 @@ def examine(model: Any) -> UserModel:
     return UserModel(model, cores[0], overrides)
 
 
+def _without_wrappers(model: Any) -> Any:
+    """A copy if any of its parts is wrapped, because the caller's model must stay as it is."""
+    model = _unwrapped(model)
+    if not isinstance(model, nn.Module) or all(_unwrapped(part) is part for part in model.modules()):
+        return model
+    model = private_copy(model)
+    for parent in list(model.modules()):
+        for name, part in list(parent._modules.items()):
+            parent._modules[name] = _unwrapped(part)
+    return model
+
+
+def _unwrapped(module: Any) -> Any:
+    while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
+        module = module._orig_mod if hasattr(module, "_orig_mod") else module.module
+    return module
+
+
+def _why_not_a_detector(model: Any, modules: list[nn.Module], cores: list[str]) -> str:
+    problem = f"Expected a torchvision FasterRCNN, got {type(model).__name__}"
+    if cores:
+        return f"{problem}, with {len(cores)} detectors inside: {', '.join(cores)}. Convert them one at a time."
+    if any(isinstance(module, FCOS | RetinaNet | SSD) for module in modules):
+        return f"{problem}. It is a one-stage detector, and frcnn2trt converts only Faster, Mask and Keypoint R-CNN."
+    if twin := next((each for each in modules if hasattr(each, "backbone") and hasattr(each, "roi_heads")), None):
+        return (
+            f"{problem}. It is built like one, but from the code in {type(twin).__module__}, which may differ from "
+            "torchvision's. Save its state_dict() and run `frcnn2trt init` on that file. `verify --expected` then "
+            "checks the result against your own code's predictions."
+        )
+    if isinstance(model, Mapping):
+        return f"{problem}. If it holds weights, load them into the model, or run `frcnn2trt init` on their file."
+    return f"{problem}, and there is no Faster, Mask or Keypoint R-CNN inside it."
+
+
+def _refuse_quantised(modules: dict[str, nn.Module]) -> None:
+    for name, module in modules.items():
+        is_quantised = type(module).__module__.startswith(_QUANTISED_LAYERS) and not isinstance(module, FloatFunctional)
+        if is_quantised or isinstance(module, FakeQuantizeBase):
+            raise UnsupportedModelError(
+                f"{name} ({type(module).__name__}) comes from PyTorch's own quantisation, as in quantisation-aware "
+                "training (QAT), and TensorRT cannot run it. Build the model without that step, load the trained float "
+                "weights into it, and set precision: int8, which calibrates its own scales."
+            )
+
+
 def _overrides(value: Any, part: _Part) -> list[str]:
     if value is None:  # a head that the model lacks
         return []
     subject = f"{part.path} ({type(value).__name__})"
     if not isinstance(value, part.base):
-        raise UnsupportedModelError(f"{subject} is not a {part.base.__name__}. {LEFT_OUT}")
+        fix = _OWN_TRANSFORM if part.base is GeneralizedRCNNTransform else LEFT_OUT
+        raise UnsupportedModelError(f"{subject} is not a {part.base.__name__}. {fix}")
     if isinstance(value, nn.Module) and (value._forward_hooks or value._forward_pre_hooks):
         raise UnsupportedModelError(f"{subject} has a forward hook. {LEFT_OUT}")
     changed = [
@@ -110,7 +165,7 @@ def _overrides(value: Any, part: _Part) -> list[str]:
 
 
 def _is_torchvisions(function: Any, name: str) -> bool:
-    """By where its code was written, since a method can be replaced on the class too, and wraps() copies names."""
+    """Judged by where its code was written. Its name proves nothing, because functools.wraps copies names."""
     function = inspect.unwrap(function, stop=lambda each: not _written_in(each, "torch"))
     return _written_in(function, torchvision.__name__) and function.__code__.co_name == name
 
@@ -130,7 +185,7 @@ _ADDED_SINCE: dict[type, dict[str, Any]] = {
 
 
 def modernise(model: nn.Module) -> list[str]:
-    """Returns what had to be filled in."""
+    """Give a model that an older torchvision pickled the attributes added since. Returns their names."""
     filled = []
     for layer in list(model.modules()):
         defaults = next((each for kind, each in _ADDED_SINCE.items() if isinstance(layer, kind)), {})

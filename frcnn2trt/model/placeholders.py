@@ -1,0 +1,36 @@
+"""Running a model's layers on tensors that have a shape and no data, which takes no time at any size."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+
+from frcnn2trt.base.errors import InputError, counted
+from frcnn2trt.spec.config import MAX_CHANNELS
+from frcnn2trt.static.description import Description
+
+
+@contextmanager
+def placeholder_tensors() -> Iterator[None]:
+    """New tensors hold no data. Code under torch.compile runs as it is written, since the compiler needs data."""
+    with torch.compiler.set_stance("force_eager"), FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        yield
+
+
+def input_channels(model: Description) -> int:
+    stem = next((layer for layer in model.backbone.modules() if isinstance(layer, nn.Conv2d)), None)
+    means = len(model.preprocessing.mean)
+    deviations = len(model.preprocessing.std)
+    # A backbone may rearrange pixels before its first convolution, whose width then says nothing.
+    is_stem = stem is not None and (stem.in_channels <= 4 or max(means, deviations) == 1)
+    channels = stem.in_channels if stem is not None and is_stem else max(means, deviations)
+    if channels > MAX_CHANNELS:
+        raise InputError(f"The model takes {channels} channels, and the limit is {MAX_CHANNELS}.")
+    if {means, deviations} - {1, channels}:
+        raise InputError(
+            f"The backbone takes {counted(channels, 'channel')}, but image_mean has {counted(means, 'value')} and "
+            f"image_std {deviations}. Set both in model.options, with one value for all channels or one for each."
+        )
+    return channels
