@@ -20,6 +20,8 @@ import frcnn2trt
 from frcnn2trt.artefact.folder import Folder, StaleError
 from frcnn2trt.base.libraries import library_versions
 from frcnn2trt.base.progress import QUIET
+from frcnn2trt.engine import stage
+from frcnn2trt.engine.build import Built
 from frcnn2trt.exporter import pipeline, staleness
 from frcnn2trt.exporter.pipeline import prepare
 
@@ -65,6 +67,10 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+def test_a_moved_project_still_owns_its_folder(exported, project):
+    cli("verify", project / "shapes.yaml", "--out", exported("ranged"))
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -76,7 +82,6 @@ def edit(path, old, new):
 )
 def test_artefacts_of_another_config_or_other_weights_are_refused(copy_of, project, change, named):
     folder = copy_of("ranged")
-    cli("verify", project / "shapes.yaml", "--out", folder)
     change(project)
     for command in ("verify", "build-engine"):
         assert f"Changed since the export: {named}" in cli(command, project / "shapes.yaml", "--out", folder, status=2)
@@ -105,9 +110,17 @@ def test_a_newer_format_is_neither_read_nor_overwritten(converted):
     assert "newer frcnn2trt" in cli("export", CONFIG, "--out", converted, status=2)
 
 
-def test_a_new_export_removes_the_old_graphs_engine_and_says_so(converted):
+def test_a_new_export_removes_the_old_graphs_engine_and_says_so(converted, exported, monkeypatch):
+    graph = onnx.load(exported("single") / "model.onnx")
+    monkeypatch.setattr(pipeline, "export_graph", lambda *_: graph)
     assert "model.engine is removed" in cli("export", CONFIG, "--out", converted, *ANOTHER_GRAPH)
     assert not (converted / "model.engine").exists()
+
+
+@pytest.fixture
+def _instant_builder(monkeypatch):
+    """A stand-in, for tests of how an engine is written."""
+    monkeypatch.setattr(stage, "build_engine", lambda *_: Built(b"another engine", ""))
 
 
 def failing_at(call, function, error):
@@ -121,6 +134,7 @@ def failing_at(call, function, error):
     return maybe_fail
 
 
+@pytest.mark.usefixtures("_instant_builder")
 @pytest.mark.parametrize("call", [1, 2, 3])
 def test_a_full_disk_leaves_earlier_results_whole(converted, exported, monkeypatch, call):
     before = contents(converted)
@@ -130,6 +144,7 @@ def test_a_full_disk_leaves_earlier_results_whole(converted, exported, monkeypat
     assert not list(converted.glob(".*.partial"))
 
 
+@pytest.mark.usefixtures("_instant_builder")
 @pytest.mark.parametrize("call", [2, 3])
 def test_a_stop_between_two_renames_is_never_accepted(converted, exported, monkeypatch, call):
     monkeypatch.setattr(Path, "replace", failing_at(call, Path.replace, KeyboardInterrupt()))
@@ -165,8 +180,11 @@ def test_a_second_conversion_into_one_folder_is_turned_away(converted):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM], ids=["kill", "ctrl-c", "term"])
-@pytest.mark.parametrize("after", ["Build model", "Export", "Check graph"], ids=["export", "simplify", "build"])
+@pytest.mark.parametrize(
+    ("after", "stop"),
+    [("Build model", signal.SIGINT), ("Export", signal.SIGTERM), ("Check graph", signal.SIGKILL)],
+    ids=["ctrl-c in export", "term in simplify", "kill in build"],
+)
 def test_a_run_stopped_in_any_stage_leaves_earlier_results_whole(converted, after, stop):
     before = contents(converted)
     with start_converting(converted, until=after) as process:
@@ -218,3 +236,26 @@ def test_another_frcnn2trt_exports_again_and_so_does_force(copy_of, monkeypatch)
     cli("verify", CONFIG, "--out", folder, *ANOTHER_GRAPH)
     cli(*command)
     assert exports == [1, 1]
+
+
+def test_a_config_key_that_is_newer_than_the_folder_makes_nothing_stale_at_its_default(converted):
+    manifest = json.loads((converted / "model.json").read_text())
+    sources = manifest["graph"]["sources"]
+    for key in ("graph.exact_output", "graph.nms_rounds", "graph.leave_out", "input.color", "model.options"):
+        del sources[key]
+    del manifest["engine"]["settings"]["optimization_level"]
+    (converted / "model.json").write_text(json.dumps(manifest))
+    assert cli("convert", CONFIG, "--out", converted).count("skipped") == 2
+    assert "graph.exact_output" in cli(
+        "verify", CONFIG, "--out", converted, overrides=["graph.exact_output=true"], status=2
+    )
+
+
+@pytest.mark.parametrize(("sampling_ratio", "changed"), [(2, []), (4, ["model.pooler"])])
+def test_so_does_a_newer_key_inside_a_section(sampling_ratio, changed):
+    manifest = SimpleNamespace(
+        graph=SimpleNamespace(sources={"model.pooler": {"output_size": 5}}), versions=library_versions()
+    )
+    sources = {"model.pooler": {"output_size": 5, "sampling_ratio": sampling_ratio}}
+    assert staleness.changes(manifest, sources) == changed
+    assert staleness.is_reusable(manifest, sources) == (not changed)

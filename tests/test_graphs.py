@@ -22,6 +22,8 @@ import frcnn2trt
 from frcnn2trt.base.errors import StageError
 from frcnn2trt.exporter import simplify
 from frcnn2trt.exporter.graph import check_graph
+from frcnn2trt.rules.causes import PARTIAL_SHAPE
+from frcnn2trt.rules.checks import check_rules
 from frcnn2trt.runtime.onnx_runner import OnnxRunner
 from frcnn2trt.spec.config import GraphConfig
 
@@ -35,7 +37,9 @@ def each_of(variants):
 
 @each_of(VARIANTS)
 def test_it_verifies(exported, variant):
-    report = frcnn2trt.verify_config(frcnn2trt.load_config(CONFIG, VARIANTS[variant]), exported(variant), images=IMAGES)
+    folder = exported(variant)
+    assert not (folder / "verdict.json").exists()
+    report = frcnn2trt.verify_config(frcnn2trt.load_config(CONFIG, VARIANTS[variant]), folder, images=IMAGES)
     assert report.passed, report.failures
     assert report.artefacts["onnx"].matched > 30
     assert any("emulated" in note for note in report.notes) == variant.startswith("plugin")
@@ -48,6 +52,7 @@ def test_it_is_standard_onnx_and_tensorrt_builds_it(copy_of, variant):
     assert [(each.domain, each.version) for each in model.opset_import] == [("", 17)]
     assert not {node.op_type for node in model.graph.node} & {"If", "Loop", "NonZero", "NonMaxSuppression", "RoiAlign"}
     assert "Mod" not in {node.op_type for node in model.graph.node}  # the sign correction of a floor division
+    assert not any(node.attribute for node in model.graph.node if node.op_type == "Shape")  # TensorRT 8.6 ignores them
     assert bytes(ROOT) not in (folder / "model.onnx").read_bytes()
     output = cli("build-engine", CONFIG, "--out", folder, overrides=[*VARIANTS[variant], "engine.backend=rtx"])
     assert "built by TensorRT-RTX" in output
@@ -172,3 +177,27 @@ def test_a_simplifier_that_dies_gives_a_clear_error(exported, monkeypatch, tmp_p
     monkeypatch.chdir(tmp_path)  # for any core file
     with pytest.raises(StageError, match=f"onnxsim.*{message}"):
         simplify.simplify(onnx.load(exported("single") / "model.onnx"))
+
+
+@pytest.mark.parametrize("bounds", ["start = 1", "end = 1", "start = 1, end = 3", "start = -2, end = -1", "start = 0"])
+def test_part_of_a_shape_is_sliced_out_of_the_whole(bounds):
+    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["": 17]>
+        g (float[A,B,C,D] x) => (int64[?] y, int64[1] z) {{ y = Shape<{bounds}>(x)  z = Shape<start = 3>(x) }}""")
+    feed = {"x": torch.zeros(2, 3, 5, 7).numpy()}
+    before = OnnxRunner(model)(feed)
+    with pytest.raises(StageError, match="A Shape has a start or an end"):
+        check_graph(model, GraphConfig())
+    simplify.slice_shapes(model.graph)
+    assert [node.op_type for node in model.graph.node] == ["Shape", "Slice", "Slice"]
+    assert PARTIAL_SHAPE not in {finding.cause for finding in check_rules(model)}
+    assert {name: each.tolist() for name, each in OnnxRunner(model)(feed).items()} == {
+        name: each.tolist() for name, each in before.items()
+    }
+
+
+def test_a_split_with_its_sizes_passes_to_opset_17():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["": 18]>
+        g (float[5] x) => (float[2] a, float[3] b) <int64[2] sizes = {2, 3}> { a, b = Split(x, sizes) }""")
+    lowered = simplify._lower_opset(model)
+    onnx.checker.check_model(lowered, full_check=True)
+    assert OnnxRunner(lowered)({"x": torch.arange(5.0).numpy()})["b"].tolist() == [2, 3, 4]

@@ -58,6 +58,10 @@ CASES = {
         causes.COMPUTED_PADS,
         "(float[N,M] x) => (float[?,?] y) { s = Shape(x)  p = Concat<axis = 0>(s, s)  y = Pad(x, p) }",
     ),
+    "part of a shape": (
+        causes.PARTIAL_SHAPE,
+        "(float[N,3] x) => (float[N] z) { y = Shape<end = 1>(x)  z = ConstantOfShape(y) }",
+    ),
     "capitals": (
         causes.EINSUM_CAPITALS,
         '(float[2,3] x) => (float[3,2] y) { y = Einsum<equation = "AB->BA">(x) }',

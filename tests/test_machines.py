@@ -1,15 +1,19 @@
 """What users are told on machines that are not here. The driver is a stand-in, and TensorRT-RTX is the real one."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
+from types import SimpleNamespace
 
+import onnx
 import pytest
-from stand_ins import with_gpu
+from stand_ins import Driver, with_gpu
 from support import CONFIG, IMAGES, cli
 
 import frcnn2trt
-from frcnn2trt.engine import backend, cuda, installs
-from frcnn2trt.engine.targets import rtx_misses
+from frcnn2trt.engine import backend, build, cuda, installs
+from frcnn2trt.engine.builder import Outcome
+from frcnn2trt.engine.targets import refuse_misread, rtx_misses
 
 pytestmark = pytest.mark.skipif(cuda.find_gpu() is not None, reason="needs a machine with no GPU")
 
@@ -93,3 +97,83 @@ def test_a_system_tensorrt_is_found_from_a_plain_environment(monkeypatch, tmp_pa
     assert str(backend.import_backend("tensorrt")) == "TensorRT 10.3.0"
     assert str(tmp_path) not in sys.path
     del sys.modules["tensorrt.version"]
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The builder is a stand-in. Each job that it was given."""
+    jobs = []
+    monkeypatch.setattr(build, "_run_builder", lambda job, *_: (jobs.append(job), Outcome(b"an engine"))[1])
+    return jobs
+
+
+def test_an_engine_for_the_current_gpu_is_tied_to_that_gpu(copy_of, monkeypatch, builds):
+    folder = copy_of("single")
+    command = ("build-engine", folder, "--set", "engine.targets=[current]")
+    driver = with_gpu(monkeypatch, capability=(8, 6))
+    assert "on sm86" in cli(*command)
+    assert "skipped" in cli(*command)
+    driver.capability = (8, 9)
+    assert "(SM 8.9) is not among the engine's targets (sm86)" in frcnn2trt.load(folder).why_no_engine
+    assert "on sm89" in cli(*command)
+    assert len(builds) == 2
+
+
+@pytest.mark.parametrize("target", ["sm87", "SM90"])
+def test_a_target_that_rtx_lacks_is_sent_to_classic_tensorrt(tmp_path, target):
+    output = cli("convert", CONFIG, "--out", tmp_path, overrides=[f"engine.targets=[{target}]"], status=2)
+    assert "needs classic TensorRT" in output
+    assert "frcnn2trt build-engine" in output
+
+
+def test_tensorrt_8_6_is_never_given_a_shape_that_it_would_misread(exported):
+    """The module is a stand-in, with only the flag that tells 8.6 from the others."""
+    old = backend.Backend("tensorrt", SimpleNamespace(__version__="8.6.2", NetworkDefinitionCreationFlag=None))
+    model = onnx.load(exported("ranged") / "model.onnx")
+    refuse_misread(old, model)
+    model.graph.node.append(onnx.helper.make_node("Shape", ["images"], ["batch_size"], "the_culprit", end=1))
+    refuse_misread(backend.import_backend("rtx"), model)
+    with pytest.raises(frcnn2trt.InputError, match=r"(?s)8.6.2 would misread.*the_culprit.*export it again"):
+        refuse_misread(old, model)
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    monkeypatch.setattr(Driver, "_cuDeviceGetCount", lambda _: 2)
+    return with_gpu(monkeypatch)
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_a_device_is_chosen_for_one_block_and_one_thread():
+    with cuda.using_gpu(1), cuda.using_gpu(None), ThreadPoolExecutor(1) as other:
+        assert (cuda.current_gpu().ordinal, other.submit(cuda.current_gpu).result().ordinal) == (1, 0)
+    assert cuda.current_gpu().ordinal == 0
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_the_builder_is_given_the_device(exported, builds):
+    cli("inspect", exported("single") / "model.onnx", "--device", 1)
+    assert [job.gpu for job in builds] == [1]
+
+
+def test_doctor_lists_the_devices_and_tries_the_chosen_one(two_gpus, monkeypatch):
+    opened = []
+    monkeypatch.setattr(Driver, "_cuDevicePrimaryCtxRetain", lambda _, device: opened.append(int(device)) or 1)
+    monkeypatch.setattr(backend.Backend, "start", lambda *_: opened.append(two_gpus.depth > 0))
+    assert "--device 1    Stand-in (SM 8.6)" in cli("doctor", "--device", 1)
+    assert opened == [1, True, True]
+
+
+@pytest.mark.parametrize("command", ["doctor", "benchmark", "gpu-check"])
+def test_a_device_that_is_not_there_is_refused_before_any_work(request, tmp_path, command):
+    words = [command] if command == "doctor" else [command, CONFIG, "--images", IMAGES, "--out", tmp_path / "out"]
+    assert "Device 0 cannot be used, because there is no GPU" in cli(*words, "--device", 0, status=2)
+    request.getfixturevalue("two_gpus")
+    assert "There is no device 2. CUDA sees 2 GPUs" in cli(*words, "--device", 2, status=2)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("device", [-1, True, "cuda:1", 1.0])
+def test_a_device_is_a_number(device):
+    with pytest.raises(frcnn2trt.InputError, match="a GPU's number"):
+        frcnn2trt.doctor(device=device)

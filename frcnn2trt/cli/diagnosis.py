@@ -7,8 +7,9 @@ from typing import Annotated
 import typer
 
 from frcnn2trt import api
+from frcnn2trt.base.errors import counted
 from frcnn2trt.cli.command import command
-from frcnn2trt.cli.options import Verbose
+from frcnn2trt.cli.options import Device, Verbose
 
 
 class BackendName(str, Enum):
@@ -20,12 +21,14 @@ class BackendName(str, Enum):
 def inspect(
     file: Annotated[Path, typer.Argument(metavar="FILE.onnx", help="Any ONNX file.")],
     backend: Annotated[BackendName, typer.Option(help="Whose parser and builder to run.")] = BackendName.auto,
+    device: Device = None,
     verbose: Verbose = False,
 ) -> None:
     """Say why TensorRT will refuse an ONNX file. Needs no GPU."""
     with command(verbose) as terminal:
-        trial = api.inspect(file, backend.value, progress=terminal)
-        terminal.say(f"{file}: opset {trial.opset}, {trial.operators.total():,} nodes, subgraphs included", "bold")
+        trial = api.inspect(file, backend.value, device=device, progress=terminal)
+        nodes = counted(trial.operators.total(), "node")
+        terminal.say(f"{file}: opset {trial.opset}, {nodes}, subgraphs included", "bold")
         for title, tensors in (("Input", trial.inputs), ("Output", trial.outputs)):
             for tensor in tensors:
                 terminal.say(f"{title}: {tensor}")
@@ -41,12 +44,15 @@ def inspect(
             raise typer.Exit(1)
 
 
-def doctor(verbose: Verbose = False) -> None:
+def doctor(device: Device = None, verbose: Verbose = False) -> None:
     """List versions, the GPU and usable backends, and what to install."""
     with command(verbose) as terminal:
-        machine = api.doctor()
+        machine = api.doctor(device=device)
         for name, value in (machine.versions | machine.hardware).items():
             terminal.say(f"{name:<14}{value}")
+        if len(machine.gpus) > 1:
+            for number, gpu in enumerate(machine.gpus):
+                terminal.say(f"{f'--device {number}':<14}{gpu}")
         for backend in machine.backends:
             state, style = ("usable", "green") if backend.usable else ("not usable", "yellow")
             terminal.say(f"{backend.title:<14}{state}: {backend.detail}", style)

@@ -26,9 +26,6 @@ Labels = Annotated[
 ]
 MaxMapDrop = Annotated[float, typer.Option(help="The most mAP, from 0 to 1, that may be lost.")]
 MinMap = Annotated[float | None, typer.Option(help="Fail below this mAP, from 0 to 1.")]
-Baseline = Annotated[
-    Path | None, typer.Option(metavar="CONFIG", help="Judge accuracy against this config, in place of matching boxes.")
-]
 Sigmas = Annotated[str | None, typer.Option(metavar="S1,S2,...", help="Each keypoint's sigma, for keypoint AP.")]
 RequireEngine = Annotated[bool, typer.Option("--require-engine", help="Fail if the engine cannot run.")]
 Device = Annotated[

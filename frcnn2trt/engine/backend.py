@@ -34,7 +34,7 @@ class Backend:
 
     @property
     def is_strongly_typed(self) -> bool:
-        """All but TensorRT 8.6."""
+        """Whether it keeps the graph's own precisions. Every version but TensorRT 8.6 does."""
         return hasattr(self.trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
 
     @property

@@ -53,7 +53,8 @@ def build_engine(
     detailed: bool = False,
 ) -> Built:
     """`detailed` makes the builder log each kernel."""
-    gpu, cache = cuda.find_gpu(), _timing_cache(settings.timing_cache, backend, progress)
+    gpu = cuda.find_gpu()
+    cache = _timing_cache(settings.timing_cache, backend, progress)
     job = Job(backend.name, gpu.ordinal if gpu else None, model.SerializeToString(), profile, settings, cache, detailed)
     with progress.stage("Build engine") as stage:
         outcome = _run_builder(job, backend, stage)
@@ -79,14 +80,16 @@ def _timing_cache(path: Path | None, backend: Backend, progress: Progress) -> by
 
 def _run_builder(job: Job, backend: Backend, stage: Stage) -> Outcome:
     with explaining_write_errors(Path(tempfile.gettempdir())), tempfile.TemporaryDirectory() as folder:
-        result_path, errors_path, limit = Path(folder, "result"), Path(folder, "errors"), job.settings.time_limit_s
+        result_path = Path(folder, "result")
+        errors_path = Path(folder, "errors")
+        limit = job.settings.time_limit_s
         command = [sys.executable, "-c", _START, str(result_path), *map(str, sys.path)]
         with errors_path.open("wb") as errors:
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors)
-        follower = threading.Thread(target=_follow, args=(job, process.stdin, process.stdout, backend, stage))
+        relay = threading.Thread(target=_relay_events, args=(job, process.stdin, process.stdout, backend, stage))
         with suppress(BrokenPipeError), process:
             try:
-                follower.start()
+                relay.start()
                 process.wait(limit)
             except subprocess.TimeoutExpired:
                 raise StageError(
@@ -95,7 +98,7 @@ def _run_builder(job: Job, backend: Backend, stage: Stage) -> Outcome:
                 ) from None
             finally:
                 process.kill()
-                follower.join()
+                relay.join()
         if process.returncode:
             ending = how_it_ended(process.returncode, errors_path.read_text(errors="replace"))
             raise StageError(f"{backend}'s builder {ending}")
@@ -105,7 +108,7 @@ def _run_builder(job: Job, backend: Backend, stage: Stage) -> Outcome:
     return result
 
 
-def _follow(job: Job, requests: IO[bytes], events: IO[bytes], backend: Backend, stage: Stage) -> None:
+def _relay_events(job: Job, requests: IO[bytes], events: IO[bytes], backend: Backend, stage: Stage) -> None:
     with suppress(EOFError, OSError, pickle.UnpicklingError):  # the process ended, and its status says how
         pickle.dump(job, requests)
         requests.flush()

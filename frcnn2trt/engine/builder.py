@@ -51,7 +51,8 @@ def serve(result_path: str) -> None:
     """A Job comes on standard input. Steps and log lines go to standard output, and the Outcome to a file."""
     events = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must stay out of the events
-    job, lock = pickle.load(sys.stdin.buffer), threading.Lock()
+    job = pickle.load(sys.stdin.buffer)
+    lock = threading.Lock()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
 
     def send(event: Step | str) -> None:
@@ -70,7 +71,8 @@ def serve(result_path: str) -> None:
 
 
 def run(job: Job, send: Callable[[Step | str], None]) -> Outcome:
-    backend, outcome = import_backend(job.backend), Outcome()
+    backend = import_backend(job.backend)
+    outcome = Outcome()
 
     def on_message(text: str, is_detail: bool) -> None:
         if text.startswith(("Layers:", "Total Activation Memory")):
@@ -93,8 +95,9 @@ def run(job: Job, send: Callable[[Step | str], None]) -> Outcome:
     if job.timing_cache is not None and (cache is None or not config.set_timing_cache(cache, False)):
         path = job.settings.timing_cache
         raise InputError(f"The timing cache {path} is damaged, or is from another GPU or version. Delete it.")
-    engine, said = builder.build_serialized_network(network, config), backend.logger.take()
-    outcome.messages = said.errors + said.warnings
+    engine = builder.build_serialized_network(network, config)
+    logged = backend.logger.take()
+    outcome.messages = logged.errors + logged.warnings
     if engine is None:
         outcome.refused_by = "builder"
         return outcome
@@ -104,7 +107,8 @@ def run(job: Job, send: Callable[[Step | str], None]) -> Outcome:
 
 
 def builder_config(builder: Any, job: Job, backend: Backend) -> Any:
-    trt, settings = backend.trt, job.settings
+    trt = backend.trt
+    settings = job.settings
     config = builder.create_builder_config()
     config.clear_flag(trt.BuilderFlag.TF32)  # on by default, and it would round FP32 layers to 10 bits
     config.builder_optimization_level = settings.optimization_level

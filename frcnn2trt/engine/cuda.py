@@ -29,6 +29,11 @@ class Gpu(NamedTuple):
     capability: tuple[int, int]
     driver_cuda: tuple[int, int]  # the newest CUDA that its driver runs
 
+    @property
+    def target(self) -> str:
+        """Its name in `engine.targets`, such as sm86."""
+        return "sm{}{}".format(*self.capability)
+
     def __str__(self) -> str:
         return f"{self.name} (SM {self.capability[0]}.{self.capability[1]})"
 

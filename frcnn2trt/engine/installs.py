@@ -23,11 +23,13 @@ def install_command(backend: str) -> str:
 
 def mismatch(backend: str) -> str | None:
     """Why pip's copy of a backend cannot run on this machine's driver, and the fix."""
-    package, gpu, installed = _PACKAGES[backend], cuda.find_gpu(), installed_versions()
+    package = _PACKAGES[backend]
+    gpu = cuda.find_gpu()
+    installed = installed_versions()
     builds = [int(match[1]) for name in installed if (match := re.fullmatch(rf"{package}-cu(\d+)-libs", name))]
     if gpu is None or not builds or max(builds) <= gpu.driver_cuda[0]:
         return None
-    problem = f"{package} is installed for CUDA {max(builds)}, but the driver runs {_spelled(gpu)} at most."
+    problem = f"{package} is installed for CUDA {max(builds)}, but the driver runs {_newest_cuda(gpu)} at most."
     if gpu.driver_cuda[0] < _OLDEST_CUDA:
         return f"{problem} Update the NVIDIA driver."
     # Both builds write the same files, so every part of either has to go first.
@@ -36,11 +38,12 @@ def mismatch(backend: str) -> str | None:
 
 
 def bindings_mismatch(gpu: cuda.Gpu) -> str | None:
-    version, major = installed_versions().get("cuda-bindings", "0"), gpu.driver_cuda[0]
+    version = installed_versions().get("cuda-bindings", "0")
+    major = gpu.driver_cuda[0]
     if int(version.split(".")[0]) <= major:
         return None
     fix = f'Run: pip install "cuda-bindings<{major + 1}"' if major >= _OLDEST_CUDA else "Update the NVIDIA driver."
-    return f"cuda-bindings {version} is newer than the driver, which runs {_spelled(gpu)} at most. {fix}"
+    return f"cuda-bindings {version} is newer than the driver, which runs {_newest_cuda(gpu)} at most. {fix}"
 
 
 def torch_mismatch(gpu: cuda.Gpu) -> str | None:
@@ -51,7 +54,9 @@ def torch_mismatch(gpu: cuda.Gpu) -> str | None:
     built_for = runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"]
     if built_for and int(built_for.split(".")[0]) <= gpu.driver_cuda[0]:
         return None
-    build = f"built for CUDA {built_for}, and the driver runs {_spelled(gpu)} at most" if built_for else "a CPU build"
+    build = (
+        f"built for CUDA {built_for}, and the driver runs {_newest_cuda(gpu)} at most" if built_for else "a CPU build"
+    )
     index = f"https://download.pytorch.org/whl/{'cu126' if gpu.driver_cuda[0] <= _OLDEST_CUDA else 'cu130'}"
     return (
         f"torch is {build}. Engines run without it; for CUDA tensors, and to time torchvision on the GPU, run: "
@@ -59,5 +64,5 @@ def torch_mismatch(gpu: cuda.Gpu) -> str | None:
     )
 
 
-def _spelled(gpu: cuda.Gpu) -> str:
+def _newest_cuda(gpu: cuda.Gpu) -> str:
     return f"CUDA {gpu.driver_cuda[0]}.{gpu.driver_cuda[1]}"

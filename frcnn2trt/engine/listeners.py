@@ -30,7 +30,7 @@ def logger_of(trt: Any) -> Any:
                     kept.append(message.strip())
 
         def take(self) -> Messages:
-            """Those since the last call."""
+            """The errors and warnings since the last call."""
             kept, self._kept = self._kept, Messages([], [])
             return kept
 

@@ -3,11 +3,12 @@
 import os
 import platform
 import re
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from frcnn2trt.base.errors import StageError
+from frcnn2trt.base.errors import StageError, counted
 from frcnn2trt.base.libraries import library_versions
 from frcnn2trt.engine import cuda
 from frcnn2trt.engine.backend import MODULES, open_backend
@@ -29,15 +30,18 @@ class Checkup:
     hardware: dict[str, str]
     backends: list[BackendState]
     advice: list[str]
+    gpus: list[str] = field(default_factory=list)  # every one that CUDA sees, by its device number
 
 
 def check_up() -> Checkup:
     try:
         gpu = cuda.current_gpu()
+        gpus = list(map(str, cuda.list_gpus()))
         advice = [problem for problem in (bindings_mismatch(gpu), torch_mismatch(gpu)) if problem]
     except cuda.NoGpuError as why:
         advice = [f"No engine can be run, because {why}."]
-    return Checkup(library_versions(), hardware(), [_state(name) for name in MODULES], advice)
+        gpus = []
+    return Checkup(library_versions(), hardware(), [_state(name) for name in MODULES], advice, gpus)
 
 
 def hardware() -> dict[str, str]:
@@ -46,7 +50,7 @@ def hardware() -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     gpu = cuda.find_gpu()
     return {
-        "cpu": f"{named[1] if named else platform.processor() or platform.machine()}, {cores} cores",
+        "cpu": f"{named[1] if named else platform.processor() or platform.machine()}, {counted(cores or 1, 'core')}",
         "gpu": "{}, with a driver for CUDA {}.{}".format(gpu, *gpu.driver_cuda) if gpu else "none",
         "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
     }
@@ -58,9 +62,12 @@ def _state(name: str) -> BackendState:
         backend = open_backend(name)
         problem = mismatch(name) or (gpu and backend.is_rtx and rtx_misses(gpu, ["current"]))
         if not problem:
-            backend.start("Builder")
-            if gpu:
-                backend.start("Runtime")
+            with ExitStack() as stack:
+                if gpu:  # TensorRT starts on the GPU whose context is current
+                    stack.enter_context(stack.enter_context(closing(cuda.Device(gpu.ordinal))).active())
+                backend.start("Builder")
+                if gpu:
+                    backend.start("Runtime")
     except StageError as error:
         problem = str(error)
     return BackendState(name, BACKEND_TITLES[name], not problem, problem or backend.version)

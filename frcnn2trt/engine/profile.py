@@ -40,7 +40,7 @@ def profile_for(model: onnx.ModelProto, sizes: SizeRange | None, batch: Batch | 
 
 
 def stored_profile(contract: Contract, manifest: Manifest) -> Profile:
-    """As the folder's engine was built, or else as its config would build one."""
+    """The shapes that the folder's engine was built for, or else those that its config asks for."""
     settings = manifest.engine.settings if manifest.engine else (manifest.config or {}).get("engine", {})
     return contract.profile(Sizes(**settings["size"]) if settings.get("size") else None)
 

@@ -17,7 +17,7 @@ from frcnn2trt.engine.backend import Backend, choose_backend
 from frcnn2trt.engine.build import build_engine
 from frcnn2trt.engine.installs import mismatch
 from frcnn2trt.engine.profile import profile_for
-from frcnn2trt.engine.targets import loads_on, refuse_unbuildable, rtx_misses
+from frcnn2trt.engine.targets import loads_on, named_targets, refuse_misread, refuse_unbuildable, rtx_misses
 from frcnn2trt.rules.checks import plugin_operators
 from frcnn2trt.spec.config import Batch, EngineConfig, Section
 from frcnn2trt.spec.config_file import with_values
@@ -37,15 +37,16 @@ def engine_stage(
 ) -> Artefacts:
     model = onnx.load_model_from_string(artefacts.graph)
     profile = profile_for(model, settings.size, batch)
-    record = EngineRecord(
-        sha256="",
-        backend=backend.name,
-        version=backend.version,
-        loads_on=loads_on(backend, settings.targets),
-        settings=settings.model_dump(mode="json", exclude={"backend", "timing_cache", "time_limit_s"})
-        | {"profile": {name: [list(shape) for shape in shapes] for name, shapes in profile.items()}},
-    )
     gpu = cuda.find_gpu()
+    targets = named_targets(settings.targets, gpu)
+    recorded = _recorded(settings) | {
+        "targets": targets,
+        "profile": {name: [list(shape) for shape in shapes] for name, shapes in profile.items()},
+    }
+    record = EngineRecord(
+        sha256="", backend=backend.name, version=backend.version, loads_on=loads_on(backend, targets), settings=recorded
+    )
+    refuse_misread(backend, model)
     if gpu and backend.is_rtx and (problem := rtx_misses(gpu, settings.targets) or mismatch(backend.name)):
         progress.notice(f"The engine will not load here: {problem}")
     if backend.is_rtx and any(node.op_type == "QuantizeLinear" for node in model.graph.node):
@@ -53,12 +54,23 @@ def engine_stage(
             "On TensorRT-RTX an INT8 engine moves more memory than an FP16 one, because each convolution writes FP32. "
             "Time both before you choose it."
         )
-    if (old := artefacts.manifest.engine) and old.model_copy(update={"sha256": ""}) == record:
+    if _is_same_build(artefacts.manifest.engine, record):
         progress.skip("Build engine", "the graph, settings and backend")
         return artefacts
     engine = build_engine(model, profile, settings, backend, progress).engine
     record.sha256 = sha256(engine)
     return Artefacts(artefacts.manifest.model_copy(update={"engine": record}), artefacts.graph, engine)
+
+
+def _recorded(settings: EngineConfig) -> dict[str, Any]:
+    return settings.model_dump(mode="json", exclude={"backend", "timing_cache", "time_limit_s"})
+
+
+def _is_same_build(old: EngineRecord | None, new: EngineRecord) -> bool:
+    """An engine from before a config key existed was built with that key's default."""
+    if old is None:
+        return False
+    return old.model_copy(update={"sha256": new.sha256, "settings": _recorded(EngineConfig()) | old.settings}) == new
 
 
 def build_exported(
@@ -67,13 +79,16 @@ def build_exported(
     """`source` is an ONNX file, or an output folder, whose config then gives the engine's settings."""
     if source.is_dir():
         given = Folder(source).read(need_engine_intact=False)
-        model, stored = onnx.load_model_from_string(given.graph), _portable_settings(given.manifest)
+        model = onnx.load_model_from_string(given.graph)
+        stored = _portable_settings(given.manifest)
     else:
-        model, stored = read_onnx(source), {}
+        model = read_onnx(source)
+        stored = {}
         given = artefacts_of(model)
         given.manifest.graph.found_in_place = source.resolve() == folder.graph_path.resolve()
     chosen = validate(_FileSettings, with_values({"engine": stored}, values), f"Settings for {source}")
-    backend, contract = choose_backend(chosen.engine.backend), read_contract(model)
+    backend = choose_backend(chosen.engine.backend)
+    contract = read_contract(model)
     plugins = plugin_operators(model) if contract else []
     refuse_unbuildable(backend, chosen.engine, contract.precision if contract else None, plugins)
     with folder.writing(graph=given.graph):

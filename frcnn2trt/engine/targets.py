@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 
+import onnx
+
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.engine import cuda
 from frcnn2trt.engine.backend import Backend
 from frcnn2trt.engine.installs import install_command
+from frcnn2trt.rules.causes import PARTIAL_SHAPE
+from frcnn2trt.rules.checks import check_rules
 from frcnn2trt.spec.config import EngineConfig
 
 _RTX_DEFAULTS = "SM 8.0, 8.6, 8.9, 12.0 and later"
@@ -18,9 +22,14 @@ def loads_on(backend: Backend, targets: Sequence[str]) -> str:
     return f"the TensorRT-RTX runtime only (not trtexec, Triton or DeepStream), on {gpus}"
 
 
+def named_targets(targets: Sequence[str], gpu: cuda.Gpu | None) -> list[str]:
+    """With `current` spelled out, because it means another GPU once the folder has been copied."""
+    return list(dict.fromkeys(gpu.target if gpu and each == "current" else each for each in targets))
+
+
 def rtx_misses(gpu: cuda.Gpu, targets: Sequence[str]) -> str | None:
     """Why a TensorRT-RTX engine for these targets cannot load on `gpu`, and the fix."""
-    name = "sm{}{}".format(*gpu.capability)
+    name = gpu.target
     by_default = name in ("sm80", "sm86", "sm89") or gpu.capability >= (12, 0)
     possible = by_default or name == "sm75"
     if name in targets or (by_default and not targets) or (possible and "current" in targets):
@@ -57,3 +66,10 @@ def refuse_unbuildable(backend: Backend, engine: EngineConfig, precision: str | 
     for_turing = "sm75" in engine.targets or (gpu and gpu.capability == (7, 5) and "current" in engine.targets)
     if for_turing and precision == "fp32":
         raise InputError("TensorRT-RTX has no FP32 matrix products on sm75. Use precision: fp16, or classic TensorRT.")
+
+
+def refuse_misread(backend: Backend, model: onnx.ModelProto) -> None:
+    """TensorRT 8.6 takes such a graph for another, and its own errors do not say so."""
+    for finding in [] if backend.is_strongly_typed else check_rules(model):
+        if finding.cause == PARTIAL_SHAPE:
+            raise InputError(f"{backend} would misread this graph. {finding.explain()}")

@@ -31,7 +31,8 @@ class Trial:
 
 
 def try_graph(model: onnx.ModelProto, backend_name: str, progress: Progress) -> Trial:
-    graph, findings = Analysis(model), check_rules(model)
+    graph = Analysis(model)
+    findings = check_rules(model)
     operators = Counter(node.op_type for node in graph.nodes)
     trial = partial(Trial, graph.opset, graph.inputs, graph_outputs(model), operators)
     try:

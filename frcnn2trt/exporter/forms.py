@@ -1,4 +1,4 @@
-"""The two forms of pooling and the two of suppression, each with all that follows from choosing it."""
+"""The two forms of RoIAlign and the two of NMS, each with all that follows from choosing it."""
 
 from typing import Any
 
@@ -22,8 +22,10 @@ from frcnn2trt.static.pooling import GatherPooler, NativePooler
 
 
 class Form:
+    """One way to write RoIAlign or NMS in a graph."""
+
     plugin_setting: str | None = None  # set where only classic TensorRT builds it
-    excused_from: tuple[causes.Cause, ...] = ()
+    excused_from: tuple[causes.Cause, ...] = ()  # the rules that it breaks on purpose
 
     def rewrite_traced(self, graph: ir.Graph) -> None:
         """Before the graph is simplified."""
@@ -44,7 +46,8 @@ class GatherPooling(Form):
         """The exporter widens an FP16 sum, and TensorRT then stores the pooled features twice. Ours cannot overflow."""
         for node in graph:
             if node.op_type == "ReduceSum" and str(stage_of(node.name or "")).endswith("pooling"):
-                cast, total = node.predecessors()[0], node.outputs[0]
+                cast = node.predecessors()[0]
+                total = node.outputs[0]
                 terms = cast.inputs[0] if cast.op_type == "Cast" else None
                 if terms is not None and terms.dtype == ir.DataType.FLOAT16:
                     node.replace_input_with(0, terms)

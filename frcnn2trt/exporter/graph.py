@@ -3,7 +3,7 @@
 import onnx
 
 from frcnn2trt.artefact.onnx_file import write_contract
-from frcnn2trt.base.errors import StageError, describe
+from frcnn2trt.base.errors import StageError, counted, describe
 from frcnn2trt.base.progress import Progress, megabytes
 from frcnn2trt.data.images import find_images
 from frcnn2trt.exporter.assemble import StaticModel
@@ -44,7 +44,7 @@ def export_graph(static: StaticModel, target: Target, progress: Progress) -> onn
             progress.notice(note)
         with progress.stage("Quantise") as stage:
             model = quantize(model, contract, calibration, stage)
-            stage.result = f"INT8, calibrated on {len(calibration.paths)} images"
+            stage.result = f"INT8, calibrated on {counted(len(calibration.paths), 'image')}"
     for form in Forms(target.graph).both:
         form.finish(model, contract, static.wrapper.detections.settings)
     write_contract(model, contract)

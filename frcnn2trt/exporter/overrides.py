@@ -18,15 +18,17 @@ from frcnn2trt.spec.kinds.kind import Detections
 
 _SIZES = ((240, 320), (333, 250))
 _MOST_PROPOSALS = 100  # enough to tell, and quick
-_MOST_APART = 0.05  # rounding can tip a few of an untrained model's near-tied boxes
+_MOST_UNMATCHED = 0.05  # rounding can reorder a few of an untrained model's near-tied boxes
 
 
 def prove_harmless(user: UserModel | None) -> list[str]:
-    """A note that says what was accepted, if there was anything to accept."""
+    """Raises UnsupportedModelError if the user's overrides change the detections. Returns a note on those accepted."""
     if user is None or not user.overrides:
         return []
-    subject, trial = "; ".join(user.overrides), user.copy()
-    core, compared = trial.core, 0
+    subject = "; ".join(user.overrides)
+    trial = user.copy()
+    core = trial.core
+    compared = 0
     # With no thresholds, any picture gives detections.
     core.roi_heads.score_thresh = core.rpn.score_thresh = 0.0
     core.rpn._post_nms_top_n["testing"] = min(core.rpn._post_nms_top_n["testing"], _MOST_PROPOSALS)
@@ -40,13 +42,14 @@ def prove_harmless(user: UserModel | None) -> list[str]:
         try:
             with torch.no_grad():
                 (theirs,) = trial.whole([to_tensor(frame, static.contract)])
-            scores, arrays = theirs["scores"], {key: theirs[key].numpy() for key in ("boxes", "labels", "scores")}
+            scores = theirs["scores"]
+            arrays = {key: theirs[key].numpy() for key in ("boxes", "labels", "scores")}
         except Exception as error:  # the user's code can raise anything
             problem = f"it cannot be called like torchvision's model ({describe(error)})"
             raise UnsupportedModelError(_refusal(user, subject, problem)) from error
         # A filter that happens to pass every box of these pictures still makes a new tensor.
         untouched = _are_stock(theirs, stock_results)
-        if not len(scores) or not untouched or _share_apart(arrays, detector.detect([frame])[0]) > _MOST_APART:
+        if not len(scores) or not untouched or _unmatched_share(arrays, detector.detect([frame])[0]) > _MOST_UNMATCHED:
             problem = "that changes its detections" if len(scores) else "it detects nothing, so nothing can be compared"
             raise UnsupportedModelError(_refusal(user, subject, problem))
         compared += len(scores)
@@ -76,18 +79,19 @@ def _watch_stock_results(core: Any) -> dict[str, Any]:
 
 
 def _are_stock(found: dict[str, torch.Tensor], seen: dict[str, Any]) -> bool:
+    """Whether these detections are the very ones that torchvision's own steps returned."""
     if len(seen) < 2 or found["scores"].data_ptr() != seen["postprocess_detections"].data_ptr():
         return False
     return all(key in found and torch.equal(found[key], values) for key, values in seen["postprocess"].items())
 
 
-def _share_apart(theirs: Detections, ours: Detections) -> float:
-    twins = (
+def _unmatched_share(theirs: Detections, ours: Detections) -> float:
+    matches = (
         (theirs["labels"][:, None] == ours["labels"])
         & (np.abs(theirs["boxes"][:, None] - ours["boxes"]).max(axis=2) <= 0.01)
         & (np.abs(theirs["scores"][:, None] - ours["scores"]) <= 1e-4)
     )
-    return 1 - twins.any(axis=1).sum() / max(twins.shape)
+    return 1 - matches.any(axis=1).sum() / max(matches.shape)
 
 
 def _refusal(user: UserModel, subject: str, problem: str) -> str:

@@ -75,12 +75,15 @@ def rebuild_engine(config: Config, folder: Folder, progress: Progress, force: bo
     backend = backend_for(config)
     with folder.writing():
         old = current_artefacts(prepare(config, progress), folder, need_engine_intact=False)
-        new = engine_stage(_of_config(old.without_engine() if force else old, config), config.engine, backend, progress)
+        new = engine_stage(
+            _recording_config(old.without_engine() if force else old, config), config.engine, backend, progress
+        )
         folder.publish(new, old)
     return new
 
 
 def current_artefacts(prepared: Prepared, folder: Folder, need_engine_intact: bool = True) -> Artefacts:
+    """The folder's files. Raises StaleError if they were exported from another model or config."""
     artefacts = folder.read(need_engine_intact)
     if not artefacts.manifest.graph.sources:
         raise StaleError(f"{folder.path} was not made from a config. Export into it, or pass its file with --onnx.")
@@ -95,14 +98,14 @@ def current_artefacts(prepared: Prepared, folder: Folder, need_engine_intact: bo
 def _export_stage(prepared: Prepared, old: Artefacts | None, progress: Progress) -> Artefacts:
     if old and staleness.is_reusable(old.manifest, prepared.sources):
         progress.skip("Export", "the model, config and libraries")
-        return _of_config(old, prepared.config)
+        return _recording_config(old, prepared.config)
     new = artefacts_of(export_graph(prepared.static, prepared.config, progress))
     new.manifest.weights_sha256 = prepared.sources["weights"]
     new.manifest.graph.sources = prepared.sources
     new.manifest.cutoffs = prepared.built.description.detections.cutoffs
-    return _of_config(new, prepared.config)
+    return _recording_config(new, prepared.config)
 
 
-def _of_config(artefacts: Artefacts, config: Config) -> Artefacts:
+def _recording_config(artefacts: Artefacts, config: Config) -> Artefacts:
     manifest = artefacts.manifest.model_copy(update={"config": without_folders(config.model_dump(mode="json"))})
     return Artefacts(manifest, artefacts.graph, artefacts.engine)

@@ -20,7 +20,8 @@ _PLACES = {
 
 def refuse_foreign_operators(graph: ir.Graph, scopes_key: str) -> None:
     """What is computed from constants alone is folded away later, so it may use any operator."""
-    varying, culprits = set(graph.inputs), {}
+    varying = set(graph.inputs)
+    culprits = {}
     for node in graph:
         if varying.intersection(node.inputs):
             varying.update(node.outputs)

@@ -1,4 +1,4 @@
-"""Mending what torch's exporter writes and TensorRT's parser or onnxsim cannot take."""
+"""Rewriting what torch's exporter writes and TensorRT's parser or onnxsim cannot take."""
 
 from string import ascii_lowercase
 from typing import Any
@@ -47,8 +47,10 @@ def _part_of(split: ir.Node, take: ir.Node) -> ir.Value:
     def vector(*values: int) -> ir.Value:
         return add("Constant", value=ir.tensor(np.array(values, np.int64)))
 
-    whole, sizes = split.inputs[0], split.inputs[1] if len(split.inputs) > 1 else None
-    axis, index = split.attributes.get_int("axis", 0), add("Reshape", take.inputs[1], vector(1))
+    whole = split.inputs[0]
+    sizes = split.inputs[1] if len(split.inputs) > 1 else None
+    axis = split.attributes.get_int("axis", 0)
+    index = add("Reshape", take.inputs[1], vector(1))
     if sizes is None:
         return add("Gather", whole, index if split.attributes.get_int("keepdims", 1) else take.inputs[1], axis=axis)
     known = ir.convenience.get_const_tensor(sizes) or sizes

@@ -5,14 +5,18 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 
 from frcnn2trt.base.errors import StageError, describe, how_it_ended
 from frcnn2trt.base.files import explaining_write_errors
+from frcnn2trt.rules.analysis import attribute
 from frcnn2trt.rules.checks import OPSET
 
 _IR_VERSION = 8  # the one that came with opset 17
 _UNCONVERTED = "frcnn2trt.unconverted"
+_LAST_AXIS = 2**31 - 1  # TensorRT 8.6 narrows int64
 _SCRIPT = Path(__file__).with_name("simplify_process.py")
 
 
@@ -23,7 +27,9 @@ def simplify(model: onnx.ModelProto) -> onnx.ModelProto:
         done = subprocess.run([sys.executable, _SCRIPT, path], capture_output=True, text=True, errors="replace")
         if done.returncode:
             raise StageError(f"The simplifier, onnxsim, {how_it_ended(done.returncode, done.stderr)}")
-        return _lower_opset(onnx.load(path))
+        simplified = _lower_opset(onnx.load(path))
+    slice_shapes(simplified.graph)
+    return simplified
 
 
 def _lower_opset(model: onnx.ModelProto) -> onnx.ModelProto:
@@ -31,8 +37,9 @@ def _lower_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     # Before onnx 1.24, which Python 3.10 does not get, the converter refuses every Pad. One with no axes is the same
     # in both opsets, so it passes through in a domain that the converter leaves alone.
     model.opset_import.add(domain=_UNCONVERTED, version=1)
+    # It refuses every Split too, and one with its sizes given is also the same in both.
     for node in model.graph.node:
-        if node.op_type == "Pad" and len(node.input) <= 3:
+        if (node.op_type == "Pad" and len(node.input) <= 3) or (node.op_type == "Split" and len(node.input) == 2):
             node.domain = _UNCONVERTED
     try:
         lowered = onnx.version_converter.convert_version(model, OPSET)
@@ -44,3 +51,27 @@ def _lower_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     lowered.opset_import.remove(next(each for each in lowered.opset_import if each.domain == _UNCONVERTED))
     lowered.ir_version = _IR_VERSION
     return lowered
+
+
+def slice_shapes(graph: onnx.GraphProto) -> None:
+    """TensorRT 8.6 ignores Shape's `start` and `end`, so each such node becomes a whole Shape and a Slice."""
+    nodes: list[onnx.NodeProto] = []
+    wholes: dict[str, str] = {}  # each tensor's whole shape
+    bounds: set[int] = set()
+    for node in graph.node:
+        if node.op_type != "Shape" or not node.attribute:
+            nodes.append(node)
+            continue
+        tensor = node.input[0]
+        if tensor not in wholes:
+            wholes[tensor] = f"{node.output[0]}_whole"
+            nodes.append(helper.make_node("Shape", [tensor], [wholes[tensor]], node.name))
+        start_end = [attribute(node, "start", 0), attribute(node, "end", _LAST_AXIS)]
+        bounds.update(start_end)
+        inputs = [wholes[tensor], *(f"axis_{bound}" for bound in start_end)]
+        nodes.append(helper.make_node("Slice", inputs, node.output, node.name and f"{node.name}_slice"))
+    del graph.node[:]
+    graph.node.extend(nodes)
+    graph.initializer.extend(
+        numpy_helper.from_array(np.array([each], np.int64), f"axis_{each}") for each in sorted(bounds)
+    )

@@ -13,6 +13,8 @@ def main(path: str) -> None:
 
     # Larger constants, such as the rank triangle of a long list of boxes, are better computed than stored.
     options: dict[str, Any] = {"tensor_size_threshold": "8MB"}
+    # TensorRT fuses attention's three projections itself, and the nodes of onnxsim's fusion belong to no stage.
+    options["skipped_optimizers"] = ["fuse_qkv"]
     if "certify" in inspect.signature(onnxsim.simplify).parameters:  # from 0.8, which Python 3.10 does not get
         options["certify"] = False  # `verify` is the proof
     simplified, _ = onnxsim.simplify(onnx.load(path), **options)

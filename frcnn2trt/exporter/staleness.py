@@ -6,7 +6,7 @@ import json
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic_core import to_jsonable_python
 
@@ -55,26 +55,39 @@ def is_reusable(manifest: Manifest, sources: dict[str, Any]) -> bool:
 
 def changes(manifest: Manifest, sources: dict[str, Any]) -> list[str]:
     """How the model or config differs from the graph's. Another frcnn2trt or library leaves it the same model."""
-    stored, sources = _with_defaults(manifest.graph.sources), _with_defaults(sources)
+    stored = _with_defaults(manifest.graph.sources)
+    sources = _with_defaults(sources)
     versions = library_versions()
     same_tracer = all(manifest.versions.get(name) == versions[name] for name in ("frcnn2trt", "torch", "torchvision"))
     ignored = {"frcnn2trt"} if same_tracer else {"frcnn2trt", "layers"}
     changed = [key for key, value in stored.items() if key not in ignored and sources.get(key) != value]
-    if set(changed) != {"layers"}:  # it follows from most others
+    if set(changed) != {"layers"}:  # most other changes alter the layers too, so naming them adds nothing
         changed = [key for key in changed if key != "layers"]
     return list(dict.fromkeys(_TITLES.get(key, key) for key in changed))
 
 
 def _with_defaults(sources: dict[str, Any]) -> dict[str, Any]:
     """A graph from before a config key existed was made with that key's default."""
+    filled = dict(sources)
     sections: dict[str, Any] = {"model": ModelConfig, "input": InputConfig, "graph": GraphConfig}
-    defaults = {
-        f"{section}.{key}": to_jsonable_python(field.default)
-        for section, schema in sections.items()
-        for key, field in schema.model_fields.items()
-        if not field.is_required() and (section != "model" or key in GRAPH_SHAPING_KEYS)
-    }
-    return sources | {key: value for key, value in defaults.items() if key not in sources}
+    for section, schema in sections.items():
+        keys = GRAPH_SHAPING_KEYS if section == "model" else tuple(schema.model_fields)
+        stored = {key: sources[f"{section}.{key}"] for key in keys if f"{section}.{key}" in sources}
+        filled |= {f"{section}.{key}": value for key, value in _filled_in(stored, schema).items() if key in keys}
+    return filled
+
+
+def _filled_in(values: dict[str, Any], schema: Any) -> dict[str, Any]:
+    """With the default of each key that is missing, in sections within sections too."""
+    filled = dict(values)
+    for key, field in schema.model_fields.items():
+        kinds = get_args(field.annotation) or [field.annotation]
+        inner = next((each for each in kinds if hasattr(each, "model_fields")), None)
+        if key not in values and not field.is_required():
+            filled[key] = to_jsonable_python(field.get_default(call_default_factory=True))
+        elif inner and isinstance(values.get(key), dict):
+            filled[key] = _filled_in(values[key], inner)
+    return filled
 
 
 def weights_hash(built: BuiltModel) -> str:

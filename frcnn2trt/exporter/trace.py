@@ -95,6 +95,7 @@ def _divide(self: Any, other: Any, rounding_mode: str | None = None) -> Any:
 
 
 def _rounds(start: Any, matrix: Any, rounds: int) -> tuple[Any, Any]:
+    """The rounds of matrix NMS, unrolled. It gives the last two, which differ where a box is still undecided."""
     before = after = start
     for _ in range(rounds):
         before, after = after, opset18.Relu(opset18.Sub(start, opset18.MatMul(after, matrix)))
@@ -103,7 +104,8 @@ def _rounds(start: Any, matrix: Any, rounds: int) -> tuple[Any, Any]:
 
 def _name_by_stage(graph: ir.Graph) -> None:
     """A node that the exporter added on its own goes with the one before it."""
-    stage, seen = STAGES[0], set()
+    stage = STAGES[0]
+    seen = set()
     for number, node in enumerate(graph):
         scopes = ast.literal_eval(node.metadata_props.get(_SCOPES_KEY, "[]"))
         stage = next((scope for scope in scopes[:-1] if scope in STAGES), stage)

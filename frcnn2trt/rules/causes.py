@@ -118,6 +118,12 @@ UINT8_USE = Cause("uint8 is used before being cast", "every TensorRT", "Cast to 
 INT64_INTERFACE = Cause(
     "An input or output is int64", "TensorRT 8.6, which narrows it to int32", "Cast it to int32.", blocker=False
 )
+PARTIAL_SHAPE = Cause(
+    "A Shape has a start or an end",
+    "TensorRT 8.6, whose parser ignores both and takes the whole shape",
+    "Take the whole Shape, and Slice it. If frcnn2trt wrote the file, export it again.",
+    blocker=False,
+)
 NEW_OPSET = Cause("The opset is above 17", "TensorRT 8.6", "Export at opset 17.", blocker=False)
 NEED_PLUGINS = (ROI_ALIGN, CUSTOM_OPERATOR, PLUGIN_OPERATOR)
 

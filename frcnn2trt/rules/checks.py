@@ -124,19 +124,21 @@ def _wildcard_cause(graph: Analysis, node: onnx.NodeProto) -> Cause | None:
 def _branches(graph: Analysis) -> Violations:
     for node in graph.of_type("If"):
         outputs = zip(*(branch.output for branch in subgraphs(node)), strict=False)
-        if any(_disagree(graph, *(each.name for each in pair)) for pair in outputs):
+        if any(_shapes_differ(graph, *(each.name for each in pair)) for pair in outputs):
             yield causes.IF_BRANCHES, label(node)
 
 
-def _disagree(graph: Analysis, first: str, second: str) -> bool:
+def _shapes_differ(graph: Analysis, first: str, second: str) -> bool:
     if first in graph.shapes and second in graph.shapes:
-        ours, theirs = graph.shapes[first], graph.shapes[second]
-        known = [(a, b) for a, b in zip(ours, theirs, strict=False) if isinstance(a, int) and isinstance(b, int)]
+        first_shape = graph.shapes[first]
+        second_shape = graph.shapes[second]
+        axes = zip(first_shape, second_shape, strict=False)
+        known = [(a, b) for a, b in axes if isinstance(a, int) and isinstance(b, int)]
         one_follows_data = any(
             graph.is_static(a) and b in graph.data_dependent and not graph.is_static(b)
             for a, b in ((first, second), (second, first))
         )
-        return len(ours) != len(theirs) or any(a != b for a, b in known) or one_follows_data
+        return len(first_shape) != len(second_shape) or any(a != b for a, b in known) or one_follows_data
     # Even with unknown ranks, an exported squeeze() shows: one branch squeezes and the other does not.
     return {graph.producers[name].op_type for name in (first, second) if name in graph.producers} == {
         "Squeeze",
@@ -147,6 +149,8 @@ def _disagree(graph: Analysis, first: str, second: str) -> bool:
 def _shape_arithmetic(graph: Analysis) -> Violations:
     all_fixed = all(graph.is_static(tensor.name) for tensor in graph.inputs)
     for node in graph.of_type("Shape"):
+        if attribute(node, "start", 0) != 0 or attribute(node, "end") is not None:
+            yield causes.PARTIAL_SHAPE, label(node)
         if graph.is_static(node.input[0]) or (all_fixed and node.input[0] not in graph.data_dependent):
             yield causes.FOLDABLE_SHAPE, label(node)
 
