@@ -5,7 +5,17 @@ import configparser
 import numpy as np
 import onnxruntime
 import pytest
-from support import assert_same_detections, cli, example_model, frames, pictures, torchvision_detections
+from PIL import Image
+from support import (
+    IMAGES,
+    assert_same_detections,
+    cli,
+    example_model,
+    frames,
+    frameworks_detections,
+    pictures,
+    torchvision_detections,
+)
 
 # From gstnvinfer_property_parser.h, and the EfficientDet config of NVIDIA-AI-IOT/deepstream_tao_apps.
 KNOWN_KEYS = {
@@ -16,8 +26,6 @@ KNOWN_KEYS = {
             "network-type",
             "batch-size",
             "model-engine-file",
-            "onnx-file",
-            "network-mode",
         ),
         *(
             "infer-dims",
@@ -44,6 +52,24 @@ def as_the_parser_reads(buffers, class_count):
     return {"boxes": np.stack([left, top, right, bottom], axis=1), "labels": labels, "scores": scores}
 
 
+def as_nvinfer_runs(folder, rgb_frames):
+    config = configparser.ConfigParser()
+    config.read(folder / "nvinfer.txt")
+    given = config["property"]
+    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    names = [each.name for each in session.get_outputs()]
+    assert names == given["output-blob-names"].split(";")
+    assert given["model-color-format"] == "0"  # RGB
+    images = np.stack(rgb_frames).transpose(0, 3, 1, 2) * np.float32(given["net-scale-factor"])
+    return [
+        as_the_parser_reads(
+            {name: values.tobytes() for name, values in zip(names, outputs, strict=True)},
+            int(given["num-detected-classes"]),
+        )
+        for outputs in zip(*session.run(None, {"images": images}), strict=True)
+    ]
+
+
 def test_the_config_and_the_graph_give_torchvisions_detections(exported, tmp_path):
     cli("package", exported("ranged"), "--deepstream", tmp_path)
     config = configparser.ConfigParser()
@@ -51,18 +77,23 @@ def test_the_config_and_the_graph_give_torchvisions_detections(exported, tmp_pat
     assert {section: set(config[section]) for section in config.sections()} == KNOWN_KEYS
     given = config["property"]
     assert (given["infer-dims"], given["model-color-format"], given["batch-size"]) == ("3;192;256", "0", "4")
+    text = (tmp_path / "nvinfer.txt").read_text()
+    assert f"--onnx=model.onnx --saveEngine={given['model-engine-file']} --stronglyTyped --noTF32" in text
+    assert "make CUDA_VER=" in text
     assert (tmp_path / given["labelfile-path"]).read_text().splitlines()[2] == "square"
 
-    session = onnxruntime.InferenceSession(tmp_path / given["onnx-file"])
-    names = [each.name for each in session.get_outputs()]
-    assert names == given["output-blob-names"].split(";")
-    outputs = session.run(
-        None, {"images": np.stack(frames(2)).transpose(0, 3, 1, 2) * np.float32(given["net-scale-factor"])}
-    )
-    buffers = [{name: values[image].tobytes() for name, values in zip(names, outputs, strict=True)} for image in (0, 1)]
-    found = [as_the_parser_reads(each, int(given["num-detected-classes"])) for each in buffers]
+    found = as_nvinfer_runs(tmp_path, frames(2))
     assert_same_detections(found, torchvision_detections(example_model(), pictures(2)))
     assert "built an engine" in cli("inspect", tmp_path / "model.onnx")
+
+
+def test_an_imported_model_keeps_its_labels_and_gives_its_frameworks_detections(exported, tmp_path):
+    cli("package", exported("detectron2"), "--deepstream", tmp_path)
+    assert (tmp_path / "labels.txt").read_text() == "circle\nsquare\ntriangle\n"
+    assert "background" not in (tmp_path / "nvinfer.txt").read_text()
+    found = as_nvinfer_runs(tmp_path, [np.array(Image.open(IMAGES / f"shapes_{number}.jpg")) for number in (1, 2, 3)])
+    assert_same_detections(found, [frameworks_detections("detectron2", number) for number in (1, 2, 3)])
+    assert {label for each in found for label in each["labels"]} == {0, 1, 2}
 
 
 def test_other_outputs_are_dropped_aloud_and_nothing_is_replaced_unasked(exported, tmp_path):

@@ -1,11 +1,20 @@
+import errno
+import json
+import os
+import runpy
+import sys
+
 import onnx
 import pytest
 from google.protobuf import text_format
-from support import CONFIG, cli
+from support import cli
 from tritonclient.grpc import model_config_pb2 as schema
 
 from frcnn2trt.artefact.onnx_file import read_contract
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.serve.backends import Decode
 from frcnn2trt.serve.triton_config import graph_model, render_config
+from frcnn2trt.spec.contract import Contract
 
 TYPES = {
     onnx.TensorProto.FLOAT: schema.TYPE_FP32,
@@ -36,6 +45,8 @@ def test_the_onnx_repository_parses_and_fits_the_graph(exported, tmp_path, varia
     assert (tmp_path / "shapes" / "labels.txt").read_text().split()[:2] == ["__background__", "circle"]
     (accelerator,) = config.optimization.execution_accelerators.gpu_execution_accelerator
     assert accelerator.name == "tensorrt"
+    assert accelerator.parameters["precision_mode"] == "FP32"  # the only one that keeps the graph's own precisions
+    assert "NVIDIA_TF32_OVERRIDE=0" in output
     if variant == "any":
         assert accelerator.parameters["trt_profile_max_shapes"] == "images:4x3x256x256,image_sizes:4x2"
 
@@ -50,9 +61,9 @@ def test_the_config_for_an_engine_parses_and_fits_the_graph(exported):
     assert_describes(config, model.graph)
 
 
-def test_an_rtx_engine_is_refused_and_the_onnx_form_offered(copy_of, tmp_path):
-    folder = copy_of("ranged")
-    cli("build-engine", CONFIG, "--out", folder, overrides=["engine.backend=rtx"])
+def test_an_rtx_engine_is_refused_and_the_onnx_form_offered(exported, tmp_path):
+    folder = exported("ranged", engine=True)
+    cli("build-engine", folder, overrides=["engine.backend=rtx"])  # skipped, unless classic TensorRT built it
     output = cli("package", folder, "--triton", tmp_path / "repository", status=2)
     assert "Triton cannot load those" in output
     assert "--format onnx" in output
@@ -85,3 +96,63 @@ def test_the_ensemble_parses_and_its_steps_fit_together(exported, tmp_path, form
         assert all(made[step.input_map[each.name]] == (each.data_type, each.dims) for each in model.input)
         made |= {step.output_map[each.name]: (each.data_type, each.dims) for each in model.output}
     assert all(made[each.name] == (each.data_type, each.dims) for each in whole.output)
+
+
+def test_an_imported_models_labels_start_at_0_in_every_file(exported, tmp_path):
+    cli("package", exported("detectron2"), "--triton", tmp_path, "--format", "onnx", "--name", "m", "--encoded")
+    names = ["circle", "square", "triangle"]
+    assert (tmp_path / "m" / "labels.txt").read_text().split() == names
+    assert runpy.run_path(str(tmp_path / "m_encoded" / "client.py"))["CLASSES"] == names
+    model = onnx.load(tmp_path / "m" / "1" / "model.onnx")
+    assert_describes(
+        text_format.Parse((tmp_path / "m" / "config.pbtxt").read_text(), schema.ModelConfig()), model.graph
+    )
+    settings = json.loads((tmp_path / "m_decode" / "1" / "settings.json").read_text())
+    assert Contract.model_validate(settings["contract"]) == read_contract(model)  # so it resizes as detectron2 does
+
+
+def test_an_encoded_model_from_a_newer_frcnn2trt_refuses_to_start(tmp_path, monkeypatch):
+    """The server's module is a stand-in."""
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", object())
+    (tmp_path / "1").mkdir()
+    (tmp_path / "1" / "settings.json").write_text('{"contract": {"version": 99}}')
+    with pytest.raises(InputError, match="needs a newer frcnn2trt"):
+        Decode().initialize({"model_repository": str(tmp_path), "model_version": "1"})
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)) for path in folder.rglob("*")}
+
+
+def test_a_replaced_model_leaves_nothing_of_the_old_one_in_service(exported, tmp_path):
+    used, fresh = tmp_path / "used", tmp_path / "fresh"
+    cli("package", exported("ranged", engine=True), "--triton", used, "--name", "m", "--format", "python", "--encoded")
+    (used / "m_decode" / "1" / "__pycache__").mkdir()  # as the server leaves it
+    (used / "m_decode" / "1" / "__pycache__" / "model.cpython-311.pyc").write_bytes(b"")
+    command = ("package", exported("any"), "--name", "m", "--format", "onnx")
+    assert "m_decode, m_restore, m_encoded belonged to the model" in cli(*command, "--triton", used, "--force")
+    cli(*command, "--triton", fresh)
+    assert files_in(used) == files_in(fresh)
+
+
+def test_a_replaced_model_keeps_the_users_own_models_versions_and_files(exported, tmp_path):
+    own = [tmp_path / path for path in ("m_decode/1/model.py", "m/2/model.onnx", "m/requirements.txt", "m/1/notes")]
+    for path in own:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    cli("package", exported("ranged"), "--triton", tmp_path, "--name", "m", "--format", "onnx", "--force")
+    assert [path.read_text() for path in own] == ["mine"] * 4
+
+
+def test_a_package_that_fails_leaves_nothing_and_can_be_run_again(exported, tmp_path, monkeypatch):
+    def full_disk(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    command = ("package", exported("ranged"), "--triton", tmp_path, "--name", "m", "--format", "python", "--encoded")
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full_disk)
+        assert "Free some space" in cli(*command, status=1)
+    assert files_in(tmp_path) == set()
+    (tmp_path / "m" / "1").mkdir(parents=True)  # as a killed run leaves it
+    (tmp_path / "m" / "1" / ".0123456789ab.partial").write_bytes(b"half")
+    cli(*command)

@@ -17,6 +17,7 @@ import torch
 import triton_server
 from PIL import Image
 from support import (
+    FRAMEWORKS,
     IMAGES,
     ROOT,
     assert_same_detections,
@@ -25,6 +26,7 @@ from support import (
     documented,
     example_model,
     frames,
+    frameworks_detections,
     model_of,
     pictures,
     read_tensor,
@@ -52,7 +54,7 @@ def home(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(home, exported, tmp_path_factory):
     repository = tmp_path_factory.mktemp("repository")
-    for variant in ("ranged", "any", "heads", "camera", "fp32-full"):
+    for variant in ("ranged", "any", "heads", "camera", "fp32-full", *FRAMEWORKS):
         frcnn2trt.package(exported(variant), triton=repository, name=variant, format="python", encoded=True)
     with triton_server.serving(home, f"--model-repository={repository}") as running:
         yield running
@@ -118,6 +120,12 @@ def test_files_of_any_size_with_masks_and_keypoints(server):
         each["keypoints_scores"], each["keypoints"] = each["points"][..., 2].copy(), each["points"]
         each["keypoints"][..., 2] = 1
     assert_same_heads(found, torchvision_detections(model_of("heads"), [pictures(1, size)[0] for size in sizes]), 0.995)
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_an_imported_model_gives_its_frameworks_detections(server, framework):
+    found = send(server, framework, *((IMAGES / f"shapes_{number}.jpg").read_bytes() for number in (1, 2, 3)))
+    assert_same_detections(found, [frameworks_detections(framework, number) for number in (1, 2, 3)])
 
 
 def test_eight_clients_with_bad_files_among_theirs_lose_nothing_and_memory_stays_flat(server):

@@ -16,11 +16,12 @@ from frcnn2trt.data.decoding import decode_image
 from frcnn2trt.runtime.feed import graph_size, make_feed, padded_size, size_of
 from frcnn2trt.runtime.loading import open_detector
 from frcnn2trt.serve.triton_config import FRAME_SIZES, IMAGE, RAW
-from frcnn2trt.spec.contract import Contract
+from frcnn2trt.spec.contract import NEWEST_VERSION, Contract
 
 Tensors = dict[str, np.ndarray]
 
-CONVERTED, SETTINGS = "converted", "settings.json"
+CONVERTED = "converted"
+SETTINGS = "settings.json"
 MAX_FILE_BYTES = 50_000_000
 
 
@@ -74,7 +75,10 @@ class _Step(_Backend):
     def initialize(self, arguments: dict[str, str]) -> None:
         super().initialize(arguments)
         settings = json.loads((self._home / SETTINGS).read_bytes())
-        self._contract, self._range = Contract.model_validate(settings["contract"]), settings["range"]
+        if settings["contract"]["version"] > NEWEST_VERSION:
+            raise InputError("This model needs a newer frcnn2trt. Upgrade the deploy package in Triton's Python.")
+        self._contract = Contract.model_validate(settings["contract"])
+        self._range = settings["range"]
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._response(partial(self.run, self._inputs(request))) for request in requests]
@@ -84,23 +88,32 @@ class _Step(_Backend):
 
 
 class Decode(_Step):
+    """Encoded files -> the graph's inputs, and each picture's own size."""
+
     def run(self, inputs: Tensors) -> Tensors:
-        files, contract = inputs[IMAGE].ravel().tolist(), self._contract
+        files = inputs[IMAGE].ravel().tolist()
+        contract = self._contract
         if not 1 <= len(files) <= contract.input.batch.max:
-            raise InputError(f"A request takes from 1 to {contract.input.batch.max} files, not {len(files)}.")
+            raise InputError(
+                f"A request takes 1 file at least and {contract.input.batch.max} at most, not {len(files)}."
+            )
         if (largest := max(map(len, files))) > MAX_FILE_BYTES:
             raise InputError(f"A file of {megabytes(largest)} is over the limit of {megabytes(MAX_FILE_BYTES)}.")
         frames = [decode_image(data, contract.pixels, f"number {n} in this request") for n, data in enumerate(files, 1)]
         sizes = [size_of(frame) for frame in frames]
-        padded, (low, _, high) = padded_size(sizes, contract), (shape[2:] for shape in self._range)
+        padded = padded_size(sizes, contract)
+        low, _, high = (shape[2:] for shape in self._range)
         if not contract.input.size and not all(a <= side <= b for a, side, b in zip(low, padded, high, strict=True)):
             raise InputError(f"Resized and padded, these pictures are {list(padded)}. The model takes {low} to {high}.")
         return make_feed(frames, contract, padded) | {FRAME_SIZES: np.array(sizes, np.int32)}
 
 
 class Restore(_Step):
+    """The graph's outputs -> the same in each picture's own pixels."""
+
     def run(self, inputs: Tensors) -> Tensors:
-        sizes, contract = inputs[FRAME_SIZES], self._contract
+        sizes = inputs[FRAME_SIZES]
+        contract = self._contract
         outputs = {each.name: inputs[RAW + each.name][: len(sizes)].copy() for each in contract.outputs}
         ratios = sizes.astype(np.float32) / np.array(
             [graph_size(tuple(size), contract) for size in sizes.tolist()], "f"

@@ -33,14 +33,12 @@ def write_deepstream(
     contract = source.contract
     _check_input(contract)
     line = trtexec_line(Path(), contract.profile())
+    names = [name.replace(";", ",") for name in contract.classes]  # nvinfer splits labels at semicolons
+    config = render("serve/nvinfer.txt.j2", contract=contract, outputs=_PARSER_NAMES.values(), trtexec=line)
     contents = {
         out / "model.onnx": for_the_parser(source.model).SerializeToString(),
-        out / "labels.txt": labels_file(
-            [name.replace(";", ",") for name in contract.classes]
-        ).encode(),  # its separator
-        out / "nvinfer.txt": render(
-            "serve/nvinfer.txt.j2", contract=contract, outputs=_PARSER_NAMES.values(), trtexec=line
-        ).encode(),
+        out / "labels.txt": labels_file(names).encode(),
+        out / "nvinfer.txt": config.encode(),
     }
     if out.resolve() == folder.path.resolve():
         raise InputError(f"{out} is the converted folder, whose graph would be replaced. Choose another.")
@@ -56,8 +54,10 @@ def write_deepstream(
 
 
 def for_the_parser(model: onnx.ModelProto) -> onnx.ModelProto:
+    """A copy whose outputs have the names and the order of coordinates that the parser reads."""
     model = copy.deepcopy(model)
-    graph, ours = model.graph, {each.name: copy.deepcopy(each) for each in model.graph.output}
+    graph = model.graph
+    ours = {each.name: copy.deepcopy(each) for each in graph.output}
     del graph.output[:], model.metadata_props[:]  # it no longer keeps our contract
     graph.initializer.append(numpy_helper.from_array(np.array([1, 0, 3, 2], np.int32), _Y_FIRST))
     for name, theirs in _PARSER_NAMES.items():

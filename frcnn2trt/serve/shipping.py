@@ -7,6 +7,7 @@ from frcnn2trt.base.progress import Progress
 
 
 def open_for_shipping(folder: Folder, with_engine: bool, ignore_verdict: bool, progress: Progress) -> Artefacts:
+    """The folder's files. Raises StageError if their recorded verdict is a failure."""
     artefacts = folder.read(need_engine_intact=with_engine)
     artefacts = artefacts if with_engine else artefacts.without_engine()
     verdict = read_verdict(folder, artefacts.manifest)
@@ -15,7 +16,7 @@ def open_for_shipping(folder: Folder, with_engine: bool, ignore_verdict: bool, p
     elif not verdict.passed:
         problem = f"{folder.path} failed its verification. {verdict.failures[0].message}"
         if not ignore_verdict:
-            raise StageError(f"{problem}\nMend that and verify again, or pass --ignore-verdict.")
+            raise StageError(f"{problem}\nFix that and verify again, or pass --ignore-verdict.")
         progress.notice(problem)
     elif artefacts.engine and verdict.engine_sha256 is None:
         progress.notice("The graph has been verified, but this engine has not. Verify on a GPU that loads it.")

@@ -1,13 +1,15 @@
 """Writing a model repository for NVIDIA Triton."""
 
 import json
+import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from frcnn2trt.artefact.folder import Artefacts, Folder, Source
 from frcnn2trt.artefact.plugin import has_plugin
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.base.files import prepare_folder, write_files
+from frcnn2trt.base.files import PARTIAL_SUFFIX, explaining_write_errors, prepare_folder, read_bytes, write_files
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.base.templates import render
 from frcnn2trt.engine.profile import stored_profile
@@ -16,6 +18,8 @@ from frcnn2trt.serve.shipping import labels_file, open_for_shipping
 from frcnn2trt.serve.triton_config import TritonFormat, ensemble_around, graph_model, render_config, triton_batches
 from frcnn2trt.spec.contract import Contract, Profile
 
+_ENSEMBLE_README = "Triton wants a folder for an ensemble's version, with nothing to load.\n"
+_REQUIREMENTS_START = "# For the Python that Triton runs"
 _OTHER_FORMATS = (
     "Pass --format python to serve this folder as it is, or --format onnx for Triton's TensorRT accelerator"
 )
@@ -37,7 +41,8 @@ def write_repository(
         raise InputError(f"{name!r} will not do as a Triton model's name. Pass --name with letters, digits, _ . and -.")
     artefacts = open_for_shipping(folder, form != "onnx", ignore_verdict, progress)
     source = Source.of(folder, artefacts)
-    contract, profile = source.contract, stored_profile(source.contract, artefacts.manifest)
+    contract = source.contract
+    profile = stored_profile(contract, artefacts.manifest)
     files = {f"{name}/1/{path}": data for path, data in _model_files(form, source, artefacts, folder).items()}
     files[f"{name}/labels.txt"] = labels_file(contract.classes)
     files[f"{name}/config.pbtxt"] = render_config(graph_model(name, contract, form, profile), contract)
@@ -46,13 +51,69 @@ def write_repository(
     if encoded or form == "python":
         engine = artefacts.manifest.engine if form == "python" else None
         files[f"{name}/requirements.txt"] = render("serve/requirements.txt.j2", engine=engine)
-    for home in dict.fromkeys(repository / path.partition("/")[0] for path in files):
-        if home.exists() and not replace:
+    contents = {repository / path: data if isinstance(data, bytes) else data.encode() for path, data in files.items()}
+    old_encoded = [] if encoded else _encoded_models(repository, name)
+    homes = [*dict.fromkeys(repository / path.partition("/")[0] for path in files), *old_encoded]
+    for home in homes:
+        if not replace and any(_is_content(path) for path in home.rglob("*")):
             raise InputError(f"{home} exists. Pass --force to replace its version 1, or choose another --name.")
+        if home.exists() and not home.is_dir():
+            raise InputError(f"{home} is a file, where the model's folder must go. Move it, or choose another --name.")
+    leftovers = [path for path in _earlier_files(repository, name, old_encoded) if path not in contents]
     prepare_folder(repository)
-    write_files({repository / path: data if isinstance(data, bytes) else data.encode() for path, data in files.items()})
-    _warn_of_slowness(contract, form, progress)
-    return [repository / path for path in files]
+    try:
+        write_files(contents)
+        with explaining_write_errors(repository):
+            for path in leftovers:
+                path.unlink(missing_ok=True)
+    finally:
+        for home in homes:  # Triton does not start while a model's folder is empty
+            _remove_empty_folders(home)
+    if old_encoded:
+        names = ", ".join(home.name for home in old_encoded)
+        progress.notice(
+            f"{names} belonged to the model that was replaced, and are removed. Pass --encoded for new ones."
+        )
+    _warn_of_limits(contract, form, progress)
+    return list(contents)
+
+
+def _is_content(path: Path) -> bool:
+    return path.is_file() and path.suffix != PARTIAL_SUFFIX
+
+
+def _encoded_models(repository: Path, name: str) -> list[Path]:
+    """Those that an earlier --encoded wrote. A model of the user's own with such a name is not among them."""
+    signatures = {
+        f"{name}_decode/1/model.py": _entry("Decode"),
+        f"{name}_restore/1/model.py": _entry("Restore"),
+        f"{name}_encoded/1/README": _ENSEMBLE_README,
+    }
+    return [(repository / path).parents[1] for path, text in signatures.items() if _holds(repository / path, text)]
+
+
+def _earlier_files(repository: Path, name: str, encoded_models: list[Path]) -> list[Path]:
+    """What an earlier package, in any format, may have written for the version that is now replaced."""
+    version = repository / name / "1"
+    paths = [version / "model.onnx", version / "model.plan"]
+    if _holds(version / "model.py", _entry("Graph")):
+        paths += [version / "model.py", *version.glob(f"{CONVERTED}/model.*"), *version.glob("__pycache__/model.*")]
+    if _holds(repository / name / "requirements.txt", _REQUIREMENTS_START):
+        paths.append(repository / name / "requirements.txt")
+    for home in encoded_models:
+        paths += [home / each for each in ("config.pbtxt", "client.py", "1/README", "1/model.py", f"1/{SETTINGS}")]
+        paths += home.glob("1/__pycache__/model.*")
+    return paths
+
+
+def _holds(path: Path, start: str) -> bool:
+    return path.is_file() and read_bytes(path, "file").replace(b"\r\n", b"\n").startswith(start.encode())
+
+
+def _remove_empty_folders(home: Path) -> None:
+    for folder, _, _ in os.walk(home, topdown=False):
+        with suppress(OSError):  # it is not empty
+            Path(folder).rmdir()
 
 
 def _model_files(form: TritonFormat, source: Source, artefacts: Artefacts, folder: Folder) -> dict[str, bytes | str]:
@@ -87,7 +148,7 @@ def _ensemble_files(name: str, contract: Contract, profile: Profile) -> dict[str
     for model, backend in ((ensemble.decode, "Decode"), (ensemble.restore, "Restore")):
         files |= {f"{model.name}/1/model.py": _entry(backend), f"{model.name}/1/{SETTINGS}": settings}
     return files | {
-        f"{ensemble.whole.name}/1/README": "Triton wants a folder for an ensemble's version, with nothing to load.\n",
+        f"{ensemble.whole.name}/1/README": _ENSEMBLE_README,
         f"{ensemble.whole.name}/client.py": render(
             "serve/client.py.j2", name=ensemble.whole.name, classes=ascii(contract.classes)
         ),
@@ -98,14 +159,14 @@ def _entry(backend: str) -> str:
     return f"from frcnn2trt.serve.backends import {backend}\n\n\nclass TritonPythonModel({backend}):\n    pass\n"
 
 
-def _warn_of_slowness(contract: Contract, form: TritonFormat, progress: Progress) -> None:
+def _warn_of_limits(contract: Contract, form: TritonFormat, progress: Progress) -> None:
     if not triton_batches(contract):
         progress.notice(
             f"The batch is {contract.input.batch}, so dynamic batching is off. "
             "For it, export with input.batch: {min: 1, opt: 4, max: 8} or the like."
         )
-    if form == "onnx" and contract.precision != "fp32":
+    if form == "onnx":
         progress.notice(
-            "The accelerator's precision_mode is FP32, because FP16 would lower the box arithmetic too. "
-            f"For the full speed of {contract.precision}, serve an engine."
+            "Triton's accelerator builds an engine of its own, which has not been verified and may round FP32 layers "
+            "to TF32. Start the server with NVIDIA_TF32_OVERRIDE=0 to prevent that, or serve an engine."
         )

@@ -9,7 +9,9 @@ from frcnn2trt.spec.contract import Contract, Profile, TensorSpec
 
 TritonFormat = Literal["engine", "onnx", "python"]
 
-IMAGE, FRAME_SIZES, RAW = "image", "frame_sizes", "raw_"
+IMAGE = "image"
+FRAME_SIZES = "frame_sizes"
+RAW = "raw_"  # before the name of an output that is still in the graph's pixels
 _TYPES = {"float32": "TYPE_FP32", "int32": "TYPE_INT32", "uint8": "TYPE_UINT8", "bytes": "TYPE_STRING"}
 _PYTHON = 'backend: "python"'
 
@@ -49,15 +51,16 @@ def graph_model(name: str, contract: Contract, form: TritonFormat, profile: Prof
 
 def ensemble_around(name: str, contract: Contract) -> Ensemble:
     """It decodes files for the model `name`, and maps the results back to each picture's pixels."""
-    image, sizes = TensorSpec(IMAGE, "bytes", ("files", 1)), TensorSpec(FRAME_SIZES, "int32", ("files", 2))
+    image = TensorSpec(IMAGE, "bytes", ("files", 1))
+    sizes = TensorSpec(FRAME_SIZES, "int32", ("files", 2))
     raw = [each._replace(name=RAW + each.name) for each in contract.outputs]
     results = [each._replace(shape=("files", *each.shape[1:])) for each in contract.outputs]
     decode = TritonModel(f"{name}_decode", [image], [*contract.inputs, sizes])
     restore = TritonModel(f"{name}_restore", [*raw, sizes], results)
     steps = [
-        EnsembleStep(decode.name, _as_they_are(decode.inputs), _as_they_are(decode.outputs)),
-        EnsembleStep(name, _as_they_are(contract.inputs), {each.name: RAW + each.name for each in contract.outputs}),
-        EnsembleStep(restore.name, _as_they_are(restore.inputs), _as_they_are(restore.outputs)),
+        EnsembleStep(decode.name, _same_names(decode.inputs), _same_names(decode.outputs)),
+        EnsembleStep(name, _same_names(contract.inputs), {each.name: RAW + each.name for each in contract.outputs}),
+        EnsembleStep(restore.name, _same_names(restore.inputs), _same_names(restore.outputs)),
     ]
     return Ensemble(
         decode, restore, TritonModel(f"{name}_encoded", [image], results, 'platform: "ensemble"', steps=steps)
@@ -79,5 +82,5 @@ def triton_batches(contract: Contract) -> bool:
     return contract.input.batch.min == 1 and not contract.input.batch.fixed
 
 
-def _as_they_are(tensors: list[TensorSpec]) -> dict[str, str]:
+def _same_names(tensors: list[TensorSpec]) -> dict[str, str]:
     return {each.name: each.name for each in tensors}
