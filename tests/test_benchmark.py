@@ -1,18 +1,30 @@
 """What the benchmark reports. No test here depends on how fast anything is."""
 
 import json
+import shutil
+import sys
+import threading
+from types import SimpleNamespace
 
+import numpy as np
+import onnx
 import pytest
-from support import CONFIG, IMAGES, cli, example_model, frames, wrapper_detector
+import torch
+from stand_ins import runtime_module, with_gpu
+from support import CONFIG, IMAGES, ROOT, cli, example_model, frames, wrapper_detector
 
 import frcnn2trt
 from frcnn2trt.base.progress import QUIET, Stage
+from frcnn2trt.engine import build
+from frcnn2trt.engine.builder import Outcome
 from frcnn2trt.engine.cuda import find_gpu
-from frcnn2trt.experiment import gpu_check
-from frcnn2trt.experiment.gpu_check import tie_problems
+from frcnn2trt.experiment import gpu_check, gpu_inputs
+from frcnn2trt.experiment.gpu_check import closing_problems, tie_problems
+from frcnn2trt.experiment.gpu_inputs import input_problems
 from frcnn2trt.measure.plan import times_by_stage
+from frcnn2trt.measure.profiles import profile_stages
 from frcnn2trt.measure.timing import WARM_UP, summarise, time_in_turn
-from frcnn2trt.model.torchvision.describe import read_settings
+from frcnn2trt.model.torchvision.describe import describe_model
 
 without_a_gpu = pytest.mark.skipif(find_gpu() is not None, reason="needs a machine with no GPU")
 
@@ -60,6 +72,15 @@ def test_the_table_the_json_and_the_profile(copy_of, tmp_path):
     assert result["plan"]["kernels"] < sum(cost["nodes"] for cost in result["profile"])
 
 
+@without_a_gpu
+def test_an_imported_model_is_timed_beside_its_eager_form(exported):
+    config = ROOT / "examples" / "detectron2" / "shapes.yaml"
+    output = cli("benchmark", config, "--out", exported("detectron2"), "--batch", 1, "--runs", 1)
+    assert "÷ PyTorch eager" in output
+    assert "frcnn2trt's eager form" in output
+    assert "torchvision" not in output
+
+
 def test_a_batch_outside_the_range_is_refused(tmp_path):
     assert "input.batch, 1 to 4" in cli("benchmark", CONFIG, "--out", tmp_path, "--batch", 8, status=2)
 
@@ -71,10 +92,9 @@ def test_gpu_check_fails_without_a_gpu(tmp_path):
 
 @without_a_gpu
 @pytest.mark.filterwarnings("ignore:Checking")
-def test_a_check_whose_engine_did_not_run_is_reported_as_failed(tmp_path):
-    checks = gpu_check.run_checks(
-        CONFIG, ["input.batch=1"], IMAGES, tmp_path, QUIET, ["fp16-camera", "fp16-efficientnms"]
-    )
+def test_a_check_whose_engine_did_not_run_is_reported_as_failed(exported, tmp_path):
+    shutil.copytree(exported("single", engine=True), tmp_path / "rtx-fp32")
+    checks = gpu_check.run_checks(CONFIG, ["input.batch=1"], IMAGES, tmp_path, QUIET, ["fp32", "fp16-efficientnms"])
     assert [check.outcome for check in checks] == ["skipped", "FAILED", "skipped"]
     checks[2].timings = {each.name: each for each in summarise({"engine": [2.0], "torchvision CUDA": [9.0]}, 1)}
     report = gpu_check.render_checks(checks, CONFIG.name)
@@ -100,6 +120,58 @@ def test_an_engines_layer_times_are_summed_by_stage():
 def test_an_engine_that_keeps_duplicates_on_tied_scores_is_caught():
     """A looser model stands in for a faulty engine."""
     right, loose = (wrapper_detector(example_model(box_nms_thresh=overlap)) for overlap in (0.5, 0.95))
-    settings, (frame,) = read_settings(example_model()).detections, frames(1)
+    settings, (frame,) = describe_model(example_model()).detections, frames(1)
     assert tie_problems(right, right, frame, settings) == []
     assert "hold duplicates" in tie_problems(loose, right, frame, settings)[-1]
+
+
+def test_every_kind_of_engine_that_gpu_check_tries_is_a_valid_config():
+    for overrides in gpu_check._VARIANTS.values():
+        assert frcnn2trt.load_config(CONFIG, [*overrides, "calibration.images=images"]).precision in overrides[0]
+
+
+def test_an_engine_that_hangs_or_fails_as_it_closes_is_caught():
+    """The engines are stand-ins."""
+    released = threading.Event()
+
+    def problems(close, seconds=60):
+        return closing_problems(SimpleNamespace(detect=list, close=close), [], seconds)
+
+    assert problems(list) == []
+    assert "failed: ZeroDivisionError" in problems(lambda: 1 / 0)[0]
+    assert "took over 0.01 s" in problems(released.wait, 0.01)[0]
+    released.set()
+
+
+@pytest.mark.parametrize(("variant", "batch"), [("fp16", 3), ("int8", 1)])
+def test_the_profile_gives_each_convolution_to_its_own_stage(exported, variant, batch):
+    feed = {"images": np.zeros((batch, 3, 192, 256), np.float32)}
+    costs = profile_stages(onnx.load(exported(variant) / "model.onnx"), [feed], 1)
+    assert [cost.stage for cost in costs if cost.network_ms] == ["backbone", "proposals", "box_head"]
+
+
+def test_a_way_of_giving_pictures_that_changes_detections_is_caught(exported, monkeypatch):
+    """On ONNX Runtime, with tensors on the CPU."""
+    detector = frcnn2trt.load(exported("ranged"), "onnx")
+    (frame,) = frames(1)
+    assert input_problems(detector, frame, torch.device("cpu")) == []
+    monkeypatch.setattr(detector, "stream", lambda images, **_: detector(each.roll(1, dims=2) for each in images))
+    monkeypatch.setattr(gpu_inputs, "_OnlyDlpack", str)
+    failed, moved = input_problems(detector, frame, torch.device("cpu"))
+    assert failed.startswith("Given a DLPack array, the engine failed: InputError")
+    assert moved.startswith("Given a stream of tensors, the engine finds other boxes")
+
+
+@pytest.mark.slow
+@without_a_gpu
+@pytest.mark.filterwarnings("ignore:Checking")
+def test_gpu_check_runs_from_end_to_end_on_stand_ins(exported, monkeypatch, tmp_path):
+    """The driver and TensorRT are stand-ins, whose engine is the ONNX file. It is no evidence that an engine runs."""
+    shutil.copytree(exported("single"), tmp_path / "rtx-fp32")
+    module = runtime_module(with_gpu(monkeypatch))
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    monkeypatch.setitem(sys.modules, "tensorrt_rtx", module)
+    monkeypatch.setattr(build, "_run_builder", lambda job, *_: Outcome(job.graph))
+    monkeypatch.setattr(gpu_check, "_REPEATS", 1)
+    _, check = gpu_check.run_checks(CONFIG, ["input.batch=1"], IMAGES, tmp_path, QUIET, ["fp32"])
+    assert (check.outcome, check.messages, list(check.timings)) == ("passed", [], ["engine"])

@@ -7,16 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from frcnn2trt.api.arguments import PathLike, as_config, output_folder
-from frcnn2trt.base.files import is_replaceable, prepare_file, refusal, write_text
 from frcnn2trt.base.libraries import require_full_package
 from frcnn2trt.base.progress import QUIET, Progress
-from frcnn2trt.spec.config import DEFAULT_MAP_DROP, Config
+from frcnn2trt.spec.config import Config
 from frcnn2trt.spec.config_file import load_config
 
 if TYPE_CHECKING:
     from frcnn2trt.experiment.benchmark import Benchmark
     from frcnn2trt.experiment.gpu_check import Check
-    from frcnn2trt.optimize.tuning.result import Tuning
 
 
 def benchmark(
@@ -27,15 +25,39 @@ def benchmark(
     batches: Sequence[int] = (),
     runs: int = 20,
     profile: bool = False,
+    device: int | None = None,
     progress: Progress = QUIET,
 ) -> Benchmark:
-    """`frcnn2trt benchmark CONFIG`: beside torchvision. It exports first, and builds where there is a GPU."""
-    require_full_package("benchmark with a config, in place of an output folder,")
-    settings, path = as_config(config), output_folder(config, out)
-    from frcnn2trt.experiment.benchmark import Request
-    from frcnn2trt.experiment.contenders import against_torchvision
+    """Time a model in PyTorch and its conversion side by side, as `frcnn2trt benchmark CONFIG` does.
 
-    return against_torchvision(settings, path, Request(images, batches, runs, profile), progress)
+    It exports first, and builds an engine where there is a GPU.
+
+    Args:
+        config: A config's path, or a loaded one.
+        out: The output folder. Default: build/<config's name>.
+        images: An image, or a folder of them. Default: built-in pictures.
+        batches: The batch sizes to time. Default: the config's min, opt and max.
+        runs: Timed runs of each contender.
+        profile: Also measure the time and the work of each stage.
+        device: The GPU's number. Default: this thread's current GPU.
+        progress: Where stages and notices go.
+
+    Returns:
+        The timings, and the reason for each contender that could not run.
+
+    Raises:
+        InputError: The config, the images, a batch size or the device is wrong.
+        StageError: The export or the build failed.
+    """
+    require_full_package("benchmark with a config, in place of an output folder,")
+    settings = as_config(config)
+    path = output_folder(config, out)
+    from frcnn2trt.engine.cuda import using_gpu
+    from frcnn2trt.experiment.benchmark import Request
+    from frcnn2trt.experiment.contenders import against_pytorch
+
+    with using_gpu(device):
+        return against_pytorch(settings, path, Request(images, batches, runs, profile), progress)
 
 
 def benchmark_folder(
@@ -45,23 +67,65 @@ def benchmark_folder(
     batches: Sequence[int] = (),
     runs: int = 20,
     profile: bool = False,
+    device: int | None = None,
     progress: Progress = QUIET,
 ) -> Benchmark:
-    """`frcnn2trt benchmark DIR`: a converted model alone, which needs no torch."""
+    """Time a converted model alone, as `frcnn2trt benchmark DIR` does. It needs no torch.
+
+    Args:
+        converted: An output folder, or an .onnx file that frcnn2trt exported.
+        images: An image, or a folder of them. Default: built-in pictures.
+        batches: The batch sizes to time. Default: the graph's min, opt and max.
+        runs: Timed runs of the graph, and of the engine.
+        profile: Also measure the time and the work of each stage.
+        device: The GPU's number. Default: this thread's current GPU.
+        progress: Where stages and notices go.
+
+    Returns:
+        The timings, and the reason if the engine could not run.
+
+    Raises:
+        InputError: The folder, the images, a batch size or the device is wrong.
+        StageError: The graph or the engine failed while it ran.
+    """
     from frcnn2trt.artefact.folder import Source
+    from frcnn2trt.engine.cuda import using_gpu
     from frcnn2trt.experiment.benchmark import Request, run_benchmark
 
-    return run_benchmark(Source.at(Path(converted)), Request(images, batches, runs, profile), progress)
-
-
+    with using_gpu(device):
+        return run_benchmark(Source.at(Path(converted)), Request(images, batches, runs, profile), progress)
 
 
 def gpu_check(
-    config: PathLike, images: PathLike, out: PathLike, overrides: Sequence[str] = (), *, progress: Progress = QUIET
+    config: PathLike,
+    images: PathLike,
+    out: PathLike,
+    overrides: Sequence[str] = (),
+    *,
+    device: int | None = None,
+    progress: Progress = QUIET,
 ) -> list[Check]:
-    """`frcnn2trt gpu-check`: also writes report.md in `out`."""
+    """Build, run, verify and time every kind of engine, as `frcnn2trt gpu-check` does.
+
+    Args:
+        config: A config's path.
+        images: The images to verify, time and calibrate on.
+        out: The folder for the engines and report.md.
+        overrides: Changes to the config, each as "key.path=value".
+        device: The GPU's number. Default: this thread's current GPU.
+        progress: Where stages and notices go.
+
+    Returns:
+        A check for each backend and kind of engine. One that failed raises nothing.
+
+    Raises:
+        InputError: The config or the device is wrong, or `out` cannot be written.
+        StageError: There is no GPU.
+    """
     require_full_package("gpu-check")
     load_config(config, overrides)
+    from frcnn2trt.engine.cuda import using_gpu
     from frcnn2trt.experiment.gpu_check import check_gpu
 
-    return check_gpu(Path(config), overrides, Path(images), Path(out), progress)
+    with using_gpu(device):
+        return check_gpu(Path(config), overrides, Path(images), Path(out), progress)

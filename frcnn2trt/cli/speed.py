@@ -6,18 +6,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from frcnn2trt import api
-from frcnn2trt.api.conversion import is_exported
+from frcnn2trt.api.arguments import is_exported
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.cli.command import command
-from frcnn2trt.cli.options import ConfigFile, Images, JsonFile, Labels, MaxMapDrop, Out, Overrides, Verbose
-from frcnn2trt.cli.summary import show_files, show_next
+from frcnn2trt.cli.options import ConfigFile, Device, Images, JsonFile, Out, Overrides, Verbose
+from frcnn2trt.cli.summary import show_files
 from frcnn2trt.cli.terminal import Terminal
-from frcnn2trt.spec.config import DEFAULT_MAP_DROP
 from frcnn2trt.spec.config_file import default_folder, load_config
 
 if TYPE_CHECKING:
     from frcnn2trt.experiment.benchmark import Benchmark
     from frcnn2trt.measure.plan import Plan
+
+_FRAMEWORKS = ("torchvision", "PyTorch")  # each ratio is over a contender of theirs
 
 
 def benchmark(
@@ -28,13 +29,15 @@ def benchmark(
     runs: Annotated[int, typer.Option(min=1, max=1000, help="Timed runs of each contender.")] = 20,
     profile: Annotated[bool, typer.Option("--profile", help="Give the time and the work of each stage.")] = False,
     json_file: JsonFile = None,
+    device: Device = None,
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
-    """Time torchvision and the converted model side by side."""
+    """Time the model in PyTorch and its conversion side by side."""
     with command(verbose) as terminal:
-        files, request = api.ReportFiles(json_file), {"images": images, "batches": batch or (), "runs": runs}
-        options: dict[str, Any] = {**request, "profile": profile, "progress": terminal}
+        files = api.ReportFiles(json_file)
+        options: dict[str, Any] = {"images": images, "batches": batch or (), "runs": runs, "profile": profile}
+        options |= {"device": device, "progress": terminal}
         if not is_exported(source):
             result = api.benchmark(load_config(source, overrides or ()), out or default_folder(source), **options)
         elif out or overrides:
@@ -47,18 +50,17 @@ def benchmark(
         show_files(terminal, files.write(result))
 
 
-
-
 def gpu_check(
     config: ConfigFile,
     images: Annotated[Path, typer.Option(help="Images to verify, time and calibrate on.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the engines and report.md.")] = Path("build/gpu-check"),
+    device: Device = None,
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
     """Build, run, verify and time every kind of engine on this GPU, and write one report."""
     with command(verbose) as terminal:
-        checks = api.gpu_check(config, images, out, overrides or (), progress=terminal)
+        checks = api.gpu_check(config, images, out, overrides or (), device=device, progress=terminal)
         terminal.table(
             [["backend", "variant", "result"], *([each.backend, each.variant, each.outcome] for each in checks)]
         )
@@ -69,7 +71,7 @@ def gpu_check(
 
 
 def _show_timings(terminal: Terminal, result: "Benchmark") -> None:
-    baselines = list(dict.fromkeys(each.name for each in result.timings if each.name.startswith("torchvision")))
+    baselines = list(dict.fromkeys(each.name for each in result.timings if each.name.startswith(_FRAMEWORKS)))
     rows: list[list[object]] = [["", "batch", "median ms", "p95 ms", "images/s", *(f"÷ {name}" for name in baselines)]]
     for each in result.timings:
         ratios = [f"{each.ratios[name]:.2f}" if name in each.ratios else "" for name in baselines]
@@ -86,7 +88,8 @@ def _show_timings(terminal: Terminal, result: "Benchmark") -> None:
     terminal.table(rows)
     terminal.say(f"Frames of {result.frame[0]}×{result.frame[1]}; ours in {result.precision}. ONNX ran on the CPU.")
     terminal.say(f"CPU: {result.hardware['cpu']}. GPU: {result.hardware['gpu']}.")
-    host, resize = result.host, f", and resizing it {result.host.resize_ms:.2f} ms" if result.host.resize_ms else ""
+    host = result.host
+    resize = f", and resizing it {host.resize_ms:.2f} ms" if host.resize_ms else ""
     terminal.say(
         f"For an OpenCV frame the detector adds {host.added_ms:.2f} ms to the graph's time. "
         f"Copying the frame takes {host.copy_ms:.2f} ms{resize}."

@@ -14,7 +14,7 @@ import numpy as np
 
 from frcnn2trt.artefact.folder import Source
 from frcnn2trt.base.batching import full_batches
-from frcnn2trt.base.errors import InputError, StageError, describe
+from frcnn2trt.base.errors import InputError, StageError, counted, describe
 from frcnn2trt.base.libraries import library_versions
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.data.images import built_in_pictures, find_images
@@ -30,7 +30,8 @@ from frcnn2trt.runtime.onnx_runner import OnnxRunner
 from frcnn2trt.runtime.runner import Runner
 from frcnn2trt.spec.contract import BatchRange, Contract
 
-OUR_ONNX, ENGINE = "frcnn2trt ONNX", "engine"
+OUR_ONNX = "frcnn2trt ONNX"
+ENGINE = "engine"
 _MOST_IMAGES = 16
 
 Frames = list[np.ndarray]
@@ -85,8 +86,10 @@ class Benchmark:
 
 
 def run_benchmark(source: Source, request: Request, progress: Progress, rivals: Rivals | None = None) -> Benchmark:
-    contract, rivals = source.contract, rivals or Rivals()
-    sizes, frames = request.sizes(contract.input.batch), benchmark_frames(request.images, contract)
+    contract = source.contract
+    rivals = rivals or Rivals()
+    sizes = request.sizes(contract.input.batch)
+    frames = benchmark_frames(request.images, contract)
     host = measure_host_cost(frames[0], contract, request.runs)
     result = Benchmark(hardware(), library_versions(), contract.precision, size_of(frames[0]), request.runs, host)
     for size in sizes:
@@ -107,20 +110,21 @@ def run_benchmark(source: Source, request: Request, progress: Progress, rivals: 
                     result.not_run |= group.not_run
                     result.timings += time_in_turn(group.runs, inputs, size, request.runs, stage)
                     del group  # before the next group's memory is taken
-            stage.result = f"{request.runs} runs of each, in turn"
+            stage.result = f"{counted(request.runs, 'run')} of each, in turn"
     if request.profile:
         _profile(result, source, full_batches(frames, sizes[0]), progress)
     return result
 
 
 def whole_batches(runner: Runner, contract: Contract) -> Detector:
+    """A detector that runs each batch as it is given, and never splits it."""
     detector = Detector(runner, contract, color=contract.input.color)
     detector.batch_size = contract.input.batch.max
     return detector
 
 
 def benchmark_frames(images: str | Path | None, contract: Contract) -> Frames:
-    """All of the first one's size, because torchvision's export and a CUDA graph each take one shape."""
+    """They are resized to one size, because torchvision's export and a CUDA graph each take one shape."""
     if images is None:
         pictures = built_in_pictures(contract.input.size, contract.channels)
     else:
@@ -134,7 +138,7 @@ def _profile(result: Benchmark, source: Source, batches: list[Frames], progress:
     feeds = [make_feed(batch, source.contract) for batch in batches]
     with progress.stage("Profile") as stage:
         result.profile = profile_stages(source.model, feeds, result.repeats)
-        stage.result = f"{result.repeats} runs at batch {len(batches[0])}"
+        stage.result = f"{counted(result.repeats, 'run')} at batch {len(batches[0])}"
     try:
         result.plan = plan_of(source.model, progress, {name: each.shape for name, each in feeds[0].items()})
     except StageError as error:

@@ -1,15 +1,18 @@
 """Building, running, verifying and timing every kind of engine, for one report."""
 
 import json
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from frcnn2trt.artefact.folder import Folder, Source
+from frcnn2trt.autoconfig.check import verify_prepared
 from frcnn2trt.base.batching import full_batches
-from frcnn2trt.base.errors import Frcnn2TrtError, InputError, StageError, describe
+from frcnn2trt.base.errors import Frcnn2TrtError, InputError, StageError, counted, describe
 from frcnn2trt.base.files import clear_for_writing, write_text
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.base.templates import render
@@ -17,22 +20,25 @@ from frcnn2trt.engine import cuda
 from frcnn2trt.engine.machine import check_up
 from frcnn2trt.engine.targets import rtx_misses
 from frcnn2trt.experiment import contenders
-from frcnn2trt.experiment.benchmark import ENGINE, benchmark_frames, whole_batches
+from frcnn2trt.experiment.benchmark import ENGINE, Frames, benchmark_frames, whole_batches
+from frcnn2trt.experiment.gpu_inputs import input_problems, same_detections
 from frcnn2trt.exporter import pipeline
 from frcnn2trt.judge.agreement import duplicate_count
 from frcnn2trt.measure.timing import Timing, time_in_turn
 from frcnn2trt.proof.evidence import Evidence
 from frcnn2trt.report.report import Report
 from frcnn2trt.runtime.detector import Detector
+from frcnn2trt.runtime.engine_runner import EngineRunner
 from frcnn2trt.runtime.loading import open_engine
 from frcnn2trt.runtime.onnx_runner import OnnxRunner
 from frcnn2trt.spec.config import Config
 from frcnn2trt.spec.config_file import load_config
 from frcnn2trt.spec.kinds.kind import Detections
 from frcnn2trt.static.description import DetectionSettings
-from frcnn2trt.verify.run import verify_prepared
 
 _REPEATS = 50
+_CLOSING_SECONDS = 60
+_TILES = 2
 _PLAIN_INPUT = ("input.dtype=float32", "input.layout=nchw", "input.color=rgb")
 _VARIANTS = {
     "fp32": ["precision=fp32"],
@@ -54,6 +60,7 @@ class Check:
     report: Report | None = None
     timings: dict[str, Timing] = field(default_factory=dict)
     activation_megabytes: float | None = None  # far larger where pooling is not fused
+    framework: str = "torchvision"  # in the names of the eager model's timings
 
 
 def check_gpu(config: Path, overrides: Sequence[str], images: Path, out: Path, progress: Progress) -> list[Check]:
@@ -99,36 +106,74 @@ def run_checks(
 def render_checks(checks: list[Check], config_name: str) -> str:
     machine = check_up()
     facts = machine.hardware | machine.versions | {each.title: each.detail for each in machine.backends}
-    columns = (ENGINE, contenders.CUDA_GRAPH, contenders.AUTOCAST, contenders.EAGER_CUDA)
+    plain, autocast = contenders.gpu_rows(next((each.framework for each in checks if each.timings), "torchvision"))
+    columns = (ENGINE, contenders.CUDA_GRAPH, autocast, plain)
     values = {"checks": checks, "config": config_name, "facts": facts, "columns": columns, "repeats": _REPEATS}
     return render("experiment/gpu_check.md.j2", **values)
 
 
 def _run(check: Check, config: Config, folder: Folder, images: Path, progress: Progress) -> None:
-    backend, gpu = pipeline.backend_for(config), cuda.find_gpu()
+    backend = pipeline.backend_for(config)
+    gpu = cuda.find_gpu()
     if gpu and backend.is_rtx and (problem := rtx_misses(gpu, config.engine.targets)):
         raise InputError(f"The engine would not load here: {problem}")
     prepared, artefacts = pipeline.produce(config, folder, backend, progress)
-    static, source = prepared.static, Source.of(folder, artefacts)
+    contract = prepared.static.contract
+    source = Source.of(folder, artefacts)
     check.report = verify_prepared(prepared, source, Evidence.gather(images, require_engine=True), progress)
     check.messages += check.report.failures
-    size, runner = config.input.batch.min, open_engine(source, specialise_at_once=True)
+    size = config.input.batch.min
+    inputs = full_batches(benchmark_frames(images, contract), size)
+    rivals = contenders.PyTorchRivals(prepared.built, prepared.static)
+    check.framework = rivals.title
+    runner = open_engine(source, specialise_at_once=True)
     check.activation_megabytes = runner.activation_bytes / 1e6
-    inputs = full_batches(benchmark_frames(images, static.contract), size)
-    with progress.stage("Time") as stage, whole_batches(runner, static.contract) as engine:
-        graph = whole_batches(OnnxRunner(source.model), static.contract)
-        check.messages += tie_problems(engine, graph, inputs[0][0], static.wrapper.detections.settings)
-        runs = contenders.Torchvision(prepared.built.model, static).on_gpu(inputs).runs | {ENGINE: engine.detect}
+    with progress.stage("Time") as stage, whole_batches(runner, contract) as engine:
+        graph = whole_batches(OnnxRunner(source.model), contract)
+        check.messages += tie_problems(engine, graph, inputs[0][0], prepared.built.description.detections)
+        runs = rivals.on_gpu(inputs).runs | {ENGINE: engine.detect}
         check.timings = {timing.name: timing for timing in time_in_turn(runs, inputs, size, _REPEATS, stage)}
-        stage.result = f"{len(runs)} ways of running, {_REPEATS} runs of each"
+        stage.result = f"{counted(len(runs), 'way')} of running, {_REPEATS} runs of each"
+    check.messages += _handover_problems(source, inputs[0][0])
+    assert artefacts.engine is not None
+    # With no cache, so that TensorRT-RTX has kernels left to compile.
+    check.messages += closing_problems(whole_batches(EngineRunner(artefacts.engine, backend), contract), inputs[0])
     check.outcome = "FAILED" if check.messages else "passed"
 
 
-_TILES = 2
+def _handover_problems(source: Source, frame: np.ndarray) -> list[str]:
+    """Tensors, streams and threads, and then the engine on the last GPU of this kind, chosen by its number."""
+    gpu = cuda.current_gpu()
+    last = [each for each in cuda.list_gpus() if each.name == gpu.name][-1]
+    device = torch.device("cuda", gpu.ordinal) if torch.cuda.is_available() else torch.device("cpu")
+    with Detector(open_engine(source), source.contract) as detector:
+        problems = input_problems(detector, frame, device)
+        expected = detector.detect([frame])
+    with cuda.using_gpu(last.ordinal), Detector(open_engine(source), source.contract) as detector:
+        if not same_detections(detector.detect([frame]), expected, detector):
+            problems.append(f"On device {last.ordinal} the engine finds other boxes than on device {gpu.ordinal}.")
+    return problems
+
+
+def closing_problems(engine: Detector, batch: Frames, seconds: float = _CLOSING_SECONDS) -> list[str]:
+    """After its first run TensorRT-RTX compiles kernels in the background, and closing may wait for them."""
+    engine.detect(batch)
+    errors: list[str] = []
+
+    def close() -> None:
+        try:
+            engine.close()
+        except Exception as error:
+            errors.append(f"Closing the engine after its first run failed: {describe(error)}")
+
+    thread = threading.Thread(target=close, daemon=True)  # one that hangs must not keep the report from being written
+    thread.start()
+    thread.join(seconds)
+    return [f"Closing the engine after its first run took over {seconds:g} s."] if thread.is_alive() else errors
 
 
 def tie_problems(engine: Detector, graph: Detector, frame: np.ndarray, settings: DetectionSettings) -> list[str]:
-    """Which of two tied boxes wins is free. The result must still be sorted, suppressed, and about as long."""
+    """Either of two boxes with tied scores may win. The list must still be sorted, suppressed and about as long."""
     tile = frame[: len(frame) // _TILES * _TILES : _TILES, : frame.shape[1] // _TILES * _TILES : _TILES]
     frames = {
         "a flat picture": np.full_like(frame, frame.mean()),
@@ -136,14 +181,16 @@ def tie_problems(engine: Detector, graph: Detector, frame: np.ndarray, settings:
     }
     problems = []
     for name, tied in frames.items():
-        (ours,), (expected,) = engine.detect([tied]), graph.detect([tied])
+        (ours,) = engine.detect([tied])
+        (expected,) = graph.detect([tied])
         if problem := _problem(ours, expected, settings):
             problems.append(f"With tied scores, on {name}, the engine's detections {problem}.")
     return problems
 
 
 def _problem(ours: Detections, expected: Detections, settings: DetectionSettings) -> str | None:
-    count, wanted = len(ours["scores"]), len(expected["scores"])
+    count = len(ours["scores"])
+    wanted = len(expected["scores"])
     if not all(np.isfinite(values).all() for values in ours.values()):
         return "hold NaN or infinity"
     if (np.diff(ours["scores"]) > 0).any():

@@ -41,7 +41,8 @@ class _NoGraph(Runner):
 
 
 def measure_host_cost(frame: np.ndarray, contract: Contract, repeats: int) -> HostCost:
-    frames, size = [frame] * contract.input.batch.min, graph_size(size_of(frame), contract)
+    frames = [frame] * contract.input.batch.min
+    size = graph_size(size_of(frame), contract)
     detector = Detector(_NoGraph(contract), contract, color="bgr")  # as OpenCV gives frames
     steps: dict[str, Callable[[], Any]] = {
         "added": lambda: detector(frames, masks="compact"),

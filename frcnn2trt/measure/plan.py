@@ -27,6 +27,7 @@ from frcnn2trt.spec.contract import Shape
 from frcnn2trt.spec.stages import STAGES, stage_of
 
 OPERATIONS_PER_BYTE = 200  # roughly what a GPU computes in FP16 while it moves one
+NETWORK_OPS = ("Conv", "ConvTranspose", "Gemm")  # the products of NMS are MatMuls
 _NOT_KERNELS = {"signal", "wait", "shape_call"}
 _ELEMENT_BYTES = {"Int64": 8, "Float": 4, "Int32": 4, "Half": 2, "BFloat16": 2, "Bool": 1, "Int8": 1, "UInt8": 1}
 _NODE_NAME = re.compile(rf"\b(?:{'|'.join(STAGES)})/\w+?_\d+")
@@ -57,7 +58,7 @@ class Plan:
 
 
 def work_of(megabytes: float, giga_operations: float) -> float:
-    """One figure to rank by, in MB."""
+    """Bytes moved and operations as one figure in MB, by which plans can be ranked."""
     return megabytes + 1000 * giga_operations / OPERATIONS_PER_BYTE
 
 
@@ -65,16 +66,22 @@ def plan_of(model: onnx.ModelProto, progress: Progress, shapes: Mapping[str, Sha
     """At these input shapes, or else the usual ones. The log gives no sizes for an axis that is dynamic."""
     backend = open_backend("rtx")
     shapes = dict(shapes or {name: usual for name, (_, usual, _) in profile_for(model, None).items()})
-    fixed, profile = _with_input_shapes(model, shapes), {name: (each, each, each) for name, each in shapes.items()}
+    fixed = _with_input_shapes(model, shapes)
+    profile = {name: (each, each, each) for name, each in shapes.items()}
     log = build_engine(fixed, profile, EngineConfig(), backend, progress, detailed=True).plan_log
     layers = re.findall(r"^Name: .*?, LayerType: (\w+)(.*)", log, re.MULTILINE)
-    kernels, memory = [text for kind, text in layers if kind not in _NOT_KERNELS], re.search(r"Memory: (\d+)", log)
+    kernels = [text for kind, text in layers if kind not in _NOT_KERNELS]
+    memory = re.search(r"Memory: (\d+)", log)
     if not kernels or not memory:
         raise StageError(f"{backend} does not log its plan")
-    counts, moved, in_network, stage = Counter[str](), Counter[str](), Counter[str](), STAGES[0]
+    counts = Counter[str]()
+    moved = Counter[str]()
+    in_network = Counter[str]()
+    stage = STAGES[0]
     for text in kernels:
         nodes = _NODE_NAME.findall(text.rpartition("Metadata:")[2])
-        stage, size = main_stage(nodes) or stage, _bytes(text)
+        stage = main_stage(nodes) or stage
+        size = _bytes(text)
         counts[stage] += 1
         moved[stage] += size
         in_network[stage] += size * (stage == "backbone" or any(map(_is_layer, nodes)))
@@ -90,14 +97,15 @@ def plan_of(model: onnx.ModelProto, progress: Progress, shapes: Mapping[str, Sha
 
 
 def main_stage(nodes: list[str]) -> str | None:
-    """Of the nodes that one kernel fuses: that of its layer if it has one, or else the most common."""
+    """The stage of a kernel that fuses these nodes: that of its convolution or Gemm, or else the most common."""
     stages = Counter(stage_of(node) for node in list(filter(_is_layer, nodes)) or nodes)
     return stages.most_common(1)[0][0] if stages else None
 
 
 def times_by_stage(layer_times: Mapping[str, list[float]], descriptions: Mapping[str, str]) -> dict[str, float]:
     """Median ms, from TensorRT's profiler. A layer whose name and description hold no node goes with the one before."""
-    times, stage = dict[str, float](), STAGES[0]
+    times: dict[str, float] = {}
+    stage = STAGES[0]
     for layer, runs in layer_times.items():
         stage = main_stage(_NODE_NAME.findall(descriptions.get(layer) or layer)) or stage
         times[stage] = times.get(stage, 0) + median(runs)
@@ -121,17 +129,18 @@ def _bytes(kernel: str) -> int:
     return sum(math.prod(map(int, filter(None, sizes.split(",")))) * _ELEMENT_BYTES[kind] for sizes, kind in tensors)
 
 
-NETWORK_OPS = ("Conv", "ConvTranspose", "Gemm")  # suppression's products are MatMuls
-
-
 def operations(model: onnx.ModelProto, shapes: Mapping[str, Shape]) -> Counter[str]:
-    """By stage, at these input shapes. The graph is run once, because shape inference cannot follow its sizes."""
+    """The floating-point operations of each stage, at these input shapes.
+
+    The graph is run once, because shape inference cannot follow its sizes.
+    """
     nodes = [node for node in model.graph.node if node.op_type in (*NETWORK_OPS, "MatMul")]
     probes = {name: f"{name}/shape" for node in nodes for name in (*node.input[:2], node.output[0])}
     probed = copy.deepcopy(model)
     probed.graph.node.extend(onnx.helper.make_node("Shape", [name], [probe]) for name, probe in probes.items())
     feed = {each.name: np.ones(shapes[each.name], each.dtype) for each in graph_inputs(model)}
-    found, counts = OnnxRunner(probed, list(probes.values()))(feed), Counter[str]()
+    found = OnnxRunner(probed, list(probes.values()))(feed)
+    counts = Counter[str]()
     for node in nodes:
         data, weights, result = (found[probes[name]].tolist() for name in (*node.input[:2], node.output[0]))
         if node.op_type in ("Conv", "ConvTranspose"):

@@ -1,6 +1,7 @@
 """Where a graph's time goes, by stage: on ONNX Runtime, and in an engine."""
 
 import json
+import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
@@ -21,16 +22,18 @@ from frcnn2trt.measure.plan import times_by_stage
 from frcnn2trt.measure.timing import WARM_UP
 from frcnn2trt.runtime.engine_runner import EngineRunner
 from frcnn2trt.runtime.feed import Feed
-from frcnn2trt.runtime.loading import open_engine
+from frcnn2trt.runtime.loading import NoEngineError, open_engine
 from frcnn2trt.runtime.onnx_runner import OnnxRunner
 from frcnn2trt.spec.config import EngineConfig
-from frcnn2trt.spec.stages import STAGES, stage_of
+from frcnn2trt.spec.stages import STAGES
 
 Event = dict[str, Any]
 
 # The network proper. Suppression and pooling use MatMul, and count as outside it.
-_NETWORK_OPS = {"Conv", "FusedConv", "Gemm", "FusedGemm"}
+_NETWORK_OPS = {"Conv", "ConvTranspose", "FusedConv", "Gemm", "FusedGemm"}
 _FREE_OPS = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Shape"}
+# ONNX Runtime puts words of its own before a node's name, as in "InsertedPrecisionFreeCast_backbone/Relu_11:0_nchwc".
+_STAGE_IN_NAME = re.compile(rf"(?:^|[ _])({'|'.join(STAGES)})[/.]")
 
 
 @dataclass(frozen=True)
@@ -68,9 +71,11 @@ def profile_stages(model: onnx.ModelProto, feeds: Sequence[Feed], repeats: int) 
 
 def _by_stage(events: list[Event]) -> dict[str, list[Event]]:
     """ONNX Runtime's own layout changes have no stage in their name, so they count with the node before them."""
-    grouped, stage = defaultdict(list), STAGES[0]
+    grouped = defaultdict(list)
+    stage = STAGES[0]
     for event in events:
-        stage = stage_of(event["name"].removeprefix("fused ")) or stage
+        if named := _STAGE_IN_NAME.search(event["name"]):
+            stage = named[1]
         grouped[stage].append(event)
     return grouped
 
@@ -85,13 +90,18 @@ def profile_engine(source: Source, feeds: Sequence[Feed], repeats: int, progress
     assert source.artefacts is not None
     manifest = source.artefacts.manifest
     assert manifest.engine is not None
-    backend, profile = open_backend(manifest.engine.backend), stored_profile(source.contract, manifest)
-    settings = EngineConfig(**{key: manifest.engine.settings[key] for key in ("optimization_level", "targets")})
+    backend = open_backend(manifest.engine.backend)
+    profile = stored_profile(source.contract, manifest)
+    level = manifest.engine.settings["optimization_level"]
+    settings = EngineConfig(optimization_level=level, targets=["current"] if backend.is_rtx else [])
     plan = build_engine(source.model, profile, settings, backend, progress, detailed=True).engine
-    with closing(EngineRunner(plan, backend, specialise_at_once=True)) as runner:
+    # The profiler sees no layers inside a CUDA graph.
+    with closing(EngineRunner(plan, backend, specialise_at_once=True, cuda_graphs=False)) as runner:
         for _ in range(WARM_UP):
             runner(feeds[0])
         times = runner.record_layer_times()
         for number in range(repeats):
             runner(feeds[number % len(feeds)])
+        if not times:
+            raise NoEngineError(f"the profiler of {backend} reported no layers")
         return times_by_stage(times, runner.describe_layers())
