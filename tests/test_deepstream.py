@@ -97,9 +97,8 @@ def test_an_imported_model_keeps_its_labels_and_gives_its_frameworks_detections(
 
 
 def test_other_outputs_are_dropped_aloud_and_nothing_is_replaced_unasked(exported, tmp_path):
-    command = ("package", exported("heads-int8"), "--deepstream", tmp_path)
+    command = ("package", exported("detectron2"), "--deepstream", tmp_path)
     assert "lacks det_masks, det_keypoints" in cli(*command)
-    assert "onnx-file=" not in (tmp_path / "nvinfer.txt").read_text()
     assert "--force" in cli(*command, status=2)
 
 

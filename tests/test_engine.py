@@ -70,8 +70,7 @@ def test_a_plugin_graph_is_refused_without_its_config_too(copy_of):
 
 
 def test_the_profile_follows_the_resize_limits_and_can_be_narrowed(copy_of):
-    folder = copy_of("any")
-    cli("build-engine", folder / "model.onnx")
+    folder = copy_of("any", engine=True)
     assert engine_record(folder)["settings"]["profile"] == {
         "images": [[1, 3, 32, 32], [1, 3, 160, 224], [4, 3, 256, 256]],
         "image_sizes": [[1, 2], [1, 2], [4, 2]],

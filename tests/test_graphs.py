@@ -47,7 +47,7 @@ def test_it_verifies(exported, variant):
 
 @each_of(PLUGIN_FREE)
 def test_it_is_standard_onnx_and_tensorrt_builds_it(copy_of, variant):
-    folder = copy_of(variant)
+    folder = copy_of(variant, engine=True)
     model = onnx.load(folder / "model.onnx")
     assert [(each.domain, each.version) for each in model.opset_import] == [("", 17)]
     assert not {node.op_type for node in model.graph.node} & {"If", "Loop", "NonZero", "NonMaxSuppression", "RoiAlign"}

@@ -1,6 +1,7 @@
 """Masks, keypoints, and the vectors of each detection."""
 
 import json
+import runpy
 
 import numpy as np
 import pytest
@@ -33,7 +34,6 @@ import frcnn2trt
 from frcnn2trt.exporter.eager import EagerRunner
 from frcnn2trt.static.keypoints import decode
 
-VARIANTS = ["heads", "heads-fp16", "heads-int8"]
 SIGMAS = [0.05] * 3
 
 
@@ -72,10 +72,13 @@ def test_keypoints_on_heatmaps_of_pure_noise(low, high, share):
     assert same.float().mean() >= share
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_the_example_verifies_and_builds_in_every_precision(copy_of, variant):
-    folder, limit = copy_of(variant), 0.05 if variant == "heads-int8" else 0.005  # 8 images, in steps of a hundredth
-    options = {"images": IMAGES, "annotations": ANNOTATIONS, "sigmas": SIGMAS, "max_map_drop": limit}
+@pytest.mark.parametrize("variant", ["heads", "heads-fp16", pytest.param("heads-int8", marks=pytest.mark.slow)])
+def test_the_example_verifies_and_builds_in_every_precision(copy_of, tmp_path, variant):
+    folder = copy_of(variant)
+    options = {"images": IMAGES, "annotations": ANNOTATIONS, "sigmas": SIGMAS}
+    if variant == "heads-int8":  # on the example's 8 images, one box moves the mAP by more than the default allows
+        runpy.run_path(str(EXAMPLE / "dataset.py"))["write_dataset"](tmp_path, range(200, 400))
+        options |= {"images": tmp_path / "images", "annotations": tmp_path / "annotations.json"}
     report = frcnn2trt.convert(config_of(variant), folder, **options).report
     assert (report.failures, (folder / "model.engine").exists()) == ([], True)
     assert all(report.artefacts["onnx"].parts[name].compared > 30 for name in ("masks", "keypoints"))

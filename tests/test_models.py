@@ -128,6 +128,20 @@ def test_compiled_parts_are_looked_through_and_left_as_they_are():
     assert hasattr(model.backbone, "_orig_mod")
 
 
+def test_a_factory_that_compiles_a_part_loads_its_own_checkpoint(tmp_path):
+    (tmp_path / "compiled.py").write_text(
+        (EXAMPLE / "model.py").read_text()
+        + "\nimport torch\ndef compiled():\n    model = build()\n"
+        + "    model.backbone = torch.compile(model.backbone)\n    return model\n"
+    )
+    model = example_model()
+    model.backbone = torch.compile(model.backbone)
+    torch.save(model.state_dict(), tmp_path / "weights.pth")
+    config = ModelConfig(factory=f"{tmp_path / 'compiled.py'}:compiled", weights=str(tmp_path / "weights.pth"))
+    found = torchvision_detections(build_model(config).model, pictures(1))
+    assert_same_detections(found, torchvision_detections(example_model(), pictures(1)))
+
+
 def prepared_for_qat():
     model = example_model()
     model.backbone.qconfig = quantization.get_default_qat_qconfig("x86")

@@ -10,8 +10,6 @@ from typing import Any, NamedTuple
 
 import torchvision
 from torch import nn
-from torch.ao.nn.quantized import FloatFunctional
-from torch.ao.quantization import FakeQuantizeBase
 from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet, roi_heads, rpn, transform
 from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -85,7 +83,7 @@ class UserModel:
 
 
 def examine(model: Any) -> UserModel:
-    """DataParallel and torch.compile are looked through, at any depth. Any other wrapper is part of the model."""
+    """DataParallel is looked through, and so is torch.compile at any depth. Any other wrapper is part of the model."""
     model = _without_wrappers(model)
     modules = dict(model.named_modules()) if isinstance(model, nn.Module) else {}
     cores = [name for name, module in modules.items() if isinstance(module, GeneralizedRCNN)]
@@ -102,21 +100,16 @@ def examine(model: Any) -> UserModel:
 
 
 def _without_wrappers(model: Any) -> Any:
-    """A copy if any of its parts is wrapped, because the caller's model must stay as it is."""
-    model = _unwrapped(model)
-    if not isinstance(model, nn.Module) or all(_unwrapped(part) is part for part in model.modules()):
+    """A copy if any of its parts is compiled, because the caller's model must stay as it is."""
+    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+        model = model._orig_mod if hasattr(model, "_orig_mod") else model.module
+    if not isinstance(model, nn.Module) or not any(hasattr(part, "_orig_mod") for part in model.modules()):
         return model
     model = private_copy(model)
     for parent in list(model.modules()):
         for name, part in list(parent._modules.items()):
-            parent._modules[name] = _unwrapped(part)
+            parent._modules[name] = getattr(part, "_orig_mod", part)
     return model
-
-
-def _unwrapped(module: Any) -> Any:
-    while isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(module, "_orig_mod"):
-        module = module._orig_mod if hasattr(module, "_orig_mod") else module.module
-    return module
 
 
 def _why_not_a_detector(model: Any, modules: list[nn.Module], cores: list[str]) -> str:
@@ -127,7 +120,7 @@ def _why_not_a_detector(model: Any, modules: list[nn.Module], cores: list[str]) 
         return f"{problem}. It is a one-stage detector, and frcnn2trt converts only Faster, Mask and Keypoint R-CNN."
     if twin := next((each for each in modules if hasattr(each, "backbone") and hasattr(each, "roi_heads")), None):
         return (
-            f"{problem}. It is built like one, but from the code in {type(twin).__module__}, which may differ from "
+            f"This model is built like a Faster R-CNN, but from the code in {type(twin).__module__} and not from "
             "torchvision's. Save its state_dict() and run `frcnn2trt init` on that file. `verify --expected` then "
             "checks the result against your own code's predictions."
         )
@@ -137,9 +130,11 @@ def _why_not_a_detector(model: Any, modules: list[nn.Module], cores: list[str]) 
 
 
 def _refuse_quantised(modules: dict[str, nn.Module]) -> None:
+    """By the names of classes, because torch.ao is deprecated and may not be there to import."""
     for name, module in modules.items():
-        is_quantised = type(module).__module__.startswith(_QUANTISED_LAYERS) and not isinstance(module, FloatFunctional)
-        if is_quantised or isinstance(module, FakeQuantizeBase):
+        kind = type(module)
+        is_quantised = kind.__module__.startswith(_QUANTISED_LAYERS) and kind.__name__ != "FloatFunctional"
+        if is_quantised or any(base.__name__ == "FakeQuantizeBase" for base in kind.__mro__):
             raise UnsupportedModelError(
                 f"{name} ({type(module).__name__}) comes from PyTorch's own quantisation, as in quantisation-aware "
                 "training (QAT), and TensorRT cannot run it. Build the model without that step, load the trained float "
