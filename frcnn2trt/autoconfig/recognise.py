@@ -83,7 +83,10 @@ def _reshaped(architecture: str, state: State) -> dict[str, Any]:
     per_cell, rpn_width = state["rpn.head.cls_logits.weight"].shape[:2]
     features = state["rpn.head.conv.0.0.weight"].shape[1]
     classes, width = state["roi_heads.box_predictor.cls_score.weight"].shape[:2]
-    first_linear = "roi_heads.box_head.5" if architecture.endswith("fpn_v2") else "roi_heads.box_head.fc6"
+    if architecture.endswith("fpn_v2"):  # its box head starts with four convolutions
+        pooled_cells = state["roi_heads.box_head.5.weight"].shape[1] // len(state["roi_heads.box_head.3.0.weight"])
+    else:
+        pooled_cells = state["roi_heads.box_head.fc6.weight"].shape[1] // features
     laterals = [value for key, value in sorted(state.items()) if re.fullmatch(r".*inner_blocks\.\d\.0\.weight", key)]
     layers = None
     if is_resnet_pyramid and len(laterals) != 4:
@@ -95,7 +98,7 @@ def _reshaped(architecture: str, state: State) -> dict[str, Any]:
         "channels": state[stem[0]].shape[1],
         "fpn_layers": layers,
         "anchors": _likely_anchors(per_cell, len(laterals) + 1, is_resnet_pyramid),
-        "pooler": {"output_size": math.isqrt(state[f"{first_linear}.weight"].shape[1] // features)},
+        "pooler": {"output_size": math.isqrt(pooled_cells)},
         "head_width": width,
         "fpn_channels": features if laterals and features != _STOCK_FPN_CHANNELS else None,
         "rpn_channels": rpn_width if rpn_width != features else None,

@@ -71,10 +71,10 @@ def _resize(layer: Any, side: str, count: int) -> None:
     shape = list(layer.weight.shape)
     shape[input_axis(layer) if side == "in" else 1 - input_axis(layer)] = count
     layer.weight = nn.Parameter(layer.weight.new_empty(shape), layer.weight.requires_grad)
-    if side == "out" and layer.bias is not None:
-        layer.bias = nn.Parameter(layer.bias.new_empty(count), layer.bias.requires_grad)
+    nn.init.kaiming_uniform_(layer.weight, nonlinearity="linear")
+    if side == "out" and layer.bias is not None:  # a layer that only reads other channels keeps its bias
+        layer.bias = nn.Parameter(layer.bias.new_zeros(count), layer.bias.requires_grad)
     setattr(layer, f"{side}_features" if isinstance(layer, nn.Linear) else f"{side}_channels", count)
-    layer.reset_parameters()
 
 
 def _resize_norm(norm: Any, count: int) -> None:

@@ -143,4 +143,6 @@ def _mixed(model: nn.Module, writer: Writer, encoder: Tensor) -> dict[str, Tenso
         f"{writer.norm}.running_mean": -shift,
         f"{writer.norm}.running_var": torch.full_like(shift, 1 - norm.eps),
     }
+    if norm.weight is not None:
+        state |= {f"{writer.norm}.weight": torch.ones_like(shift), f"{writer.norm}.bias": torch.zeros_like(shift)}
     return state if conv.bias is None else state | {f"{writer.layer}.bias": torch.zeros_like(shift)}

@@ -1,0 +1,248 @@
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+from support import ANNOTATIONS, CONFIG, EXAMPLE, IMAGES, ROOT, cli, example_model, frames, pictures
+from torch import nn
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.backbone_utils import BackboneWithFPN, resnet_fpn_backbone
+from torchvision.models.detection.rpn import AnchorGenerator
+from torchvision.ops import FeaturePyramidNetwork
+from torchvision.ops.feature_pyramid_network import LastLevelP6P7
+
+import frcnn2trt
+from frcnn2trt.api.optimization import slim
+from frcnn2trt.autoconfig.recognise import recognise
+from frcnn2trt.base.errors import InputError, UnsupportedModelError
+from frcnn2trt.base.progress import Progress
+from frcnn2trt.model import eager
+from frcnn2trt.model.build import build_model
+from frcnn2trt.model.checkpoint.contents import Checkpoint
+from frcnn2trt.model.narrow import narrow
+from frcnn2trt.model.torchvision.architectures import build_architecture
+from frcnn2trt.model.torchvision.describe import describe_model
+from frcnn2trt.model.wiring import Channels, Writer, hidden_layers, pyramid_of
+from frcnn2trt.optimize.slimming import algebra, narrowing
+from frcnn2trt.optimize.slimming.statistics import Moments
+from frcnn2trt.optimize.slimming.widths import widths_to_try
+from frcnn2trt.spec.config import ModelConfig
+
+HEADS = EXAMPLE / "heads.yaml"
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    """For tests of everything but accuracy."""
+    monkeypatch.setattr(narrowing, "VIEWS", 3)
+    monkeypatch.setattr(narrowing, "STEPS", 2)
+
+
+def random_moments(width):
+    values, gradients = torch.randn(2, 4 * width, width, dtype=torch.float64)
+    return Moments(values.T @ values * gradients.square().sum() / len(values), gradients.T @ gradients)
+
+
+def raw_outputs(description, image):
+    """Everything that the layers compute, on fixed boxes."""
+    batch = eager.preprocess(description.preprocessing, [image])
+    features = description.backbone(batch.tensors)
+    boxes = [torch.tensor([[0.0, 0, 40, 40], [20, 30, 150, 140]])]
+    heads = [
+        each.predictor(each.head(eager.pool(each.pooler, features, boxes, batch)))
+        for each in description.roi_heads.values()
+    ]
+    return [tuple(eager.rpn_maps(description, features)), heads]
+
+
+def with_batch_norm_in_the_fpn():
+    model = example_model()
+    body = model.backbone.body
+    model.backbone = BackboneWithFPN(body, {"stride8": "0", "stride16": "1"}, [40, 56], 32, norm_layer=nn.BatchNorm2d)
+    for layer in model.backbone.fpn.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            for values in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+                nn.init.uniform_(values, 0.5, 1.5)
+    return describe_model(model.eval())
+
+
+@pytest.mark.parametrize(
+    "source", [HEADS, ROOT / "examples" / "detectron2" / "shapes.yaml", with_batch_norm_in_the_fpn]
+)
+def test_at_full_width_the_algebra_changes_the_weights_and_not_the_outputs(source):
+    original = (source() if callable(source) else build_model(frcnn2trt.load_config(source).model).description).copy()
+    model, (image,) = original.copy(), pictures(1)
+    pyramid, hidden = pyramid_of(model.layers), hidden_layers(model.layers)
+    assert {name.partition(".")[0] for name in hidden} == {"backbone", "rpn", "roi_heads"}
+    for channels in (pyramid.inner, pyramid.outer, *hidden.values()):
+        width = channels.width_in(model.layers)
+        rank = algebra.best_channels if channels.name in hidden else algebra.principal_components
+        algebra.reduce(model.layers, channels, rank(random_moments(width)), width)
+        assert not torch.equal(*(each.layers.get_submodule(channels.name).weight for each in (model, original)))
+    torch.testing.assert_close(raw_outputs(model, image), raw_outputs(original, image), atol=2e-3, rtol=2e-3)
+
+
+def test_the_channels_kept_are_those_that_matter_and_copies_are_made_up_for():
+    model = nn.Sequential(nn.Linear(3, 4), nn.ReLU(), nn.Linear(4, 1)).requires_grad_(False)
+    model[0].weight[:] = torch.tensor([[100.0, 0, 0], [0, 1, 0], [0, 2, 0], [0, 0, 1]])  # the third copies the second
+    model[0].bias.zero_()
+    model[2].weight[:] = torch.tensor([[0.0, 1, 1, 1]])  # the largest is never read
+    inputs = torch.randn(500, 3)
+    before, values, gradient = model(inputs), model[:2](inputs).double(), model[2].weight.double()
+    moments = Moments(values.T @ values * 3 / 500, gradient.T @ gradient)
+    ranking = algebra.best_channels(moments)
+    algebra.reduce(model, Channels((Writer("0"),), ("2",)), ranking, 3)
+    torch.testing.assert_close(model(inputs), before, atol=0.02, rtol=0)
+    assert ranking.losses[3] < 1e-3 * ranking.losses[0]
+    faint = Moments(torch.diag(torch.tensor([4.0, 1.0])).double(), torch.diag(torch.tensor([0.0, 1.0])).double())
+    assert algebra.principal_components(faint).mixtures[0].abs().argmax() == 1
+
+
+def test_widths_are_multiples_of_16_and_narrower():
+    assert widths_to_try(256) == [16, 32, 48, 64, 96, 128, 192]
+    assert widths_to_try(40) == [16, 32]
+
+
+def test_models_that_cannot_be_narrowed_are_told_why():
+    def check(model):
+        pyramid_of(model)
+        algebra.refuse_unless_linear(model.backbone, torch.stack(pictures(1)))
+
+    def reason(change):
+        model = example_model()
+        check(model)
+        change(model)
+        with pytest.raises(UnsupportedModelError) as error:
+            check(model)
+        return str(error.value)
+
+    class Rectified(FeaturePyramidNetwork):
+        def forward(self, maps):
+            return {name: each.relu() for name, each in super().forward(maps).items()}
+
+    assert "no FPN" in reason(lambda model: setattr(model, "backbone", model.backbone.body))
+    assert "is a GroupNorm" in reason(lambda model: model.backbone.fpn.layer_blocks[1].append(nn.GroupNorm(4, 32)))
+    assert "is a ReLU" in reason(lambda model: model.backbone.fpn.inner_blocks[0].append(nn.ReLU()))
+    assert "extra_blocks.p6" in reason(lambda model: setattr(model.backbone.fpn, "extra_blocks", LastLevelP6P7(32, 32)))
+    assert "not linear" in reason(lambda model: setattr(model.backbone, "fpn", Rectified([40, 56], 32)))
+    rectified_head = nn.Sequential(nn.ReLU(), nn.Flatten(), nn.Linear(32 * 49, 128))
+    assert "box_head does not start" in reason(lambda model: setattr(model.roi_heads, "box_head", rectified_head))
+
+
+def test_wrong_width_keys_are_refused():
+    with pytest.raises(InputError, match=r"Did you mean roi_heads\.box_head\.fc6"):
+        build_model(frcnn2trt.load_config(CONFIG, ["model.hidden_channels={roi_heads.box_head.fc_6: 16}"]).model)
+    with pytest.raises(InputError, match="fit only the stock widths"):
+        narrow(example_model(), ModelConfig(architecture="fasterrcnn_resnet50_fpn", weights="COCO_V1", fpn_channels=64))
+
+
+def test_init_reads_a_users_own_narrow_fpn(tmp_path):
+    body = resnet_fpn_backbone(backbone_name="resnet18", weights=None).body
+    backbone = BackboneWithFPN(body, body.return_layers, [64, 128, 256, 512], 128)
+    anchors = AnchorGenerator(((32,), (64,), (128,), (256,), (512,)), ((0.5, 1.0, 2.0),) * 5)
+    model = FasterRCNN(backbone, 3, rpn_anchor_generator=anchors).eval()
+    torch.save(model.state_dict(), tmp_path / "own.pth")
+    cli("init", tmp_path / "own.pth", "--out", tmp_path / "own.yaml")
+    config = frcnn2trt.load_config(tmp_path / "own.yaml").model
+    assert (config.fpn_channels, config.rpn_channels, config.hidden_channels) == (128, None, None)
+    image = torch.rand(1, 3, 64, 64)
+    torch.testing.assert_close(build_model(config).model.backbone(image), model.backbone(image))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "widths"),
+    [
+        ("fasterrcnn_wide_resnet50_2_fpn", {}),
+        ("maskrcnn_resnet50_fpn_v2", {"fpn_channels": 48, "rpn_channels": 32}),
+        ("fasterrcnn_resnet18_fpn", {"fpn_channels": 64, "hidden_channels": {"backbone.body.layer4.1.conv1": 16}}),
+    ],
+)
+def test_slim_widths_are_recognised_from_the_weights(architecture, widths, tmp_path):
+    config = ModelConfig(architecture=architecture, weights="random", **widths)
+    with torch.device("meta"):
+        model = build_architecture(config, 3).eval()
+        narrow(model, config)
+    found = recognise(Checkpoint(tmp_path / "slim.pth", model.state_dict(), None, []))
+    keys = {"architecture", "fpn_channels", "rpn_channels", "hidden_channels"}
+    assert found.model_dump(include=keys) == config.model_dump(include=keys)
+
+
+def test_bad_requests_are_refused_before_any_work_and_nothing_is_replaced(tmp_path):
+    def refusal(*options, write="slim.yaml", images=IMAGES):
+        return cli(
+            "slim", tmp_path / "shapes.yaml", "--images", images, "--write", tmp_path / write, *options, status=2
+        )
+
+    for name in ("shapes.yaml", "model.py", "weights.pth"):
+        shutil.copy(EXAMPLE / name, tmp_path)
+    (tmp_path / "mine.pth").write_text("mine")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    assert "multiple of 16" in refusal("--channels", 24)
+    assert "no narrower" in refusal("--channels", 32)
+    assert "one or the other" in refusal("--channels", 16, "--max-map-drop", 0.1)
+    assert "from 0 to 1" in refusal("--max-map-drop", "nan")
+    assert "too few" in refusal(images=IMAGES / "shapes_1.jpg")
+    assert "the config itself" in refusal(write="shapes.yaml")
+    assert "replace the original's" in refusal(write="weights.yaml")
+    assert "did not write" in refusal(write="mine.yaml")
+    assert "slimmed already" in refusal("--set", "model.slimmed_from=shapes.yaml")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_nothing_is_written_where_nothing_holds_or_when_it_is_interrupted(tmp_path, brief):
+    options = ["--images", IMAGES, "--annotations", ANNOTATIONS, "--write", tmp_path / "slim.yaml"]
+    output = cli("slim", CONFIG, *options, "--max-map-drop", 1, "--max-class-drop", 0)
+    assert "Nothing narrower holds" in output
+    assert "AP of" in output  # the class that stopped it
+
+    class Interrupting(Progress):
+        def stage(self, name):
+            if name == "Confirm":
+                raise KeyboardInterrupt
+            return super().stage(name)
+
+    with pytest.raises(KeyboardInterrupt):
+        slim(CONFIG, IMAGES, tmp_path / "slim.yaml", channels=16, progress=Interrupting())
+    assert not list(tmp_path.iterdir())
+
+
+def test_it_is_seeded_says_what_it_did_not_measure_and_keeps_an_overridden_original(tmp_path, brief):
+    def weights():
+        options = ["--images", IMAGES / "shapes_1.jpg", "--channels", 16, "--write", tmp_path / "slim.yaml"]
+        assert "NOT measured" in cli("slim", CONFIG, *options, overrides=["model.options.min_size=128"])
+        return (tmp_path / "slim.pth").read_bytes()
+
+    assert weights() == weights()
+    config = frcnn2trt.load_config(tmp_path / "slim.yaml").model
+    assert (config.fpn_channels, config.rpn_channels, config.hidden_channels) == (16, 16, None)
+    assert frcnn2trt.load_config(config.slimmed_from).model.options == {"min_size": 128}
+
+
+def test_a_pickled_model_stays_one_and_its_settings_apply_once(tmp_path, brief):
+    torch.save(example_model(), tmp_path / "whole.pth")
+    model = "{weights: whole.pth, trust_pickle: true, loader_normalize: {mean: 0.01, std: 1.01}}"
+    (tmp_path / "whole.yaml").write_text(f"model: {model}\ninput: {{size: any}}")
+    slim(tmp_path / "whole.yaml", IMAGES / "shapes_1.jpg", tmp_path / "slim.yaml", channels=16)
+    original, narrowed = (
+        build_model(frcnn2trt.load_config(tmp_path / name).model) for name in ("whole.yaml", "slim.yaml")
+    )
+    assert narrowed.model.backbone.out_channels == 16
+    assert narrowed.description.preprocessing == original.description.preprocessing
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "config", [HEADS, ROOT / "examples" / "mmdetection" / "shapes.yaml"], ids=["heads", "imported"]
+)
+def test_the_slim_model_keeps_its_accuracy_and_converts_against_its_original(config, tmp_path):
+    (tmp_path / "images").mkdir()
+    for number, frame in enumerate(frames(24, first_seed=100)):
+        Image.fromarray(frame).save(tmp_path / "images" / f"{number}.png")
+    written = tmp_path / "slim.yaml"
+    output = cli("slim", config, "--images", tmp_path / "images", "--max-map-drop", 0.1, "--write", written)
+    assert all(part in output for part in ("stand in as labels", "Chosen: 16 channels for 32", "mask AP of circle"))
+    assert frcnn2trt.load_config(written).model.hidden_channels
+    labelled = ["--images", IMAGES, "--annotations", ANNOTATIONS, "--max-map-drop", 0.06]
+    output = cli("convert", written, *labelled, "--out", tmp_path / "out", overrides=["input.batch=1"])
+    assert f"slimmed from {config.name}" in output
+    assert "too few to tell" not in output  # so every loss is within the limit
