@@ -8,6 +8,7 @@ Each model is exported and built in a process of its own, whose peak memory is s
 import resource
 import sys
 import tempfile
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from frcnn2trt.spec.config import Config
 
 def measure(model: dict[str, str], size: list[int]) -> tuple[Plan, float]:
     """The plan, and the peak memory in GB."""
+    warnings.filterwarnings("ignore", "The weights are random")
     config = Config(model=model | {"weights": "random"}, input={"size": size}, precision="fp16")
     with tempfile.TemporaryDirectory() as folder:
         frcnn2trt.export_config(config, Path(folder, "out"))

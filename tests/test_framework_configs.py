@@ -191,6 +191,7 @@ def test_python_configs_inherit_as_in_mmdetection(tmp_path):
         ("b = (", "line 2: not valid Python"),
         ("b = 9 ** 9 ** 9", "line 2: .*too large"),
         ("b = [0] * 10**12", "line 2: .*too large"),
+        ("b = [0]\nc = [b.extend(b) for _ in range(40)]", "line 3: .*too large"),
         ("b = []\nb.append(b)", "holds itself"),
         ("_base_ = 'other.py'", "inherits from other files"),
     ],

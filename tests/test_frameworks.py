@@ -256,3 +256,19 @@ def test_verify_accepts_the_file_that_the_evaluator_wrote(exported, name):
 def test_lower_precisions_convert_and_verify(tmp_path, name, overrides):
     config = ROOT / "examples" / name / "shapes.yaml"
     assert "passed" in cli("convert", config, "--images", IMAGES, "--out", tmp_path / "out", overrides=overrides)
+
+
+@pytest.mark.slow
+def test_group_norms_and_class_agnostic_heads_convert_and_verify(tmp_path):
+    (tmp_path / "config.yaml").write_text(
+        f"_BASE_: {DETECTRON2 / 'config.yaml'}\n"
+        "MODEL:\n"
+        "  KEYPOINT_ON: false\n"
+        "  RESNETS: {DEPTH: 18, NORM: GN, STEM_OUT_CHANNELS: 32, RES2_OUT_CHANNELS: 64}\n"
+        "  FPN: {NORM: GN}\n"
+        "  ROI_BOX_HEAD: {NUM_CONV: 1, NUM_FC: 1, CONV_DIM: 32, NORM: GN, CLS_AGNOSTIC_BBOX_REG: true}\n"
+        "  ROI_MASK_HEAD: {NUM_CONV: 1, CONV_DIM: 32, NORM: GN, CLS_AGNOSTIC_MASK: true}\n"
+    )
+    overrides = [f"model.framework_config={tmp_path / 'config.yaml'}", "model.weights=random", "input.batch=1"]
+    arguments = [DETECTRON2 / "shapes.yaml", "--images", IMAGES, "--out", tmp_path / "out"]
+    assert "passed" in cli("convert", *arguments, overrides=overrides)

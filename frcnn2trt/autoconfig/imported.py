@@ -8,6 +8,7 @@ from frcnn2trt.base.errors import InputError
 from frcnn2trt.model.build import build_model
 from frcnn2trt.model.checkpoint.contents import Checkpoint, read_checkpoint
 from frcnn2trt.model.detectron2.config_file import HOW_TO_DUMP
+from frcnn2trt.model.imported.layers import label_count
 
 
 def imported_draft(
@@ -32,7 +33,7 @@ def imported_draft(
     draft.set(source, READ)
     built = build_model(draft.config(folder.resolve()))
     draft.set({"classes": built.classes}, READ)
-    draft.class_count = built.model.get_submodule("roi_heads.box_predictor.cls_score").out_features - 1
+    draft.class_count = label_count(built.description)
     return draft
 
 

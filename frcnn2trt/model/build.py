@@ -12,6 +12,7 @@ from frcnn2trt.model.checkpoint.contents import Checkpoint, read_checkpoint
 from frcnn2trt.model.checkpoint.weights import load_weights, notes_on_unused
 from frcnn2trt.model.detectron2.names import notes_on_stale_buffers
 from frcnn2trt.model.frameworks import read_imported
+from frcnn2trt.model.imported.layers import label_count
 from frcnn2trt.model.imported.weights import load_imported_weights
 from frcnn2trt.model.narrow import narrow
 from frcnn2trt.model.options import with_options, with_proposal_levels
@@ -119,19 +120,15 @@ def _build_imported(config: ModelConfig, checkpoint: Checkpoint | None) -> Built
     description = with_options(imported.description, config.options | {"resize": config.resize})
     if config.proposal_levels:
         description = with_proposal_levels(description, config.proposal_levels)
-    if checkpoint is None:
-        return BuiltModel(
-            description, None, config.classes or imported.classes, False, None, imported.files, [_RANDOM_WEIGHTS]
-        )
-    load_imported_weights(imported, checkpoint)
-    notes = notes_on_unused(checkpoint, bool(config.weights_key)) + notes_on_stale_buffers(
-        imported.description, checkpoint
-    )
-    count = layers.get_submodule("roi_heads.box_predictor.cls_score").out_features - 1
-    stored = next((names for names in checkpoint.name_lists if len(names) == count), None)
-    return BuiltModel(
-        description, None, config.classes or stored or imported.classes, True, None, imported.files, notes
-    )
+    classes, notes = config.classes, [_RANDOM_WEIGHTS]
+    if checkpoint:
+        load_imported_weights(imported, checkpoint)
+        notes = notes_on_unused(checkpoint, is_accepted=bool(config.weights_key))
+        notes += notes_on_stale_buffers(imported.description, checkpoint)
+        count = label_count(description)
+        classes = classes or next((names for names in checkpoint.name_lists if len(names) == count), None)
+    classes = classes or imported.classes
+    return BuiltModel(description, None, classes, is_rebuilt=True, imported_files=imported.files, notes=notes)
 
 
 def _has_layers(user: UserModel, names: list[str]) -> bool:

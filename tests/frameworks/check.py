@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +49,7 @@ PACKAGES = {
             "matplotlib-base",
             "six",
         ],
-        ["mmdet==2.28.2"],
+        ["mmdet==2.28.2", "yapf==0.32.0"],
     ),
 }
 
@@ -127,6 +128,7 @@ SHORTEST, LONGEST, PROPOSALS, DETECTIONS = 416, 600, 100, 20  # for speed; the l
 def ask(tmp_path_factory):
     """Run a command of a framework's script, after installing the framework if need be."""
 
+    @cache
     def run(name, command, *paths):
         folder, out = ENVIRONMENTS / name, tmp_path_factory.mktemp(name) / "answer.pickle"
         if not (folder / ".installed").exists():

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import inside
 import mmdet
@@ -25,7 +26,9 @@ GAINS = {"bn3": 0.2, "gn3": 0.2, "rpn_reg": 0.2, "fc_cls": 3.0}
 def build(path):
     config = Config.fromfile(str(path))
     config.model.pop("pretrained", None)
-    return init_detector(config, device="cpu")
+    options = {} if IS_VERSION_2 else {"palette": "random"}  # or it builds the dataset, to ask for its colours
+    with mock.patch("torch.distributed.get_world_size", return_value=1):  # MMSyncBN asks for it when it is built
+        return init_detector(config, device="cpu", **options)
 
 
 def detections(model, picture):

@@ -16,7 +16,7 @@ HOW_TO_DUMP = "Save yours with Path('config.yaml').write_text(cfg.dump())"
 _LAZY = (
     "is a LazyConfig, which cannot be converted yet. frcnn2trt reads detectron2's YAML configs, with a MODEL section."
 )
-_MAX_DEPTH = 8
+_MAX_DEPTH = 4
 
 
 class _Constructor(SafeConstructor):
@@ -34,7 +34,7 @@ _Constructor.add_multi_constructor("tag:yaml.org,2002:python/", _Constructor.pyt
 
 def read_config(path: Path, named_by: tuple[Path, ...] = ()) -> tuple[dict[str, Any], list[Path]]:
     """The merged values, and the files that they came from."""
-    if path.suffix == ".py":
+    if path.suffix.lower() == ".py":
         raise UnsupportedModelError(f"{path} {_LAZY}")
     own = _parse(path, config_bytes(path, named_by))
     if "model" in own and "MODEL" not in own:

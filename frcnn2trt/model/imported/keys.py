@@ -75,9 +75,10 @@ class Keys:
     def only(self, key: str, *allowed: Any, default: Any = _REQUIRED, what: str | None = None) -> Any:
         """One of the `allowed` values, by default the first. `what` names the feature that any other asks for."""
         value = self.read(key, Any, allowed[0] if default is _REQUIRED else default)
-        if (list(value) if isinstance(value, tuple) else value) not in allowed:
+        value = list(value) if isinstance(value, tuple) else value
+        if value not in allowed:
             self.refuse(key, value, what, f"It must be {' or '.join(map(_shown, allowed))}.")
-        return value
+        return allowed[allowed.index(value)]
 
     def refuse(self, key: str, value: Any, what: str | None, advice: str) -> NoReturn:
         words = value.lower() if isinstance(value, str) else ""

@@ -17,7 +17,7 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.ops import Conv2dNormActivation
 
 from frcnn2trt.spec.sizes import Resize
-from frcnn2trt.static.description import PoolerSettings, Preprocessing, RoiHead
+from frcnn2trt.static.description import Description, PoolerSettings, Preprocessing, RoiHead
 
 Norm = Callable[[int], nn.Module] | None  # makes the layer for so many channels
 
@@ -116,6 +116,11 @@ def box_head(
     predictor = FastRCNNPredictor(features, classes + 1)
     predictor.bbox_pred = nn.Linear(features, 4 if class_agnostic else 4 * classes)
     return RoiHead(pooler, head, predictor)
+
+
+def label_count(description: Description) -> int:
+    """Of a model with such a box head."""
+    return len(description.boxes.predictor.get_parameter("cls_score.bias")) - 1
 
 
 def mask_head(pooler: PoolerSettings, channels: int, convolutions: int, width: int, norm: Norm, maps: int) -> RoiHead:

@@ -24,9 +24,10 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.UAdd: operator.pos,
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
-    each.__name__: each for each in (dict, list, tuple, len, int, float, min, max, round)
+    each.__name__: each for each in (dict, list, tuple, len, int, float, min, max)
 }
-_METHODS = {dict: ("update", "pop", "get", "copy"), list: ("append", "extend", "insert", "pop", "copy")}
+_DICT_METHODS = ("update", "pop", "get", "copy")
+_LIST_METHODS = ("append", "extend", "insert", "pop", "copy")
 _USE_THE_DUMP = "Write the value out, or use the complete config that training wrote beside its checkpoints."
 
 
@@ -198,8 +199,8 @@ class _Reader:
                 return list(_limited(range(*self._values(node.args))))
             case ast.Name(name) if name in _FUNCTIONS:
                 function = _FUNCTIONS[name]
-            case ast.Attribute(value, name) if name in _METHODS.get(type(owner := self._value(value)), ()):
-                function = _update_in_depth(owner) if name == "update" else getattr(owner, name)
+            case ast.Attribute(value, name) if name in _methods_of(owner := self._value(value)):
+                function = _update_in_depth(owner) if name == "update" else getattr(_limited(owner), name)
             case _:
                 self._refuse(node)
         keywords = self._mapping([each.arg for each in node.keywords], [each.value for each in node.keywords])
@@ -208,6 +209,13 @@ class _Reader:
 
 def _sets_base(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Assign) and getattr(statement.targets[0], "id", None) == _BASE
+
+
+def _methods_of(value: Any) -> tuple[str, ...]:
+    """Those that a config may call."""
+    if isinstance(value, dict):
+        return _DICT_METHODS
+    return _LIST_METHODS if isinstance(value, list) else ()
 
 
 def _limited(values: Any) -> Any:
@@ -242,9 +250,6 @@ def _update_in_depth(owner: dict[Any, Any]) -> Callable[..., None]:
 
 class _Inherited(dict[Any, Any]):
     """A section that came from a `_base_` file."""
-
-
-_METHODS[_Inherited] = _METHODS[dict]
 
 
 def _merged(base: Any, changes: Any, count: list[int]) -> Any:
