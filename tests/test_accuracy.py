@@ -182,7 +182,7 @@ def test_a_baseline_shows_a_loss_that_both_sides_share(copy_of, labels):
     folder, options = copy_of("fp32-full"), {"images": IMAGES, "annotations": labels}
     assert frcnn2trt.verify_config(config_of("fp32-full"), folder, **options).passed
     report = frcnn2trt.verify_config(config_of("fp32-full"), folder, baseline=CONFIG, **options)
-    assert (kinds_of(report), "below the baseline's" in report.failures[0]) == ({"map_drop"}, True)
+    assert (kinds_of(report), "below the baseline's" in report.failures[0]) == ({"map_drop", "working_score"}, True)
     assert any("stand in as labels" in note for note in report.notes) == (labels is None)
     assert frcnn2trt.verify_config(config_of("fp32-full"), folder, baseline=CONFIG, max_map_drop=0.9, **options).passed
 

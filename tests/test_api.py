@@ -67,7 +67,7 @@ def test_the_detector_tells_what_runs_it(exported):
     [
         (torch.rand(3, 8, 8), r"list of \[3,H,W\]"),
         ([torch.rand(8, 8, 3)], r"got one of \[8, 8, 3\]"),
-        ([torch.zeros(3, 8, 8, dtype=torch.uint8)], "Divide the image by 255"),
+        ([torch.zeros(3, 8, 8, dtype=torch.int64)], "int64"),
         ([torch.rand(3, 8, 8).numpy()], r"frames of \[H,W,3\], got one of \[3, 8, 8\]"),
     ],
 )

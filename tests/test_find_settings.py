@@ -59,10 +59,12 @@ def untrained(seed):
     return enliven(build_example())
 
 
+@pytest.mark.slow
 def test_an_untrained_model_settles_nothing():
     assert search_unlabelled(fit_of(untrained(0)), TRUTH) == Conclusion(TRUTH)
 
 
+@pytest.mark.slow
 def test_anchors_that_fit_better_with_no_peak_refute_a_guess_and_are_not_offered(tmp_path):
     model = untrained(5)  # by chance it is sure of anchors 4 times as large, and as sure at 8 times
     torch.save(model.state_dict(), tmp_path / "plateau.pth")
@@ -159,6 +161,7 @@ def test_labels_settle_the_normalisation_and_the_ratios(change, count):
     assert changed.score([finding.guess])[0] > 0.95
 
 
+@pytest.mark.slow
 def test_init_calls_a_size_from_pictures_estimated_for_a_factory(tmp_path):
     mistaken = "\ndef mine():\n    return build(min_size=800, max_size=1333)\n"
     (tmp_path / "mine.py").write_text((EXAMPLE / "model.py").read_text() + mistaken)

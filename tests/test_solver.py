@@ -64,7 +64,7 @@ SYSTEMS = {
     "max_size binds": lambda: example_model(min_size=400, max_size=230),
     "square": lambda: example_model(fixed_size=(224, 224)),
 }
-QUICK = ("odd size, mean and NMS", "normalised twice", "one pooled level")
+QUICK = ("no resizing or normalising", "normalised twice", "one pooled level", "threshold and count")
 
 
 @pytest.mark.parametrize(

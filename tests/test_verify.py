@@ -14,6 +14,7 @@ from support import (
     CONFIG,
     IMAGES,
     VARIANTS,
+    assert_same_detections,
     cli,
     example_model,
     kinds_of,
@@ -21,6 +22,8 @@ from support import (
     read_tensor,
     static_model,
     tampered,
+    torchvision_detections,
+    wrapper_detector,
 )
 
 import frcnn2trt
@@ -91,36 +94,35 @@ def test_a_built_engine_is_not_claimed_to_have_run(converted):
 
 
 def test_exceeded_budgets_fail_with_values_that_then_pass(tmp_path):
-    def verified(settings):
-        frcnn2trt.export(example_model(), pictures(1), tmp_path / "m.onnx", settings=settings)
-        return frcnn2trt.verify_model(example_model(), tmp_path / "m.onnx", IMAGES)
-
-    failures = " ".join(verified({"graph.nms_rounds": 1, "graph.candidates": 8}).failures)
+    frcnn2trt.export(
+        example_model(), pictures(1), tmp_path / "m.onnx", settings={"graph.nms_rounds": 1, "graph.candidates": 8}
+    )
+    failures = " ".join(frcnn2trt.verify_model(example_model(), tmp_path / "m.onnx", IMAGES).failures)
     advice = {name: int(value) for name, value in re.findall(r"Set (\S+): (\d+) or more", failures)}
     assert set(advice) == {"graph.nms_rounds", "graph.candidates"}
-    report = verified(advice)
-    assert report.passed
-    assert report.artefacts["onnx"].matched == report.reference_detections
+    detector = wrapper_detector(example_model(), graph={name.removeprefix("graph."): advice[name] for name in advice})
+    images = [read_tensor(path) for path in IMAGES.iterdir()]
+    assert_same_detections(detector(images), torchvision_detections(example_model(), images))
 
 
-def test_an_fp16_overflow_fails_and_names_its_layer(tmp_path):
+def test_an_fp16_overflow_fails_and_names_its_layer(exported):
     model = example_model()
     head = model.roi_heads.box_head
     with torch.no_grad():  # the same function, by way of huge activations
         head.fc6.weight *= 1e4
         head.fc6.bias *= 1e4
         head.fc7.weight /= 1e4
-    frcnn2trt.export(model, pictures(1), tmp_path / "m.onnx", precision="fp16")
-    failures = frcnn2trt.verify_model(model, tmp_path / "m.onnx", IMAGES).failures
+    failures = frcnn2trt.verify_model(model, exported("fp16"), IMAGES).failures
     assert any("FP16 range overflow: roi_heads.box_head.fc6" in failure for failure in failures)
 
 
-@pytest.mark.parametrize("colour", ["black", "white"])
+@pytest.mark.parametrize("colour", ["black", pytest.param("white", marks=pytest.mark.slow)])
 def test_int8_calibrated_on_blank_images_fails(tmp_path, colour):
     (tmp_path / "blank").mkdir()
     Image.new("RGB", (256, 192), colour).save(tmp_path / "blank" / "1.png")
     overrides = [*VARIANTS["int8"], f"calibration.images={tmp_path / 'blank'}"]
-    output = cli("convert", CONFIG, "--out", tmp_path / "out", "--images", IMAGES, overrides=overrides, status=1)
+    cli("export", CONFIG, "--out", tmp_path / "out", overrides=overrides)
+    output = cli("verify", CONFIG, "--out", tmp_path / "out", "--images", IMAGES, overrides=overrides, status=1)
     assert "Calibrate on images like these" in output
 
 
@@ -188,7 +190,7 @@ def test_priming_the_pooling_scales_is_said_where_it_matters(exported):
 
 
 def test_too_few_detections_are_called_that(exported):
-    report = frcnn2trt.verify_model(example_model(), exported("int8") / "model.onnx", pictures(1))
+    report = frcnn2trt.verify_model(example_model(), exported("int8-pairs") / "model.onnx", pictures(1))
     assert report.passed
     assert [caveat[:18] for caveat in report.caveats] == ["Too few detections"] * 2
 
@@ -203,6 +205,7 @@ def test_half_rounding_really_rounds_every_layer(exported):
     assert not np.array_equal(outputs[inner], outputs[f"{inner}/exact"])
 
 
+@pytest.mark.slow
 def test_too_little_room_for_undecided_boxes_fails_with_a_value_that_passes(tmp_path):
     model = example_model(rpn_nms_thresh=0.4)
     frcnn2trt.export(model, pictures(1), tmp_path / "m.onnx", settings={"graph.undecided": 1})

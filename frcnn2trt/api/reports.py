@@ -15,7 +15,8 @@ class ReportFiles:
     """Made before any work: it refuses to replace other files, and removes an earlier run's reports."""
 
     def __init__(self, json_file: Path | None = None, page: Path | None = None) -> None:
-        self._json_file, self._page = json_file, page
+        self._json_file = json_file
+        self._page = page
         if json_file and page and json_file.resolve() == page.resolve():
             raise InputError(f"--json and --report are both {page}. Give each a file of its own.")
         for path, signature in ((json_file, _JSON_SIGNATURE), (page, _PAGE_SIGNATURE)):

@@ -48,7 +48,8 @@ class Artefacts:
 
 def artefacts_of(model: onnx.ModelProto) -> Artefacts:
     """For a graph of which nothing else is known."""
-    contract, graph = read_contract(model), model.SerializeToString()
+    contract = read_contract(model)
+    graph = model.SerializeToString()
     manifest = Manifest(
         classes=contract.classes if contract else [],
         inputs=tensor_records(graph_inputs(model)),

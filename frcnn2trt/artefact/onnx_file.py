@@ -57,7 +57,8 @@ def write_contract(model: onnx.ModelProto, contract: Contract) -> None:
         element = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
         model.graph.output.append(helper.make_tensor_value_info(tensor.name, element, tensor.shape))
     helper.set_model_props(model, {METADATA_KEY: contract.model_dump_json()})
-    model.producer_name, model.producer_version = "frcnn2trt", __version__
+    model.producer_name = "frcnn2trt"
+    model.producer_version = __version__
 
 
 def graph_inputs(model: onnx.ModelProto) -> list[TensorSpec]:

@@ -124,7 +124,8 @@ def _contradicted(
     prepared: Prepared, images: ImageFiles, thorough: bool, progress: Progress
 ) -> tuple[list[str], dict[str, object]]:
     """The fields of the model's guess that the images contradict, and the values to set if they show those."""
-    model, contract = prepared.built.model, prepared.static.contract
+    model = prepared.built.model
+    contract = prepared.static.contract
     tensors = [to_tensor(each.frame, contract) for each in images.spread(SEARCH_IMAGES).read(contract.pixels)]
     start = Guess.of(model)
     conclusion = Conclusion(start)

@@ -31,7 +31,8 @@ def measure_settings(
     annotations: Annotations | None,
     progress: Progress,
 ) -> None:
-    model, start = built.model, replace(Guess.of(built.model), eps=draft.values.get("batch_norm_eps"))
+    model = built.model
+    start = replace(Guess.of(built.model), eps=draft.values.get("batch_norm_eps"))
     if annotations:
         images = labelled(images, annotations).images
     images = images.spread(_LABELLED_IMAGES if annotations else SEARCH_IMAGES)

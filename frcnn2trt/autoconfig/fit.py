@@ -29,7 +29,9 @@ from frcnn2trt.static.layers import private_copy
 from frcnn2trt.static.preprocess import blue_first
 from frcnn2trt.static.wrapper import as_levels
 
-_PROPOSALS, _FIRST, _SUREST = 60, 20, 5
+_PROPOSALS = 60  # in each picture
+_BEST_PROPOSALS = 20  # by objectness
+_SUREST_PROPOSALS = 5  # by the box head's score
 _PROPOSALS_FOR_MAP = 300
 
 Levels = tuple[tuple[float, ...], ...]
@@ -62,7 +64,7 @@ class Guess:
 class Consistency(NamedTuple):
     """A figure from 0 to 1 for each image, from each proposal's probability times its IoU with its refined box."""
 
-    mean: np.ndarray  # over the RPN's first; wrong anchors lower it sharply
+    mean: np.ndarray  # over the RPN's best proposals; wrong anchors lower it sharply
     shortfall: np.ndarray  # what the surest few fall short of 1; it rises at a wrong size, where `mean` may not
 
 
@@ -105,7 +107,8 @@ class Fit:
 
     @torch.no_grad()
     def _run(self, guesses: list[Guess], proposals: int, finish: Any) -> dict[Guess, list[Any]]:
-        model, results = self._model, {guess: list[Any]() for guess in guesses}
+        model = self._model
+        results = {guess: list[Any]() for guess in guesses}
         set_options(model, {"rpn_pre_nms_top_n_test": max(proposals, 200), "rpn_post_nms_top_n_test": proposals})
         model.rpn.score_thresh = 0.0
         for inputs in dict.fromkeys(replace(guess, sizes=(), ratios=()) for guess in guesses):
@@ -134,9 +137,11 @@ class Fit:
             transform.resize = keep_size
         else:
             vars(transform).pop("resize", None)
-            transform.min_size, transform.max_size = guess.limits[:1], guess.limits[1]
+            transform.min_size = guess.limits[:1]
+            transform.max_size = guess.limits[1]
         if not guess.normalisations:
-            transform.image_mean, transform.image_std = [0.0], [1.0]
+            transform.image_mean = [0.0]
+            transform.image_std = [1.0]
         return transform
 
     def _loaded(self, image: Tensor, guess: Guess) -> Tensor:
@@ -144,14 +149,15 @@ class Fit:
         return self._model.transform.normalize(image) if guess.normalisations == 2 else image
 
     def _consistency(self, image: Tensor, batch: Any, features: Any, proposals: list[Tensor]) -> tuple[float, float]:
-        heads, (boxes,) = self._model.roi_heads, proposals
+        heads = self._model.roi_heads
+        (boxes,) = proposals
         if not len(boxes):
             return 0.0, 1.0
         logits, deltas = heads.box_predictor(heads.box_head(heads.box_roi_pool(features, proposals, batch.image_sizes)))
         refined = heads.box_coder.decode(deltas, proposals)[torch.arange(len(boxes)), logits[:, 1:].argmax(dim=1) + 1]
         scores = (logits.softmax(dim=1) * box_iou(boxes, refined).diagonal()[:, None])[:, 1:].nan_to_num(0)
-        surest = scores.amax(dim=1).sort(descending=True).values[:_SUREST]
-        return float(scores[:_FIRST].sum(dim=1).mean()), 1 - float(surest.mean())
+        surest = scores.amax(dim=1).sort(descending=True).values[:_SUREST_PROPOSALS]
+        return float(scores[:_BEST_PROPOSALS].sum(dim=1).mean()), 1 - float(surest.mean())
 
     def _detections(self, image: Tensor, batch: Any, features: Any, proposals: list[Tensor]) -> Detections:
         found, _ = self._model.roi_heads(features, proposals, batch.image_sizes)

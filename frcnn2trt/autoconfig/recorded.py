@@ -33,7 +33,8 @@ def recorded_options(entries: Mapping[str, Any]) -> dict[str, Any]:
 
 def recorded_anchors(entries: Mapping[str, Any], likely: Anchors) -> dict[str, Any]:
     """`sizes` and `aspect_ratios`, each if it is stored and gives the counts that the weights have."""
-    sizes, ratios = entries.get("anchor_sizes"), entries.get("aspect_ratios")
+    sizes = entries.get("anchor_sizes")
+    ratios = entries.get("aspect_ratios")
     if isinstance(sizes, list | tuple) and sizes and not isinstance(sizes[0], list | tuple):
         sizes = [[size] for size in sizes] if len(likely.sizes[0]) == 1 else [sizes] * len(likely.sizes)
     for found in ({"sizes": sizes, "aspect_ratios": ratios}, {"sizes": sizes}, {"aspect_ratios": ratios}):

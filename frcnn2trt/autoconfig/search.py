@@ -13,7 +13,8 @@ Limits = tuple[int, int] | None
 _USUAL_LIMITS: tuple[Limits, ...] = ((800, 1333), (320, 640), None)  # stock, MobileNet's, no resizing
 _COARSE_SIZES = (160, 512)
 _FINE_SIZES = (96, 128, 192, 224, 256, 300, 384, 416, 600, 640, 1024, 1280)
-_USUAL_SCALES, _ODD_SCALES = (1, 0.5, 2, 0.25, 4, 0.125), (0.375, 0.625, 0.75, 1.25, 1.5)
+_USUAL_SCALES = (1, 0.5, 2, 0.25, 4, 0.125)
+_ODD_SCALES = (0.375, 0.625, 0.75, 1.25, 1.5)
 _LARGEST_UNRESIZED = 2048
 _ANCHOR_GAIN = 1.15  # in the mean consistency
 _CLEAR_SHORTFALL = 1.5  # as a multiple of the best size's
@@ -93,13 +94,15 @@ def search_labelled(fit: Fit, start: Guess, score: Callable[[Sequence[Guess]], l
         return Conclusion(conclusion.rival) if rivals > own + _MAP_GAIN else conclusion
 
     found = search_from(start)
-    guess, clear = found.guess, set(found.clear)
+    guess = found.guess
+    clear = set(found.clear)
 
     def settle(names: tuple[str, ...], alternatives: list[Guess]) -> bool:
         nonlocal guess
         options = list(dict.fromkeys([guess, *alternatives]))
         scores = dict(zip(options, score(options), strict=True))
-        best, before = max(options, key=scores.__getitem__), guess
+        best = max(options, key=scores.__getitem__)
+        before = guess
         guess = best if scores[best] > scores[guess] + _MAP_GAIN else guess
         for name in names:
             rivals = [value for each, value in scores.items() if getattr(each, name) != getattr(guess, name)]
@@ -111,7 +114,8 @@ def search_labelled(fit: Fit, start: Guess, score: Callable[[Sequence[Guess]], l
     loaders = [replace(guess, normalisations=count, bgr=bgr) for count in (1, 0, 2) for bgr in colours]
     if settle(("normalisations", "bgr"), loaders):  # the first search saw the wrong pixels
         again = search_from(replace(guess, sizes=start.sizes, limits=start.limits))
-        guess, clear = again.guess, clear - found.clear | again.clear
+        guess = again.guess
+        clear = clear - found.clear | again.clear
     if guess.eps is not None:
         settle(("eps",), [replace(guess, eps=eps) for eps in (0.0, 1e-5, 1e-3)])
     settle(

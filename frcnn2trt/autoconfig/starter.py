@@ -70,7 +70,8 @@ def draft_config(
 def default_options(config: ModelConfig) -> dict[str, Any]:
     with torch.device("meta"):
         model = build_architecture(config, None)
-    options, channels = {name: get_option(model, name) for name in _WRITTEN_OPTIONS}, config.channels or 3
+    options = {name: get_option(model, name) for name in _WRITTEN_OPTIONS}
+    channels = config.channels or 3
     for name, grey in (("image_mean", _GREY_MEAN), ("image_std", _GREY_STD)):
         options[name] = [*options[name], grey][:channels] if channels in (3, 4) else [grey]
     return options

@@ -22,7 +22,8 @@ def plain(text: object, style: str = "") -> Text:
 
 class _Bar(Stage):
     def __init__(self, display: bars.Progress, name: str) -> None:
-        self._display, self._task = display, display.add_task(name, total=None, detail="")
+        self._display = display
+        self._task = display.add_task(name, total=None, detail="")
 
     def update(self, detail: str, done: int = 0, total: int | None = None) -> None:
         self._display.update(self._task, detail=plain(detail).plain, completed=done, total=total)
@@ -76,7 +77,8 @@ class Terminal(Progress):
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        stage, start = _Bar(display, name), time.perf_counter()
+        stage = _Bar(display, name)
+        start = time.perf_counter()
         try:
             with display if self._out.is_interactive else nullcontext():
                 yield stage

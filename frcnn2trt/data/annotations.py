@@ -55,7 +55,9 @@ class LabelMap(NamedTuple):
 
 class Annotations:
     def __init__(self, path: Path, file: CocoFile, by_stem: bool = False) -> None:
-        self.path, self.file, self._by_stem = path, file, by_stem
+        self.path = path
+        self.file = file
+        self._by_stem = by_stem
         names = [plain_name(image.file_name) for image in self.file.images]
         if repeated := _repeated(names):
             raise InputError(f"{path} lists {first_few(repeated)} more than once. Images are found by name alone.")
@@ -77,7 +79,8 @@ class Annotations:
 
     def box_format_problem(self) -> str | None:
         """A sign that the boxes are not COCO's x, y, width and height in pixels."""
-        boxes, images = self.file.annotations, {image.id: image for image in self.file.images}
+        boxes = self.file.annotations
+        images = {image.id: image for image in self.file.images}
         if all(max(box.bbox) <= 1.5 for box in boxes):
             return "The annotations' boxes are all within 0..1, and COCO's are in pixels. Multiply them by each size."
         outside = sum(box.bbox[0] + box.bbox[2] > 1.05 * (images[box.image_id].width or math.inf) for box in boxes)

@@ -12,7 +12,8 @@ def read_voc(folder: Path) -> dict[str, Any]:
     paths = sorted(path for path in folder.glob("*.[xX][mM][lL]") if not path.name.startswith("."))
     if not paths:
         raise InputError(f"{folder} has no .xml files. Annotations are a COCO .json file, or a folder of Pascal VOC.")
-    images, boxes = [], []
+    images = []
+    boxes = []
     categories: dict[str, int] = {}
     for number, path in enumerate(paths, 1):
         try:

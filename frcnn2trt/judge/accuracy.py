@@ -87,7 +87,8 @@ class Scorecard:
 
     def accuracy(self) -> Accuracy:
         evaluation = self.evaluation()
-        precision, labels = precisions(evaluation), evaluation.params.catIds
+        precision = precisions(evaluation)
+        labels = evaluation.params.catIds
         by_class = zip(labels, precision.mean(axis=0).tolist(), strict=True)
         others: dict[str, float] = {}
         for task, title in self._tasks.items():
@@ -110,7 +111,9 @@ class Scorecard:
             evaluation = COCOeval(self._indexed(truth), self._indexed(self._results), task)
             options = evaluation.params
             options.maxDets = [max(COCO_LIST_LENGTH, self._contract.detections)]
-            options.areaRng, options.areaRngLbl, options.useCats = [[0, np.inf]], ["all"], int(by_class)
+            options.areaRng = [[0, np.inf]]
+            options.areaRngLbl = ["all"]
+            options.useCats = int(by_class)
             options.iouThrs = options.iouThrs if by_class else options.iouThrs[:1]
             if self._sigmas:
                 options.kpt_oks_sigmas = np.array(self._sigmas)
@@ -189,7 +192,8 @@ def losses_of(baseline: Scorecard, candidate: Scorecard, task: str = "bbox", iou
 
     `ious` chooses among COCO's ten IoU thresholds, from 0.5 up.
     """
-    theirs, ours = baseline.evaluation(task), candidate.evaluation(task)
+    theirs = baseline.evaluation(task)
+    ours = candidate.evaluation(task)
     count = len(theirs.params.imgIds)
     rng = np.random.default_rng(0)
     draws = [np.arange(count), *(rng.integers(count, size=count) for _ in range(_RESAMPLES))]
@@ -221,7 +225,8 @@ def _average_precision(matches: list[Record], objects: int, recalls: np.ndarray)
     hit, ignored = (
         np.concatenate([each[key] for each in matches], axis=1)[:, order] > 0 for key in ("dtMatches", "dtIgnore")
     )
-    true, false = (hit & ~ignored).cumsum(axis=1), (~hit & ~ignored).cumsum(axis=1)
+    true = (hit & ~ignored).cumsum(axis=1)
+    false = (~hit & ~ignored).cumsum(axis=1)
     precision = np.pad(true / np.maximum(true + false, 1), ((0, 0), (0, 1)))
     best_from_here = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
     return [
@@ -231,7 +236,8 @@ def _average_precision(matches: list[Record], objects: int, recalls: np.ndarray)
 
 def ground_truth_from(recording: Recording, contract: Contract, min_score: float) -> Annotations:
     """A model's own detections from `min_score` up, as model-labelled ground truth."""
-    images, boxes = [], []
+    images = []
+    boxes = []
     for number, (name, found) in enumerate(recording.found.items()):
         size = recording.sizes[name]
         images.append(CocoImage(id=number, file_name=name))

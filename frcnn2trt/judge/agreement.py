@@ -98,7 +98,8 @@ class Agreement:
         margin = self._tolerance.score
         scores = sample.expected["scores"][missing]
         floor = self._settings.score_thresh + margin
-        excused_missing, excused_extra = scores <= floor, ours["scores"][extra] <= floor
+        excused_missing = scores <= floor
+        excused_extra = ours["scores"][extra] <= floor
         self._tally.faint_lost += int(excused_missing.sum())
         self._tally.faint_gained += int(excused_extra.sum())
         # At the end of a full list, a newcomer is excused only if the reference ranked it just below its cut.
@@ -123,7 +124,8 @@ class Agreement:
         lost = _confident_and_alone(select(theirs, gone), ours)
         invented = _confident_and_alone(select(ours, extra), seen)
         for label in {*theirs["labels"].tolist(), *ours["labels"].tolist()}:
-            entry, of_class = self._tally.by_label.setdefault(label, ClassTally()), theirs["labels"] == label
+            entry = self._tally.by_label.setdefault(label, ClassTally())
+            of_class = theirs["labels"] == label
             lone = max(of_class[missing].sum(), (ours["labels"][extra] == label).sum())
             entry.reference += int(of_class.sum())
             entry.unmatched += int(of_class[outside].sum() + lone)
@@ -144,7 +146,9 @@ class Agreement:
             tally.lowest_lost = sorted([*tally.lowest_lost, *clear.tolist()])[:LOST_LOW_SCORES]
 
     def _count_errors(self, pairing: Pairing) -> None:
-        tally, boxes, scores = self._tally, pairing.box_errors, pairing.score_errors
+        tally = self._tally
+        boxes = pairing.box_errors
+        scores = pairing.score_errors
         tally.worst_box_error = max([tally.worst_box_error, *boxes[pairing.within].tolist()])
         tally.worst_score_error = max([tally.worst_score_error, *scores[pairing.within].tolist()])
         tally.worst_paired_box_error = max([tally.worst_paired_box_error, *boxes.tolist()])
@@ -155,11 +159,13 @@ class Agreement:
 
     def _compare_parts(self, name: str, theirs: Detections, ours: Detections, pairing: Pairing) -> int:
         """Returns how many of the matched boxes have a part outside its tolerance."""
-        rows, differing = pairing.theirs[pairing.within], 0
+        rows = pairing.theirs[pairing.within]
+        differing = 0
         longer_sides = sides(theirs["boxes"][rows]).max(axis=1, keepdims=True)
         for kind in self._parts:
             errors = kind.errors(select(theirs, rows), select(ours, pairing.ours[pairing.within]))
-            errors, limit = errors[:, None] if errors.ndim == 1 else errors, self._tolerance.parts[kind.name]
+            errors = errors[:, None] if errors.ndim == 1 else errors
+            limit = self._tolerance.parts[kind.name]
             outside = ~(errors <= np.maximum(limit.error, limit.box_share * longer_sides))
             part = self._tally.parts.setdefault(kind.name, PartTally())
             part.compared += errors.size

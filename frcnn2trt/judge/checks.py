@@ -50,7 +50,8 @@ def _overall(tally: Tally, tolerance: Tolerance) -> Problems:
 
 
 def _classes(tally: Tally, tolerance: Tolerance, classes: list[str]) -> Problems:
-    wrong, share = [], tolerance.unmatched_share
+    wrong = []
+    share = tolerance.unmatched_share
     for label, each in sorted(tally.by_label.items()):
         name = classes[label] if 0 <= label < len(classes) else f"label {label}"
         may_vanish = by_chance(share * _VANISHED_SHARE * each.confident)
@@ -82,14 +83,17 @@ def _cut(tally: Tally, tolerance: Tolerance) -> Problems:
     if len(tally.lowest_lost) == LOST_LOW_SCORES and tally.lowest_lost[-1] < tally.lowest_score < 1:
         yield FailureKind.THRESHOLD, f"no score is below {tally.lowest_score:.2f}, and several of the reference's are."
     # Rounding tips scores across the cut both ways, and only so many.
-    dropped, added, share = tally.faint_lost, tally.faint_gained, tolerance.unmatched_share * tally.reference
+    dropped = tally.faint_lost
+    added = tally.faint_gained
+    share = tolerance.unmatched_share * tally.reference
     if abs(dropped - added) > 3 * math.sqrt(dropped + added) + share / 2 or dropped + added > by_chance(2 * share):
         yield FailureKind.THRESHOLD, f"at the score threshold, {dropped} boxes are lost and {added} are gained."
 
 
 def _parts(tally: Tally, tolerance: Tolerance) -> Problems:
     for name, part in tally.parts.items():
-        expected, worst = tolerance.parts[name].outside_share * part.compared, max(part.outside_by_part, default=0)
+        expected = tolerance.parts[name].outside_share * part.compared
+        worst = max(part.outside_by_part, default=0)
         if part.outside > (allowed := by_chance(expected)):
             counts = f"{part.outside:,} of {part.compared:,} {name} are outside the tolerance"
             yield FailureKind(name), f"{counts}, and {allowed:,} may be."

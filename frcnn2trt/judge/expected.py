@@ -92,7 +92,9 @@ class Closeness(NamedTuple):
 
 
 def closeness(reference: Recording, ours: Recording) -> Closeness:
-    shares, pixels, scores = [], [], []
+    shares = []
+    pixels = []
+    scores = []
     for _, theirs, mine in reference.beside(ours):
         pairing = pair_by_iou(theirs, mine)
         shares += (pairing.box_errors / sides(theirs["boxes"][pairing.theirs]).max(axis=1, initial=1)).tolist()
@@ -139,7 +141,8 @@ def differences_in_kind(file: Recording, ours: Recording, cutoffs: Cutoffs) -> I
         yield f"The file has up to {longest} detections a picture. Raise model.options.box_detections_per_img."
     elif (counts[is_longest, 1] > longest).sum() >= max(3, is_longest.sum() / 2):
         yield f"The file stops at {longest} detections a picture. Set model.options.box_detections_per_img: {longest}."
-    theirs, mine = _ious_within_classes(file), _ious_within_classes(ours)
+    theirs = _ious_within_classes(file)
+    mine = _ious_within_classes(ours)
     highest = theirs.max(initial=0)
     too_close = (theirs > cutoffs.nms_thresh + _NMS_MARGIN).sum()
     would_be_suppressed = (mine > highest + _NMS_MARGIN).sum()

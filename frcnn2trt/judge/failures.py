@@ -40,7 +40,8 @@ class Failure(str):
 
     def __new__(cls, kind: FailureKind, message: str, artefact: str | None = None) -> "Failure":
         failure = super().__new__(cls, message)
-        failure.kind, failure.artefact = kind, artefact
+        failure.kind = kind
+        failure.artefact = artefact
         return failure
 
     def __reduce__(self) -> tuple[type, tuple[FailureKind, str, str | None]]:

@@ -76,7 +76,8 @@ def fit_pixels(residuals: Residuals, channels: int, rounds: int) -> tuple[PixelC
         tried = run(values + step)
         if typical_error(tried) > 0.95 * typical_error(best):
             break
-        values, best = values + step, tried
+        values = values + step
+        best = tried
         nudge = float(np.clip(np.abs(step).max() / 4, 0.004, _NUDGE))
     return PixelChange(values[:channels], values[channels:]), typical_error(best) / first_error
 
@@ -84,7 +85,8 @@ def fit_pixels(residuals: Residuals, channels: int, rounds: int) -> tuple[PixelC
 def _robust_solution(slopes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Least squares that gives little weight to the rows where a decision tipped."""
     usable = np.isfinite(slopes).all(axis=1) & np.isfinite(wanted)
-    slopes, wanted = slopes[usable], wanted[usable]
+    slopes = slopes[usable]
+    wanted = wanted[usable]
     solution = np.zeros(slopes.shape[1])
     if len(wanted) < 3 * len(solution):
         return solution

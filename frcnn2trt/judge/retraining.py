@@ -137,7 +137,8 @@ def _changes(theirs: AtWorkingScore, ours: AtWorkingScore, allowed: float) -> It
 def _falls(before: list[int], after: list[int], vanishing: bool = True) -> bool:
     """By a sign test on what each picture lost and gained. With `vanishing`, losing all of even a few counts too."""
     gaps = np.array(before) - np.array(after)
-    lost, gained = int(gaps.clip(min=0).sum()), int(-gaps.clip(max=0).sum())
+    lost = int(gaps.clip(min=0).sum())
+    gained = int(-gaps.clip(max=0).sum())
     has_vanished = vanishing and lost >= _FEWEST_TO_VANISH and not any(after)
     return has_vanished or _chance_of(lost, lost + gained, 0.5) < _BY_CHANCE
 

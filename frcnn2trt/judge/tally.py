@@ -39,8 +39,10 @@ class DriftMeter:
         """The same rows are pairs."""
         if len(self._errors) >= _MOST_KEPT:
             return
-        size, moved = np.maximum(sides(theirs["boxes"]), 1), ours["boxes"] - theirs["boxes"]
-        shift, growth = (moved[:, :2] + moved[:, 2:]) / 2 / size, sides(moved) / size
+        size = np.maximum(sides(theirs["boxes"]), 1)
+        moved = ours["boxes"] - theirs["boxes"]
+        shift = (moved[:, :2] + moved[:, 2:]) / 2 / size
+        growth = sides(moved) / size
         gain = ours["scores"] / np.maximum(theirs["scores"], 1e-12) - 1
         self._errors = np.concatenate([self._errors, np.column_stack([shift, growth, gain])])
 

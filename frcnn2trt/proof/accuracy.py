@@ -40,7 +40,8 @@ class Baseline:
 
     def labelled_as(self, contract: Contract) -> Recording:
         """With the labels that `contract` has for its classes: by name, or in order where either has no names."""
-        theirs, ours = self.contract.names_by_label, contract.names_by_label
+        theirs = self.contract.names_by_label
+        ours = contract.names_by_label
         if are_named(self.contract.classes) and are_named(contract.classes):
             by_name = {name.casefold(): label for label, name in ours.items()}
             labels = {label: by_name.get(name.casefold(), -1) for label, name in theirs.items()}
@@ -149,7 +150,8 @@ def _judge_classes(
     contract: Contract,
 ) -> None:
     assert report.baseline is not None
-    score, classes = report.baseline.min_score, report.baseline.classes
+    score = report.baseline.min_score
+    classes = report.baseline.classes
     for name, recording in recordings.items():
         classes[name] = retraining.at_working_score(recording, contract.names_by_label, score, cards.get(name))
         if name != BASELINE:
@@ -210,7 +212,8 @@ def _too_low(report: Report, evidence: Evidence, name: str) -> Iterator[Failure]
 
 
 def _likely_cause(report: Report, evidence: Evidence, name: str) -> str:
-    theirs, who = report.accuracy[report.reference], report.reference_title
+    theirs = report.accuracy[report.reference]
+    who = report.reference_title
     who = who[0].upper() + who[1:] if who.startswith("the") else who
     if theirs.map - report.accuracy[name].map > evidence.max_map_drop:
         return f"{who} gets {theirs.map:.3f} with this config, so the conversion loses some of it."

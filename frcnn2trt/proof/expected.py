@@ -74,8 +74,10 @@ def add_expected(
     first = next(iter(sides))
     tolerance, is_exact, problems = check.tolerance_for(sides[first], _precision(first, contract))
     tallies = {}
+    tolerances = {}
     for name, recording in sides.items():
         own = _with_precision(tolerance, _precision(name, contract)) if name != first else tolerance
+        tolerances[name] = own
         tallies[name] = check.tally(recording, own)
         found = [each.partition(": ")[2] for each in disagreements(name, tallies[name], own, contract.classes)]
         if name == first and (found or problems):
@@ -90,7 +92,7 @@ def add_expected(
             )
     _add_thumbnails(list(tallies.values())[-1], evidence.files, contract)
     inferred = [*check.inferred(), *([note] if note else [])]
-    report.expected = AgainstPredictions(file.title, tolerance, tallies, inferred, is_exact)
+    report.expected = AgainstPredictions(file.title, tallies, tolerances, inferred, is_exact)
     if not any(each.kind == FailureKind.EXPECTED for each in report.failures):
         report.proof = Proof.PREDICTIONS
         report.caveats += check.caveats(sides[first], is_exact, _precision(first, contract))
@@ -122,7 +124,8 @@ class _Check:
     @cached_property
     def probed(self) -> list[Picture]:
         """A few pictures with many detections, to run again with changed pixels."""
-        names, total = [], 0
+        names = []
+        total = 0
         for name in sorted(self.file.found, key=lambda name: -len(self.file.found[name]["scores"]))[:_MOST_PROBED]:
             if total < _ENOUGH_TO_PROBE:
                 names.append(name)
@@ -136,7 +139,8 @@ class _Check:
 
     def tolerance_for(self, side: Recording, precision: str) -> tuple[Tolerance, bool, list[str]]:
         """The tolerance that the file calls for, whether `side` is exact, and the differences that are no noise."""
-        habits, ours = self.habits, self.habits.applied_to(side)
+        habits = self.habits
+        ours = self.habits.applied_to(side)
         problems = list(differences_in_kind(self.file, ours, self.model_cutoffs))
         rounding = _with_precision(habits.rounding(self.file), precision)
         seen = closeness(self.file, ours)

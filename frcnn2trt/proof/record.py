@@ -21,7 +21,8 @@ def record_verdict(report: Report, source: Source, evidence: Evidence) -> None:
     """An earlier failure stands until a run has the evidence that found it, on as many pictures."""
     if source.folder is None or source.artefacts is None:
         return
-    manifest, earlier = source.artefacts.manifest, verdict_of(source)
+    manifest = source.artefacts.manifest
+    earlier = verdict_of(source)
     given = _evidence_given(report, evidence)
     kinds = {each.kind for each in report.failures}
     standing = (

@@ -21,7 +21,7 @@ def render_page(report: Any) -> str:
     ]
     if expected := report.expected:
         name, tally = list(expected.sides.items())[-1]
-        comparisons.append((f"{name} against your predictions", tally, expected.tolerance))
+        comparisons.append((f"{name} against your predictions", tally, expected.tolerances[name]))
     return render(
         "report/page.html",
         report=report,

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import groupby
 
 from frcnn2trt.base.errors import counted
 from frcnn2trt.judge.accuracy import Accuracy
@@ -37,8 +38,8 @@ class AgainstPredictions:
     """The comparison with the user's own results file."""
 
     file: str
-    tolerance: Tolerance  # for the most exact side; a side in lower precision gets that precision's on top
     sides: dict[str, Tally]
+    tolerances: dict[str, Tolerance]  # by side: the file's own, plus that of the side's precision
     inferred: list[str]  # how the file was written
     is_exact: bool  # the most exact side agrees with it to within its rounding
 
@@ -157,9 +158,10 @@ class Report:
     def sections(self) -> list[tuple[str, tables.Table]]:
         """Every table that it has, with a title, for the terminal and the page alike."""
         sections = [(f"Agreement with {self.reference_title}", self.agreement_table())]
-        if self.expected:
-            table = tables.agreement_table(self.expected.sides, self.expected.tolerance)
-            sections.append((f"Agreement with your predictions, {self.expected.file}", table))
+        if expected := self.expected:
+            for tolerance, names in groupby(expected.sides, expected.tolerances.__getitem__):
+                table = tables.agreement_table({name: expected.sides[name] for name in names}, tolerance)
+                sections.append((f"Agreement with your predictions, {expected.file}", table))
         sections.append(("Accuracy", self.accuracy_table()))
         if self.baseline:
             title = f"Each class, from a score of {self.baseline.min_score:g} up"

@@ -36,7 +36,8 @@ def agreement_table(tallies: Mapping[str, Tally], limit: Tolerance) -> Table:
         add("drift of boxes", lambda each: _drift(each, BOX_MEASURES), f"{limit.box_drift:.1%}")
         add("drift of scores", lambda each: _drift(each, ("score",)), f"{limit.score_drift:.1%}")
     for name in first.parts:
-        parts, allowed = [tally.parts[name] for tally in tallies.values()], limit.parts[name]
+        parts = [tally.parts[name] for tally in tallies.values()]
+        allowed = limit.parts[name]
         counts = [f"{each.compared - each.outside:,} of {each.compared:,}" for each in parts]
         rows.append([f"{name} within tolerance", *counts, f"{1 - allowed.outside_share:.1%}"])
         rows.append([f"worst of the {name}", *(f"{each.worst_error:.2g}" for each in parts), f"{allowed.error:g}"])

@@ -98,11 +98,13 @@ class Comparison:
 
     def _would_scale_otherwise(self, trace: Trace) -> bool:
         """Whether a fresh torchvision model, given this batch first, would infer other pooling scales."""
-        pooling, height = self._sides.static.probe.pooling, max(size[0] for size in trace.images.image_sizes)
+        pooling = self._sides.static.probe.pooling
+        height = max(size[0] for size in trace.images.image_sizes)
         return 2.0 ** round(math.log2(trace.features[pooling.levels[0]].shape[2] / height)) != pooling.scales[0]
 
     def _notes(self) -> list[str]:
-        notes, size = [], self.contract.input.size
+        notes = []
+        size = self.contract.input.size
         if size and self._stretched:
             notes.append(
                 f"{self._stretched} of {counted(self._images, 'image')} had to be stretched to {size[0]}×{size[1]}, "

@@ -163,7 +163,8 @@ class TorchvisionReference(Reference):
 
     def _run(self, images: list[Tensor]) -> Trace:
         results = self._whole(images)
-        seen, self._seen = self._seen, {}
+        seen = self._seen
+        self._seen = {}
         batch = seen["transform"][0]
         logits, deltas = seen["roi_heads.box_predictor"]
         return Trace(

@@ -45,7 +45,8 @@ def verify_source(
     with progress.stage("Verify") as stage:
         notes = list(evidence.notes)
         as_exported = _as_the_file_is(static, source, notes)
-        contract, cutoffs = as_exported.contract, built.description.detections.cutoffs
+        contract = as_exported.contract
+        cutoffs = built.description.detections.cutoffs
         sides = open_sides(reference_for(built, contract), as_exported, source)
         try:
             comparison = Comparison(sides, recording=bool(evidence.dataset or evidence.expected or baseline))
@@ -76,7 +77,8 @@ def verify_source(
 
 def _class_name_failures(static: StaticModel, source: Source) -> Iterator[Failure]:
     stored = read_contract(source.model)
-    ours, theirs = static.contract.classes, stored.classes if stored else []
+    ours = static.contract.classes
+    theirs = stored.classes if stored else []
     first = static.contract.first_label
     if theirs and are_named(ours) and are_named(theirs) and ours[first:] != theirs[first:]:
         yield Failure(
@@ -88,7 +90,8 @@ def _class_name_failures(static: StaticModel, source: Source) -> Iterator[Failur
 
 def _as_the_file_is(static: StaticModel, source: Source, notes: list[str]) -> StaticModel:
     """A graph is fed and judged in the form that it was exported in. The model stays the config's."""
-    ours, theirs = static.contract, read_contract(source.model)
+    ours = static.contract
+    theirs = read_contract(source.model)
     if theirs and form_of(theirs) != form_of(ours):
         notes.append(f"The file's input, precision ({theirs.precision}) and graph settings are used, not the config's.")
         static = assemble(static.description, form_of(theirs), ours.classes)

@@ -76,14 +76,16 @@ def open_sides(reference: Reference, static: StaticModel, source: Source) -> Sid
     tensors = {name for node in source.model.graph.node for name in node.output}
     inner = [name for name in static.wrapper.handover_names if name != stages.POOLED]  # the largest by far
     inner = inner if tensors >= set(inner) else []
-    clipping, is_fp16 = ClippingMeter(source.model), static.contract.precision == "fp16"
+    clipping = ClippingMeter(source.model)
+    is_fp16 = static.contract.precision == "fp16"
     runners: dict[str, Runner] = {}
     runners[ONNX] = OnnxRunner(clipping.model, [*clipping.probes, *([] if is_fp16 else inner)], frugal=is_fp16)
     if is_fp16:
         runners[ROUNDED] = OnnxRunner(with_half_rounding(source.model), inner, frugal=True)
         runners[ROUNDED].title = "the same, rounded to half precision after each layer, as a GPU does"
     try:
-        runners[ENGINE], why_no_engine = open_engine(source), None
+        runners[ENGINE] = open_engine(source)
+        why_no_engine = None
     except NoEngineError as error:
         why_no_engine = error.reason
     inspected = (ROUNDED if is_fp16 else ONNX) if inner else None
