@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from frcnn2trt.base.errors import Frcnn2TrtError, InputError, StageError, UnsupportedModelError
+from frcnn2trt.base.moved import keep_old_names
 from frcnn2trt.base.version import __version__
 
 if TYPE_CHECKING:
@@ -66,6 +67,8 @@ __all__ = [
     "verify_model",
 ]
 _OUTSIDE_THE_API = {"Detector": "runtime.detector", "Report": "report.report", "paste_masks": "spec.kinds.masks"}
+
+keep_old_names()
 
 
 def __getattr__(name: str) -> Any:

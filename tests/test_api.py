@@ -1,4 +1,6 @@
 import copy
+import inspect
+import re
 
 import pytest
 import torch
@@ -81,3 +83,14 @@ def test_a_layer_that_branches_on_its_input_is_explained(tmp_path):
     model.backbone.body.register_forward_pre_hook(lambda _, inputs: inputs if inputs[0].sum() > 0 else (-inputs[0],))
     with pytest.raises(frcnn2trt.UnsupportedModelError, match="branches on its input"):
         frcnn2trt.export(model, pictures(1), tmp_path / "m.onnx")
+
+
+def test_every_public_function_documents_its_arguments_result_and_errors():
+    functions = [each for name in frcnn2trt.__all__ if inspect.isfunction(each := getattr(frcnn2trt, name))]
+    lacking = []
+    for function in [*functions, frcnn2trt.Detector.__call__, frcnn2trt.Detector.stream]:
+        text = inspect.getdoc(function)
+        wanted = [rf"{name}\b" for name in inspect.signature(function).parameters if name != "self"]
+        wanted += ["Returns:|Yields:", "Raises:"]
+        lacking += [f"{function.__name__}: {each}" for each in wanted if not re.search(each, text)]
+    assert lacking == []

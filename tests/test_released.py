@@ -3,9 +3,10 @@
 released/format1.tar.xz was written by commit 1ff59b5: a config with its factory and weights, its output folder with
 predictions, and both kinds of report. released/format2.tar.xz was written by 09c0289: a config with masks and
 keypoints, its FP16 folder with a failed verdict and predictions, and a Triton repository, less its copy of the graph.
-Never make them again with later code.
+released/modules.txt lists the modules of 09c0289. Never make them again with later code.
 """
 
+import importlib
 import json
 import tarfile
 
@@ -100,3 +101,18 @@ def test_format_2_keeps_its_failed_verdict_until_the_evidence_for_it_is_given_ag
     cli(*verify, "--annotations", ANNOTATIONS, "--sigmas", "0.1,0.1,0.1", "--json", "report.json")
     cli(*package)
     assert (format_2 / "model.onnx").read_bytes() == graph
+
+
+def test_every_module_of_the_last_release_still_imports():
+    for name in (ROOT / "tests" / "released" / "modules.txt").read_text().split():
+        assert importlib.import_module(name)
+    from frcnn2trt.runtime.prediction import Predicted
+    from frcnn2trt.verify.failures import FailureKind
+    from frcnn2trt.verify.report import Report
+
+    from frcnn2trt.model.checkpoint import read_checkpoint
+
+    assert Report is frcnn2trt.Report
+    assert FailureKind.BUDGET == "budget"
+    assert callable(read_checkpoint)
+    assert "failures" in Predicted.__annotations__
