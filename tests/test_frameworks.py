@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from frameworks.inside import WITH_RESIZED, pictures
+from frameworks.inside import pictures
 from support import ANNOTATIONS, IMAGES, ROOT, SIZE, cli, config_of, static_model, wrapper_detector
 from test_checkpoints import Touch
 
@@ -76,7 +76,7 @@ def test_at_any_size_the_static_model_gives_them(name):
 
 
 @each_framework
-@pytest.mark.parametrize("key", WITH_RESIZED)
+@pytest.mark.parametrize("key", ["tall", "small"])
 def test_camera_frames_are_resized_to_the_frameworks_very_pixels(name, key):
     camera = {"dtype": "uint8", "layout": "nhwc", "color": "bgr"}
     detector = wrapper_detector(described(name), PICTURES[key].shape[:2], input=camera)
