@@ -6,7 +6,7 @@ from typing import Any
 
 from frcnn2trt.artefact.folder import Artefacts, Folder, StaleError, artefacts_of
 from frcnn2trt.artefact.manifest import without_folders
-from frcnn2trt.base.errors import first_few
+from frcnn2trt.base.errors import counted, first_few
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.engine.backend import Backend, choose_backend
 from frcnn2trt.engine.stage import engine_stage
@@ -38,7 +38,7 @@ def prepare(config: Config, progress: Progress) -> Prepared:
         sources = staleness.graph_sources(config, built, static)
         parameters = sum(each.numel() for each in built.model.parameters())
         stage.result = (
-            f"{parameters / 1e6:.1f}M parameters, {len(static.contract.classes)} classes, "
+            f"{parameters / 1e6:.1f}M parameters, {counted(len(static.contract.classes), 'class', 'classes')}, "
             f"weights: {Path(config.model.weights).name}"
         )
     for note in notes:
