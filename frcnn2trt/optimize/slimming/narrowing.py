@@ -24,8 +24,9 @@ from frcnn2trt.spec.contract import Contract
 from frcnn2trt.static.description import Description
 from frcnn2trt.static.wrapper import as_levels
 
-VIEWS = 64
-STEPS = 200
+MOST_IMAGES = 64  # to learn from
+VIEWS = 96
+STEPS = 400
 _VIEWS_FOR_MOMENTS = 16
 
 
@@ -72,8 +73,8 @@ class Narrower:
         for channels, count in widths.items():
             algebra.reduce(model.layers, channels, estimates.rankings[channels], count)
         model = placed(model, next(self._original.layers.parameters()).device)
-        trained = {name for each in widths for name in (*(writer.layer for writer in each.writers), *each.readers)}
-        distil(model, sorted(trained), self._targets, self._errors, STEPS, stage)
+        changed = {name for each in widths for name in (*(writer.layer for writer in each.writers), *each.readers)}
+        distil(model, changed, self._targets, self._errors, STEPS, stage)
         return Narrowed(model, self._config_keys(model, widths), estimates.operations(widths))
 
     def _config_keys(self, model: Description, widths: Widths) -> dict[str, Any]:
@@ -94,9 +95,9 @@ def placed(model: Description, device: torch.device) -> Description:
 
 
 def read_batches(model: Description, contract: Contract, images: ImageFiles) -> list[Batch]:
-    """Each of as many images as there will be views, as the backbone reads it."""
+    """The images to learn from, as the backbone reads it."""
     device = next(model.layers.parameters()).device
-    frames = (fit_to_graph(frame, contract) for _, frame in images.spread(VIEWS).read(contract.pixels))
+    frames = (fit_to_graph(frame, contract) for _, frame in images.spread(MOST_IMAGES).read(contract.pixels))
     return [eager.preprocess(model.preprocessing, [to_tensor(each, contract).to(device)]) for each in frames]
 
 

@@ -15,7 +15,7 @@ from frcnn2trt.model.wiring import hidden_layers, in_rpn, pyramid_of
 from frcnn2trt.optimize.losses import Limits
 from frcnn2trt.optimize.slimming.algebra import refuse_unless_linear
 from frcnn2trt.optimize.slimming.files import SlimFiles, SlimModel
-from frcnn2trt.optimize.slimming.narrowing import VIEWS, Narrower, placed, read_batches
+from frcnn2trt.optimize.slimming.narrowing import MOST_IMAGES, VIEWS, Narrower, placed, read_batches
 from frcnn2trt.optimize.slimming.result import Slimming, Trial
 from frcnn2trt.optimize.slimming.widths import MULTIPLE, widths_to_try
 from frcnn2trt.optimize.standard import FEWEST_IMAGES, NothingDetectedError, Standard, detector, labelled_images
@@ -47,10 +47,12 @@ def run_slimming(
     refuse_unless_linear(original.backbone, read_batches(original, contract, evidence.files.spread(1))[0].tensors)
 
     standard = _standard(prepared, original, evidence, is_needed=channels is None, progress=progress)
-    choosing, confirming = standard.split(_CHOOSING_SHARE, VIEWS) if standard else (evidence.files, evidence.files)
+    choosing, confirming = (
+        standard.split(_CHOOSING_SHARE, MOST_IMAGES) if standard else (evidence.files, evidence.files)
+    )
     with progress.stage("Study") as stage:
         narrower = Narrower(original, pyramid, hidden, read_batches(original, contract, choosing), stage)
-        stage.result = f"{VIEWS} views of {counted(min(len(choosing.paths), VIEWS), 'image')}, on {_device()}"
+        stage.result = f"{VIEWS} views of {counted(min(len(choosing.paths), MOST_IMAGES), 'image')}, on {_device()}"
     result = Slimming(own, narrower.own_operations, limits, channels is None, list((standard or evidence).notes))
     trials = _Trials(prepared, narrower, standard, choosing, confirming, progress)
     result.winner = trials.confirmed(channels) if channels else trials.narrowest(widths_to_try(own), limits)

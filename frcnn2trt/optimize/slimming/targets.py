@@ -16,7 +16,9 @@ from frcnn2trt.model.eager import Batch, Features, RpnMaps
 from frcnn2trt.static.description import Description, RoiHead
 from frcnn2trt.static.wrapper import as_levels
 
+_PROPOSALS_KEPT = 320
 _PROPOSALS_PER_STEP = 128
+_DETECTIONS_KEPT = 16
 _DETECTIONS_PER_STEP = 8
 _BACKGROUND_ODDS = 0.05  # of being drawn, against a proposal that is surely an object of a common class
 _RPN_WEIGHT = 0.5
@@ -40,15 +42,17 @@ class Target:
 
 
 @torch.no_grad()
-def target_of(original: Description, batch: Batch, generator: torch.Generator, most_detections: int = 24) -> Target:
+def target_of(original: Description, batch: Batch, generator: torch.Generator) -> Target:
     features = as_levels(original.backbone(batch.tensors))
     maps = eager.rpn_maps(original, features)
-    proposals = eager.propose(original.proposals, maps, batch)
+    (ranked,) = eager.propose(original.proposals, maps, batch)
+    # The best, and some of the rest, which are mostly background.
+    proposals = [ranked[_draw(1 / torch.arange(1, len(ranked) + 1, device=ranked.device), _PROPOSALS_KEPT, generator)]]
     predictions = eager.predict(original, eager.pool(original.boxes.pooler, features, proposals, batch))
     (found,) = eager.detect(original.detections, predictions, proposals, batch.image_sizes)
     # Masks and heatmaps are large, so only some are kept. A class with few detections keeps them all.
     odds = found["scores"] / (found["labels"][:, None] == found["labels"]).sum(dim=1)
-    kept = _draw(odds, most_detections, generator)
+    kept = _draw(odds, _DETECTIONS_KEPT, generator)
     found = {key: values[kept] for key, values in found.items()}
     heads = {name: head for name, head in original.roi_heads.items() if name != "boxes" and len(kept)}
     outputs = {name: _head_logits(name, head, features, found, batch) for name, head in heads.items()}
