@@ -29,8 +29,8 @@ def _read(config: ModelConfig, checkpoint: Checkpoint | None) -> Imported:
         return mmdetection.read_model(values, str(path), files)
     if not checkpoint or not checkpoint.stored_config:
         raise InputError(
-            f"{config.weights} holds no config. Set model.framework_config (for init, pass --framework-config) to the "
-            "model's .py config."
+            f"{config.weights} holds an MMDetection model, but not its config. Set model.framework_config (for init, "
+            "pass --framework-config) to the model's .py config."
         )
     source = f"the config in {checkpoint.path}"
     return mmdetection.read_model(read_stored_config(checkpoint.stored_config, source), source)

@@ -19,7 +19,18 @@ MAX_CONFIG_BYTES = 1_000_000
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """Read a config. Each override is `key.path=value`. Paths, overridden or not, are relative to the file."""
+    """Read a config. Paths in it, overridden or not, are relative to the file.
+
+    Args:
+        path: The YAML file.
+        overrides: Each is `key.path=value`, as for `--set`.
+
+    Returns:
+        The checked config.
+
+    Raises:
+        InputError: The file cannot be read, or a key or a value is wrong.
+    """
     path = Path(path)
     if path.is_file() and path.stat().st_size > MAX_CONFIG_BYTES:
         raise InputError(f"{path} is over 1 MB, so it is no config. For a checkpoint, run `frcnn2trt init` on it.")
