@@ -1,5 +1,6 @@
 import argparse
 import re
+import shutil
 
 import pytest
 import torch
@@ -238,3 +239,12 @@ def test_a_folder_that_holds_one_checkpoint_is_read(tmp_path):
     (tmp_path / "hub" / "config.json").write_text('{"id2label": {"0": "background", "1": "can", "2": "carton"}}')
     cli("init", tmp_path / "hub", "--out", tmp_path / "m.yaml")
     assert build_model(load_config(tmp_path / "m.yaml").model).classes[1:] == ["can", "carton"]
+
+
+def test_not_even_force_replaces_the_frameworks_own_config(tmp_path):
+    folder = shutil.copytree(ROOT / "examples" / "detectron2", tmp_path / "output")
+    before = (folder / "config.yaml").read_bytes()
+    assert "Name a new file" in cli(
+        "init", folder / "model_final.pth", "--out", folder / "config.yaml", "--force", status=2
+    )
+    assert (folder / "config.yaml").read_bytes() == before

@@ -75,8 +75,6 @@ def init(
         raise InputError("Give a checkpoint, or --architecture with a stock model such as fasterrcnn_resnet50_fpn.")
     if checkpoint and out.resolve() == Path(checkpoint).resolve():
         raise InputError(f"--out is the checkpoint itself. Name a new file, such as {out.stem}.yaml.")
-    if framework_config and out.resolve() == Path(framework_config).resolve():
-        raise InputError("--out is the framework's own config, which the new one reads. Name a new file.")
     if out.exists() and not force:
         raise InputError(f"{out} exists. Pass --force to replace it, or choose another --out.")
     if (annotations or expected) and not images:
@@ -98,7 +96,7 @@ def init(
     else:
         their_config = None if framework_config is None else Path(framework_config)
         origin = Origin(Path(checkpoint), architecture, factory, their_config, weights_key, trust_pickle)
-        text = config_text(origin, out.parent, evidence, progress)
+        text = config_text(origin, out, evidence, progress)
     write_text(out, text)
     return text
 

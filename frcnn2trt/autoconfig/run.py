@@ -31,14 +31,17 @@ class Origin:
     trust_pickle: bool
 
 
-def config_text(origin: Origin, folder: Path, evidence: Evidence | None, progress: Progress) -> str:
-    """`folder` is where the config will be saved."""
+def config_text(origin: Origin, out: Path, evidence: Evidence | None, progress: Progress) -> str:
+    """`out` is where the config will be saved."""
+    folder = out.parent
     draft = _first_draft(origin, folder)
     annotations = evidence.dataset.annotations if evidence and evidence.dataset else None
     if annotations and "framework" not in draft.values:
         name_classes(draft, annotations)
     config = draft.config(folder)
     built = build_model(config)
+    if out.resolve() in {path.resolve() for path in built.imported_files}:
+        raise InputError(f"--out is {out}, which the model itself is read from. Name a new file.")
     for note in [*built.notes, *prove_harmless(built.user)]:
         progress.notice(note)
     for note in [] if evidence and evidence.expected else draft.notes:

@@ -187,16 +187,22 @@ def loss_of(baseline: Scorecard, candidate: Scorecard) -> Loss:
     return losses_of(baseline, candidate).overall
 
 
-def losses_of(baseline: Scorecard, candidate: Scorecard, task: str = "bbox", ious: slice = slice(None)) -> Losses:
+def losses_of(
+    baseline: Scorecard, candidate: Scorecard, task: str = "bbox", ious: slice = slice(None), copies: int = 1
+) -> Losses:
     """By a paired bootstrap over the images, which both have scored in the same order.
 
-    `ious` chooses among COCO's ten IoU thresholds, from 0.5 up.
+    `ious` chooses among COCO's ten IoU thresholds, from 0.5 up. Where each picture was scored `copies` times in a row,
+    its copies are drawn together.
     """
     theirs = baseline.evaluation(task)
     ours = candidate.evaluation(task)
     count = len(theirs.params.imgIds)
     rng = np.random.default_rng(0)
-    draws = [np.arange(count), *(rng.integers(count, size=count) for _ in range(_RESAMPLES))]
+    pictures = count // copies
+    draws = [np.arange(count)]
+    for _ in range(_RESAMPLES):
+        draws.append((copies * rng.integers(pictures, size=(pictures, 1)) + np.arange(copies)).ravel())
     gaps = np.array([(_precisions_on(theirs, draw) - _precisions_on(ours, draw))[ious].mean(axis=0) for draw in draws])
 
     def loss(values: np.ndarray) -> Loss:
