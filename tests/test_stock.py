@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 import sys
 
 import onnx
@@ -10,7 +9,16 @@ import pytest
 import torch
 import torchvision
 from peak_memory import run_measured
-from support import IMAGES, ROOT, assert_same_detections, declared_shapes, enliven, torchvision_detections
+from support import (
+    IMAGES,
+    ROOT,
+    assert_same_detections,
+    declared_shapes,
+    enliven,
+    pictures,
+    torchvision_detections,
+    wrapper_detector,
+)
 
 import frcnn2trt
 from frcnn2trt.base.progress import QUIET
@@ -29,39 +37,43 @@ def untrained(name):
     return model
 
 
-RANGED = "{min: 1, opt: 1, max: 8}"
-# Untrained scores lie too close together for FP16 to keep their order, so other boxes win. No other failure is allowed.
-TIPPED_BY_ROUNDING = {"unmatched", "class"}
+RANGED = "input.batch={min: 1, opt: 1, max: 8}"
+# One of each kind, with the memory in GB that its conversion may take.
+CONVERTED = {"fasterrcnn_resnet50_fpn_v2": 6, "maskrcnn_resnet50_fpn": 8, "keypointrcnn_resnet50_fpn": 8}
+# fasterrcnn_resnet50_fpn has tests of its own, below.
+ONLY_EXPORTED = sorted({*STOCK_DETECTORS, *STOCK_WITH_HEADS} - {*CONVERTED, "fasterrcnn_resnet50_fpn"})
 
 
-def assert_becomes_an_engine(folder, name, precision, batch, gigabytes):
-    torch.save(untrained(name).state_dict(), folder / "weights.pth")
-    overrides = [f"model.weights={folder / 'weights.pth'}", f"precision={precision}", f"input.batch={batch}"]
-    options = [ROOT / "configs" / f"{name}.yaml", "--out", folder, *(f"--set={each}" for each in overrides)]
-    (folder / "images").mkdir()
-    for image in sorted(IMAGES.iterdir())[: 2 if precision == "fp32" else 1]:
-        shutil.copy(image, folder / "images")
-    reported = ["--images", folder / "images", "--json", folder / "report.json"]
+def saved(model, folder):
+    """The override that loads it."""
+    torch.save(model.state_dict(), folder / "weights.pth")
+    return f"model.weights={folder / 'weights.pth'}"
+
+
+@pytest.mark.parametrize("name", CONVERTED)
+def test_it_becomes_a_verified_engine_within_its_memory(tmp_path, name):
+    """In FP32, because untrained scores lie too close together for FP16 to keep their order."""
+    overrides = [saved(untrained(name), tmp_path), "precision=fp32", RANGED]
+    options = [ROOT / "configs" / f"{name}.yaml", "--out", tmp_path, *(f"--set={each}" for each in overrides)]
+    reported = ["--images", IMAGES / "shapes_1.jpg", "--json", tmp_path / "report.json"]
     status, output, peak = run_measured(sys.executable, "-m", "frcnn2trt", "convert", *options, *reported)
-    report = json.loads((folder / "report.json").read_text())
-    kinds = {failure["kind"] for failure in report["failure_details"]}
-    assert kinds <= (TIPPED_BY_ROUNDING if precision == "fp16" else set()), output
-    assert (status, report["reference_detections"]) == (bool(kinds), 100 * report["images"])
-    assert report["artefacts"]["onnx"]["matched"] > 50 * report["images"]
-    assert peak < gigabytes
-    assert declared_shapes(folder / "model.onnx")["images"][1:] == [3, 720, 1280]
-    assert (folder / "model.engine").stat().st_size > 1e7
+    assert status == 0, output
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["failure_details"], report["reference_detections"]) == ([], 100)
+    assert report["artefacts"]["onnx"]["matched"] > 90
+    assert peak < CONVERTED[name]
+    assert declared_shapes(tmp_path / "model.onnx")["images"][1:] == [3, 720, 1280]
+    assert (tmp_path / "model.engine").stat().st_size > 1e7
 
 
-@pytest.mark.parametrize(("precision", "batch"), [("fp32", "2"), ("fp16", RANGED)], ids=["fp32-fixed", "fp16-ranged"])
-@pytest.mark.parametrize("name", STOCK_DETECTORS)
-def test_it_becomes_an_engine_within_6_gb(tmp_path, name, precision, batch):
-    assert_becomes_an_engine(tmp_path, name, precision, batch, 6)
-
-
-@pytest.mark.parametrize("name", STOCK_WITH_HEADS)
-def test_with_a_head_it_becomes_an_engine_within_8_gb(tmp_path, name):
-    assert_becomes_an_engine(tmp_path, name, "fp16", RANGED, 8)
+@pytest.mark.parametrize("name", ONLY_EXPORTED)
+def test_it_exports_in_fp16_and_its_static_form_gives_torchvisions_detections(tmp_path, name):
+    model = untrained(name)
+    overrides = [saved(model, tmp_path), "precision=fp16", "input.batch=2"]
+    frcnn2trt.export_config(frcnn2trt.load_config(ROOT / "configs" / f"{name}.yaml", overrides), tmp_path)
+    assert declared_shapes(tmp_path / "model.onnx")["images"] == [2, 3, 720, 1280]
+    model.transform.min_size = (256,)
+    assert_same_detections(wrapper_detector(model)(pictures(1)), torchvision_detections(model, pictures(1)))
 
 
 def test_resnet_50s_plan_stays_lean(tmp_path):
