@@ -1,5 +1,6 @@
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -12,10 +13,10 @@ from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 
 import frcnn2trt
-from frcnn2trt.api.optimization import slim
 from frcnn2trt.autoconfig.recognise import recognise
 from frcnn2trt.base.errors import InputError, UnsupportedModelError
 from frcnn2trt.base.progress import Progress
+from frcnn2trt.judge.sources import Recording
 from frcnn2trt.model import eager
 from frcnn2trt.model.build import build_model
 from frcnn2trt.model.checkpoint.contents import Checkpoint
@@ -23,6 +24,7 @@ from frcnn2trt.model.narrow import narrow
 from frcnn2trt.model.torchvision.architectures import build_architecture
 from frcnn2trt.model.torchvision.describe import describe_model
 from frcnn2trt.model.wiring import Channels, Writer, hidden_layers, pyramid_of
+from frcnn2trt.optimize import drawn_labels
 from frcnn2trt.optimize.slimming import algebra, narrowing
 from frcnn2trt.optimize.slimming.statistics import Moments
 from frcnn2trt.optimize.slimming.widths import widths_to_try
@@ -96,6 +98,12 @@ def test_the_channels_kept_are_those_that_matter_and_copies_are_made_up_for():
     assert ranking.losses[3] < 1e-3 * ranking.losses[0]
     faint = Moments(torch.diag(torch.tensor([4.0, 1.0])).double(), torch.diag(torch.tensor([0.0, 1.0])).double())
     assert algebra.principal_components(faint).mixtures[0].abs().argmax() == 1
+
+
+def test_drawn_labels_follow_the_scores_and_leave_out_classes_that_are_only_guessed():
+    found = {"labels": np.array([1, 1, 1, 2]), "scores": np.array([1.0, 0.5, 0.25, 0.4])}
+    drawn = drawn_labels.draw(Recording("original", {"a.jpg": found}, {"a.jpg": (10, 10)}))
+    assert np.mean([each["scores"] for each in drawn.found.values()], axis=0).tolist() == [1, 0.5, 0.25, 0]
 
 
 def test_widths_are_multiples_of_16_and_narrower():
@@ -202,7 +210,7 @@ def test_nothing_is_written_where_nothing_holds_or_when_it_is_interrupted(tmp_pa
             return super().stage(name)
 
     with pytest.raises(KeyboardInterrupt):
-        slim(CONFIG, IMAGES, tmp_path / "slim.yaml", channels=16, progress=Interrupting())
+        frcnn2trt.slim(CONFIG, IMAGES, tmp_path / "slim.yaml", channels=16, progress=Interrupting())
     assert not list(tmp_path.iterdir())
 
 
@@ -222,7 +230,7 @@ def test_a_pickled_model_stays_one_and_its_settings_apply_once(tmp_path, brief):
     torch.save(example_model(), tmp_path / "whole.pth")
     model = "{weights: whole.pth, trust_pickle: true, loader_normalize: {mean: 0.01, std: 1.01}}"
     (tmp_path / "whole.yaml").write_text(f"model: {model}\ninput: {{size: any}}")
-    slim(tmp_path / "whole.yaml", IMAGES / "shapes_1.jpg", tmp_path / "slim.yaml", channels=16)
+    frcnn2trt.slim(tmp_path / "whole.yaml", IMAGES / "shapes_1.jpg", tmp_path / "slim.yaml", channels=16)
     original, narrowed = (
         build_model(frcnn2trt.load_config(tmp_path / name).model) for name in ("whole.yaml", "slim.yaml")
     )
@@ -246,3 +254,17 @@ def test_the_slim_model_keeps_its_accuracy_and_converts_against_its_original(con
     output = cli("convert", written, *labelled, "--out", tmp_path / "out", overrides=["input.batch=1"])
     assert f"slimmed from {config.name}" in output
     assert "too few to tell" not in output  # so every loss is within the limit
+
+
+@pytest.mark.slow
+def test_tune_counts_what_slim_lost_against_the_same_allowance(tmp_path, brief):
+    written = tmp_path / "slim.yaml"
+    config = frcnn2trt.load_config(CONFIG, ["input.batch=1", "precision=fp16"])
+    lost = frcnn2trt.slim(config, IMAGES, written, channels=16).winner.confirming.map.loss.value
+    assert lost > 0.02  # it is barely distilled
+    tuning = frcnn2trt.tune(written, IMAGES, tmp_path / "tuned.yaml", max_map_drop=0.005)
+    assert tuning.winner is None
+    assert tuning.rows[-1].outcome.startswith("loses")
+    assert frcnn2trt.tune(written, IMAGES, tmp_path / "tuned.yaml", max_map_drop=0.3).winner
+    tuned = frcnn2trt.load_config(tmp_path / "tuned.yaml").model
+    assert (tuned.fpn_channels, tuned.slimmed_from) == (16, tmp_path / "slim.original.yaml")

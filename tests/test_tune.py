@@ -51,7 +51,7 @@ def test_the_sweeps_shared_work_gives_what_each_config_gives_alone(example, evid
         Choice((128, 205), (0, 1, 2), 9, 9),
     ]
     images = evidence.files.spread(3)
-    scored = Sweep(prepared.static, annotations).score(choices, images, Stage())
+    scored = Sweep(prepared.static, standard_of(prepared, evidence)).score(choices, images, Stage())
     for each in scored:
         alone = prepare(changed(prepared.config, each.choice.values(own, prepared.config)), QUIET)
         found = model_as_baseline(alone, images, QUIET).recording

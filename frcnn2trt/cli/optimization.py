@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from frcnn2trt import api
-from frcnn2trt.api import optimization
 from frcnn2trt.api.optimization import DEFAULT_SLIM_DROP
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.cli.command import command
@@ -44,7 +43,7 @@ def slim(
     with command(verbose) as terminal:
         if write.resolve() == config.resolve():
             raise InputError("--write is the config itself, which stays the baseline. Name a new file.")
-        slimming = optimization.slim(
+        slimming = api.slim(
             load_config(config, overrides) if overrides else config,
             images,
             write,

@@ -61,15 +61,15 @@ class Losses:
     images: int
 
     @staticmethod
-    def between(original: Scorecard, candidate: Scorecard, names: dict[int, str], images: int) -> "Losses":
-        """Both have scored the same images, in the same order."""
+    def between(original: Scorecard, candidate: Scorecard, names: dict[int, str], images: int, copies: int) -> "Losses":
+        """Both have scored the same images in the same order, each `copies` times in a row."""
         changes = []
         for task, measure in candidate.tasks.items():
             evaluation = original.evaluation(task)
             by_label = dict(zip(evaluation.params.catIds, precisions(evaluation).mean(axis=0).tolist(), strict=True))
             if np.isnan(list(by_label.values())).all():
                 continue
-            losses = losses_of(original, candidate, task)
+            losses = losses_of(original, candidate, task, copies=copies)
             changes.append(Change(measure, None, float(np.nanmean(list(by_label.values()))), losses.overall))
             changes += [Change(measure, names[label], by_label[label], loss) for label, loss in losses.by_label.items()]
         return Losses(changes, images)

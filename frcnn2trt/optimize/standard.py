@@ -15,6 +15,7 @@ from frcnn2trt.judge.accuracy import Scorecard
 from frcnn2trt.judge.agreement import CONFIDENT
 from frcnn2trt.judge.sources import Detect, Recording
 from frcnn2trt.model import eager
+from frcnn2trt.optimize import drawn_labels
 from frcnn2trt.optimize.losses import Losses
 from frcnn2trt.proof.accuracy import MODEL_LABELS_NOTE, Baseline, Scoring
 from frcnn2trt.proof.evidence import Evidence
@@ -25,12 +26,6 @@ from frcnn2trt.spec.kinds.kind import Detections
 from frcnn2trt.static.description import Description
 
 FEWEST_IMAGES = 8
-_LABELS_ZOOM = 1.1
-_ZOOMED_LABELS_NOTE = (
-    f"With no --annotations, the original's own detections from a score of {CONFIDENT} up stand in as labels. They are "
-    "taken from slightly enlarged pictures, so that the original does not match them exactly either. The loss is an "
-    "estimate of the loss in accuracy, which only annotations can measure."
-)
 
 
 class NothingDetectedError(InputError):
@@ -43,6 +38,7 @@ class Standard:
     scoring: Scoring
     images: ImageFiles  # those that have labels
     notes: list[str]
+    copies: int = 1  # of each picture in the labels
 
     @staticmethod
     def measure(
@@ -63,19 +59,32 @@ class Standard:
         with progress.stage("Original") as stage:
             found = record(detector(model, theirs), images, theirs, stage)
             baseline = labels = Baseline(found, theirs, original.sources["weights"])
-            notes = [] if evidence.dataset else [MODEL_LABELS_NOTE if same_weights else _ZOOMED_LABELS_NOTE]
-            if not evidence.dataset and not same_weights:
-                zoomed = record(detector(model, theirs, _LABELS_ZOOM), images, theirs, stage)
+            notes = [] if evidence.dataset else [MODEL_LABELS_NOTE if same_weights else drawn_labels.NOTE]
+            is_drawn = not evidence.dataset and not same_weights
+            if is_drawn:
+                zoomed = record(detector(model, theirs, drawn_labels.ZOOM), images, theirs, stage)
                 labels = replace(baseline, recording=zoomed)
             if not evidence.dataset and not (labels.recording.joined("scores") >= CONFIDENT).any():
                 raise NothingDetectedError(
                     "The original detects nothing with confidence in these images, so no loss can be measured. "
                     "Give pictures of your objects, or --annotations."
                 )
-            scoring = Scoring.of(evidence, contract, labels.labelled_as(contract))
-            scorecard = scoring.scorecard(baseline.labelled_as(contract))
-            stage.result = f"mAP {scorecard.map():.3f} on {counted(len(images.paths), 'image')}"
-        return Standard(baseline, scoring, images, [*evidence.notes, *notes, *scorecard.notes])
+            recording = labels.labelled_as(contract)
+            scoring = Scoring.of(evidence, contract, drawn_labels.draw(recording) if is_drawn else recording)
+            copies = drawn_labels.COPIES if is_drawn else 1
+            standard = Standard(baseline, scoring, images, [*evidence.notes, *notes], copies)
+            scorecard = standard.original_on(images)
+            standard.notes.extend(scorecard.notes)
+            measure = "mAP" if evidence.dataset else "model-labelled mAP"
+            stage.result = f"{measure} {scorecard.map():.3f} on {counted(len(images.paths), 'image')}"
+        return standard
+
+    def scorecard(self, contract: Contract | None = None) -> Scorecard:
+        """An empty one. `contract` may have fewer kinds of output than the candidates."""
+        scoring = self.scoring
+        return drawn_labels.RepeatingScorecard(
+            scoring.annotations, contract or scoring.contract, scoring.sigmas, self.copies
+        )
 
     def split(self, share: float, most: int) -> tuple[ImageFiles, ImageFiles]:
         """Images to choose on, and others to confirm on. Each class is dealt out to both, the rarest first."""
@@ -100,12 +109,14 @@ class Standard:
 
     def original_on(self, images: ImageFiles) -> Scorecard:
         whole = self.baseline.labelled_as(self.scoring.contract)
-        return self.scoring.scorecard(replace(whole, found={name: whole.found[name] for name in images.names}))
+        return self.scorecard().add_all(replace(whole, found={name: whole.found[name] for name in images.names}))
 
     def losses(self, detect: Detect, images: ImageFiles, stage: Stage) -> Losses:
         contract = self.scoring.contract
-        candidate = self.scoring.scorecard(record(detect, images, contract, stage))
-        return Losses.between(self.original_on(images), candidate, contract.names_by_label, len(images.paths))
+        candidate = self.scorecard().add_all(record(detect, images, contract, stage))
+        return Losses.between(
+            self.original_on(images), candidate, contract.names_by_label, len(images.paths), self.copies
+        )
 
     def unprotected(self, losses: Losses) -> Iterator[str]:
         """A sentence if there are classes that these losses say nothing of."""

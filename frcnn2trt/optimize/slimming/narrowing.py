@@ -56,8 +56,10 @@ class Narrower:
         self._errors = Errors(original, self._targets)
         studied = covering_classes(self._targets, _VIEWS_FOR_MOMENTS)
         moments = gather_moments(original, pyramid, list(hidden.values()), studied, self._errors, stage)
+        # A layer that these pictures never used keeps its width, since nothing is known of it.
+        seen = [each for each in hidden.values() if each in self._rpn or moments[each].gradients.any()]
         rankings = {each: algebra.principal_components(moments[each]) for each in (pyramid.inner, pyramid.outer)}
-        rankings |= {each: algebra.best_channels(moments[each]) for each in hidden.values()}
+        rankings |= {each: algebra.best_channels(moments[each]) for each in seen}
         self._estimates = Estimates(rankings, layer_operations(original, batches[0]))
 
     @property

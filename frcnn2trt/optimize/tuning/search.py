@@ -46,7 +46,7 @@ def search(static: StaticModel, standard: Standard, limits: Limits, progress: Pr
     original = ap_by_class(standard.original_on(choosing))
     original_map = float(np.nanmean(original))
     with progress.stage("Search") as stage:
-        sweep = Sweep(static, standard.scoring.annotations)
+        sweep = Sweep(static, standard)
         tried = _sweep(sweep, static, choosing, original_map - limits.mean - _HOPELESS, stage)
         stage.result = f"{len(tried)} choices on {len(choosing.paths)} images"
     with progress.stage("Confirm") as stage:

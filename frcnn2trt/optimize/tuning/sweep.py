@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from frcnn2trt.base.progress import Stage
-from frcnn2trt.data.annotations import Annotations
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.exporter.eager import to_tensor
 from frcnn2trt.judge.accuracy import Scorecard, precisions
 from frcnn2trt.measure.plan import work_of
 from frcnn2trt.model import eager
+from frcnn2trt.optimize.standard import Standard
 from frcnn2trt.optimize.tuning.choices import Choice
 from frcnn2trt.optimize.work import HALF, counting
 from frcnn2trt.runtime.feed import fit_to_graph, size_of
@@ -43,10 +43,10 @@ def ap_by_class(scorecard: Scorecard) -> np.ndarray:
 
 
 class Sweep:
-    def __init__(self, static: StaticModel, annotations: Annotations) -> None:
+    def __init__(self, static: StaticModel, standard: Standard) -> None:
         self._model = static.description.without_heads().copy()
         self._contract = static.contract.model_copy(update={"mask_size": None, "keypoints": None, "vectors": {}})
-        self._annotations = annotations
+        self._standard = standard
         self._pooled_values = static.probe.feature_channels * math.prod(self._model.boxes.pooler.output_size)
         self._work = defaultdict[str | int, float](float)  # of the backbone, the box head, and the RPN at each level
         self._proposals = 0
@@ -54,7 +54,7 @@ class Sweep:
     @torch.no_grad()
     def score(self, choices: Sequence[Choice], images: ImageFiles, stage: Stage) -> list[Scored]:
         """They share one resolution. Of those with the same candidates, the one with most proposals comes first."""
-        scorecards = {choice: Scorecard(self._annotations, self._contract) for choice in choices}
+        scorecards = {choice: self._standard.scorecard(self._contract) for choice in choices}
         self._work.clear()
         self._proposals = 0
         count = len(images.paths)
