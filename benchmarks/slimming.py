@@ -1,6 +1,6 @@
 """What `slim` saves and what it costs. DATA holds config.yaml, calibration/, images/ and annotations.json.
 
-python benchmarks/slimming.py slim DATA OUT       `slim` on calibration/ with no labels: its time and memory
+python benchmarks/slimming.py slim DATA OUT ...   `slim`, with any options, on calibration/: its time and memory
 python benchmarks/slimming.py tune DATA OUT       `tune` on that result, with images/ and their annotations
 python benchmarks/slimming.py compare DATA OUT    each config in OUT beside the original: operations, mAP and time
 python benchmarks/slimming.py resnet              the plan of ResNet-50 FPN at 800×1333, with 256 channels and with 64
@@ -28,8 +28,8 @@ from frcnn2trt.measure.timing import time_in_turn
 RESNET = Path(__file__).parent.parent / "configs" / "fasterrcnn_resnet50_fpn.yaml"
 
 
-def slim(data: Path, out: Path) -> None:
-    _run("slim", data / "config.yaml", "--images", data / "calibration", "--write", out / "slim.yaml")
+def slim(data: Path, out: Path, *options: object) -> None:
+    _run("slim", data / "config.yaml", "--images", data / "calibration", "--write", out / "slim.yaml", *options)
 
 
 def tune(data: Path, out: Path) -> None:
@@ -110,4 +110,4 @@ def _average_precisions(found: dict[str, dict], annotations: Path) -> dict[str, 
 
 if __name__ == "__main__":
     commands = {each.__name__: each for each in (slim, tune, compare, resnet)}
-    commands[sys.argv[1]](*map(Path, sys.argv[2:]))
+    commands[sys.argv[1]](*map(Path, sys.argv[2:4]), *sys.argv[4:])

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -15,7 +16,8 @@ from torchvision.ops.feature_pyramid_network import LastLevelP6P7
 import frcnn2trt
 from frcnn2trt.autoconfig.recognise import recognise
 from frcnn2trt.base.errors import InputError, UnsupportedModelError
-from frcnn2trt.base.progress import Progress
+from frcnn2trt.base.progress import Progress, Stage
+from frcnn2trt.judge.accuracy import Loss
 from frcnn2trt.judge.sources import Recording
 from frcnn2trt.model import eager
 from frcnn2trt.model.build import build_model
@@ -25,8 +27,11 @@ from frcnn2trt.model.torchvision.architectures import build_architecture
 from frcnn2trt.model.torchvision.describe import describe_model
 from frcnn2trt.model.wiring import Channels, Writer, hidden_layers, pyramid_of
 from frcnn2trt.optimize import drawn_labels
-from frcnn2trt.optimize.slimming import algebra, narrowing
+from frcnn2trt.optimize.losses import Change, Limits, Losses
+from frcnn2trt.optimize.slimming import algebra, narrowing, run
+from frcnn2trt.optimize.slimming.result import Trial
 from frcnn2trt.optimize.slimming.statistics import Moments
+from frcnn2trt.optimize.slimming.targets import Errors, target_of
 from frcnn2trt.optimize.slimming.widths import widths_to_try
 from frcnn2trt.spec.config import ModelConfig
 
@@ -109,6 +114,69 @@ def test_drawn_labels_follow_the_scores_and_leave_out_classes_that_are_only_gues
 def test_widths_are_multiples_of_16_and_narrower():
     assert widths_to_try(256) == [16, 32, 48, 64, 96, 128, 192]
     assert widths_to_try(40) == [16, 32]
+
+
+def test_the_search_gives_the_narrowest_width_that_holds_on_both_sets_of_images(monkeypatch):
+    """The trials are stand-ins. From 48 up they hold on the first set, and from 96 up on the second."""
+
+    def losses(holds):
+        return Losses([Change("mAP", None, 0.5, Loss(0 if holds else 0.1, 0))], 10)
+
+    def trial(self, width):
+        return self.made.setdefault(width, Trial({"fpn_channels": width}, width, losses(width >= 48)))
+
+    def confirmed(self, width):
+        self.made[width].confirming = losses(width >= 96)
+        return self.made[width]
+
+    monkeypatch.setattr(run._Trials, "_trial", trial)
+    monkeypatch.setattr(run._Trials, "confirmed", confirmed)
+    trials = run._Trials(*[None] * 6)
+    assert trials.narrowest(widths_to_try(256), Limits(0.01, 0.05)).channels == 96
+    assert sorted(trials.made) == [32, 48, 64, 96]
+    assert run._Trials(*[None] * 6).narrowest(widths_to_try(96), Limits(0.01, 0.05)) is None
+
+
+def test_a_near_miss_is_worth_confirming_but_must_then_hold_on_all_images():
+    def losses(value):
+        return Losses([Change("mAP", None, 0.5, Loss(value, 0.02))], 10)
+
+    limits = Limits(0.01, 0.05)
+    assert not Trial({}, 1, losses(0.025)).may_hold(limits)
+    assert Trial({}, 1, losses(0.015)).may_hold(limits)
+    assert Trial({}, 1, losses(0.015), losses(0), losses(0.008)).excess(limits) is None
+    assert Trial({}, 1, losses(0.015), losses(0.009), losses(0.013)).excess(limits) == "loses 0.013 mAP"
+
+
+def test_distillation_brings_the_narrow_model_closer_on_pictures_that_it_never_saw(monkeypatch):
+    monkeypatch.setattr(narrowing, "VIEWS", 24)
+    original = describe_model(example_model()).copy()
+    batches = [eager.preprocess(original.preprocessing, [each]) for each in pictures(20)]
+    narrower = narrowing.Narrower(
+        original, pyramid_of(original.layers), hidden_layers(original.layers), batches[:12], Stage()
+    )
+    unseen = [target_of(original, each, torch.Generator()) for each in batches[12:]]
+    errors = Errors(original, unseen)
+
+    def loss(model):
+        found = [errors(model, model.backbone(each.batch.tensors), each, torch.Generator()) for each in unseen]
+        return float(torch.cat(found).square().sum())
+
+    def after(steps):
+        monkeypatch.setattr(narrowing, "STEPS", steps)
+        return loss(narrower.narrowed(16, Stage()).model)
+
+    assert loss(original) < 1e-6
+    assert after(120) < 0.8 * after(1)
+
+
+def test_a_class_that_the_pictures_lack_is_named(tmp_path, brief):
+    dataset = json.loads(ANNOTATIONS.read_text())
+    dataset["annotations"] = [each for each in dataset["annotations"] if each["category_id"] != 2]
+    (tmp_path / "labels.json").write_text(json.dumps(dataset))
+    found = frcnn2trt.slim(CONFIG, IMAGES, tmp_path / "slim.yaml", annotations=tmp_path / "labels.json", channels=16)
+    assert "may be lost: square." in found.caveats[-1]
+    assert "against the annotations" in found.notes[-1]
 
 
 def test_models_that_cannot_be_narrowed_are_told_why():

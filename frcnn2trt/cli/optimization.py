@@ -55,8 +55,8 @@ def slim(
             progress=terminal,
         )
         terminal.table(slimming.table())
-        if slimming.winner and slimming.winner.confirming:
-            terminal.table(slimming.winner.confirming.table())
+        if slimming.winner and slimming.winner.losses:
+            terminal.table(slimming.winner.losses.table())
         for note in slimming.notes:
             terminal.say(note)
         for caveat in slimming.caveats:

@@ -85,6 +85,10 @@ class Losses:
             return None
         return f"loses {worst.loss.value:.3f} {worst.title}"
 
+    def may_hold(self, limits: Limits) -> bool:
+        """No loss is past its limit by more than one standard error."""
+        return all(each.loss.value - each.loss.margin / 2 <= each.limit(limits) for each in self.changes)
+
     def doubts(self, limits: Limits) -> Iterator[str]:
         """A sentence if a limit lies within the margin of a loss. The means come before the classes."""
         unsure = [each for each in self.changes if each.loss.value + each.loss.margin > each.limit(limits)]

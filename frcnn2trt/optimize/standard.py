@@ -108,15 +108,19 @@ class Standard:
         )
 
     def original_on(self, images: ImageFiles) -> Scorecard:
-        whole = self.baseline.labelled_as(self.scoring.contract)
-        return self.scorecard().add_all(replace(whole, found={name: whole.found[name] for name in images.names}))
+        return self._scored(self.baseline.labelled_as(self.scoring.contract), images)
 
     def losses(self, detect: Detect, images: ImageFiles, stage: Stage) -> Losses:
-        contract = self.scoring.contract
-        candidate = self.scorecard().add_all(record(detect, images, contract, stage))
-        return Losses.between(
-            self.original_on(images), candidate, contract.names_by_label, len(images.paths), self.copies
-        )
+        return self.losses_in(record(detect, images, self.scoring.contract, stage), images)
+
+    def losses_in(self, recording: Recording, images: ImageFiles) -> Losses:
+        """On these of the recording's images."""
+        original, candidate = self.original_on(images), self._scored(recording, images)
+        return Losses.between(original, candidate, self.scoring.contract.names_by_label, len(images.paths), self.copies)
+
+    def _scored(self, recording: Recording, images: ImageFiles) -> Scorecard:
+        found = {name: recording.found[name] for name in images.names}
+        return self.scorecard().add_all(replace(recording, found=found))
 
     def unprotected(self, losses: Losses) -> Iterator[str]:
         """A sentence if there are classes that these losses say nothing of."""

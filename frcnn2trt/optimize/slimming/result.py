@@ -16,6 +16,7 @@ class Trial:
     giga_operations: float
     choosing: Losses | None = None  # on the images that it learnt from
     confirming: Losses | None = None  # on the others
+    losses: Losses | None = None  # on all
 
     @property
     def channels(self) -> int:
@@ -26,9 +27,13 @@ class Trial:
         """How many were narrowed."""
         return len(self.widths["hidden_channels"] or ())
 
+    def may_hold(self, limits: Limits) -> bool:
+        return self.choosing is None or self.choosing.may_hold(limits)
+
     def excess(self, limits: Limits) -> str | None:
-        """What is past its limit, in words."""
-        return next(filter(None, (each.excess(limits) for each in (self.choosing, self.confirming) if each)), None)
+        """What is past its limit, in words. Once a trial is confirmed, all images count in place of the first set."""
+        measured = (self.confirming, self.losses or self.choosing)
+        return next(filter(None, (each.excess(limits) for each in measured if each)), None)
 
 
 @dataclass
@@ -44,12 +49,12 @@ class Slimming:
     files: list[Path] = field(default_factory=list)  # those written
 
     def table(self) -> list[list[str]]:
-        rows = [["channels", "hidden layers narrowed", "GFLOP", "mAP lost, choosing", "mAP lost, confirming", ""]]
+        rows = [["channels", "hidden layers", "GFLOP", "mAP lost: choosing", "confirming", "all", ""]]
         for each in sorted(self.trials, key=lambda each: each.channels):
-            losses = [str(part.map.loss) if part else "" for part in (each.choosing, each.confirming)]
+            losses = [str(part.map.loss) if part else "" for part in (each.choosing, each.confirming, each.losses)]
             outcome = "chosen" if each is self.winner else each.excess(self.limits) or "not needed"
             rows.append([str(each.channels), str(each.hidden_layers), f"{each.giga_operations:.3g}", *losses, outcome])
-        return [*rows, [str(self.own_channels), "0", f"{self.own_giga_operations:.3g}", "", "", "the original"]]
+        return [*rows, [str(self.own_channels), "0", f"{self.own_giga_operations:.3g}", "", "", "", "the original"]]
 
     def conclusion(self) -> str:
         if self.winner is None:
@@ -58,5 +63,5 @@ class Slimming:
         if self.winner.hidden_layers:
             widths += f", and {counted(self.winner.hidden_layers, 'hidden layer')} narrowed"
         share = self.winner.giga_operations / self.own_giga_operations
-        loss = f" It loses {self.winner.confirming.map.loss} mAP." if self.winner.confirming else ""
+        loss = f" It loses {self.winner.losses.map.loss} mAP." if self.winner.losses else ""
         return f"Chosen: {widths}, at {share:.2f} of the original's operations.{loss}"

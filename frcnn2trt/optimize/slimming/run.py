@@ -18,7 +18,7 @@ from frcnn2trt.optimize.slimming.files import SlimFiles, SlimModel
 from frcnn2trt.optimize.slimming.narrowing import MOST_IMAGES, VIEWS, Narrower, placed, read_batches
 from frcnn2trt.optimize.slimming.result import Slimming, Trial
 from frcnn2trt.optimize.slimming.widths import MULTIPLE, widths_to_try
-from frcnn2trt.optimize.standard import FEWEST_IMAGES, NothingDetectedError, Standard, detector, labelled_images
+from frcnn2trt.optimize.standard import FEWEST_IMAGES, NothingDetectedError, Standard, detector, labelled_images, record
 from frcnn2trt.proof.evidence import Evidence
 from frcnn2trt.spec.config import Config
 from frcnn2trt.static.description import Description
@@ -29,7 +29,7 @@ _CHOOSING_SHARE = 2 / 3  # more than half, because it learns from these too
 def run_slimming(
     config: Config, channels: int | None, evidence: Evidence, limits: Limits, files: SlimFiles, progress: Progress
 ) -> Slimming:
-    """With `channels`, only the FPN and the RPN are narrowed, to that width, whatever it costs."""
+    """With `channels`, the FPN and the RPN get that width, whatever it costs."""
     if channels is None:
         labelled_images(evidence)
     prepared = pipeline.prepare(config, progress)
@@ -39,9 +39,6 @@ def run_slimming(
     if (channels or MULTIPLE) >= own:
         narrowest = f"--channels {channels}" if channels else f"{MULTIPLE}, the least that slim makes,"
         raise InputError(f"The model's FPN has {own} channels, so {narrowest} is no narrower.")
-    hidden = hidden_layers(prepared.built.model)
-    if channels:
-        hidden = {each.name: each for each in in_rpn(hidden)}
     original = placed(prepared.built.description.copy(), _device())
     assert evidence.files is not None
     refuse_unless_linear(original.backbone, read_batches(original, contract, evidence.files.spread(1))[0].tensors)
@@ -50,6 +47,9 @@ def run_slimming(
     choosing, confirming = (
         standard.split(_CHOOSING_SHARE, MOST_IMAGES) if standard else (evidence.files, evidence.files)
     )
+    hidden = hidden_layers(prepared.built.model)
+    if standard is None:  # images that can measure nothing cannot tell which hidden channels are spare
+        hidden = {each.name: each for each in in_rpn(hidden)}
     with progress.stage("Study") as stage:
         narrower = Narrower(original, pyramid, hidden, read_batches(original, contract, choosing), stage)
         stage.result = f"{VIEWS} views of {counted(min(len(choosing.paths), MOST_IMAGES), 'image')}, on {_device()}"
@@ -83,10 +83,13 @@ class _Trials:
     models: dict[int, SlimModel] = field(default_factory=dict)
 
     def narrowest(self, widths: list[int], limits: Limits) -> Trial | None:
-        """By bisection on the images to choose on. If the others do not confirm a width, the next is tried."""
-        first = bisect_left(widths, True, key=lambda width: not self._trial(width).excess(limits))
+        """The first set of images only finds where to start, so there a width gets the benefit of the doubt.
+
+        It must then keep the limits on the other images, and on all together. If it does not, the next is tried.
+        """
+        first = bisect_left(widths, True, key=lambda width: self._trial(width).may_hold(limits))
         for width in widths[first:]:
-            if not self._trial(width).excess(limits) and not self.confirmed(width).excess(limits):
+            if self._trial(width).may_hold(limits) and not self.confirmed(width).excess(limits):
                 return self.made[width]
         return None
 
@@ -96,8 +99,10 @@ class _Trials:
         model = placed(self.models[width].rebuilt(self.prepared.config).copy(), _device())
         if self.standard:
             with self.progress.stage("Confirm") as stage:
-                detect = detector(model, self.prepared.static.contract)
-                trial.confirming = self.standard.losses(detect, self.confirming, stage)
+                contract = self.prepared.static.contract
+                found = record(detector(model, contract), self.standard.images, contract, stage)
+                trial.confirming = self.standard.losses_in(found, self.confirming)
+                trial.losses = self.standard.losses_in(found, self.standard.images)
                 stage.result = f"{width} channels lose {trial.confirming.map.loss} mAP on the other images"
         return trial
 
@@ -135,7 +140,7 @@ def _standard(
 
 
 def _caveats(winner: Trial, standard: Standard | None, limits: Limits) -> Iterator[str]:
-    if standard is None or winner.confirming is None:
+    if standard is None or winner.confirming is None or winner.losses is None:
         yield (
             f"What this width costs was NOT measured: that takes {FEWEST_IMAGES} or more images in which the original "
             "finds objects with confidence."
@@ -145,4 +150,4 @@ def _caveats(winner: Trial, standard: Standard | None, limits: Limits) -> Iterat
         yield f"At the width that you chose it {excess}. Without --channels, slim would keep within {limits}."
     else:
         yield from winner.confirming.doubts(limits)
-    yield from standard.unprotected(winner.confirming)
+    yield from standard.unprotected(winner.losses)
