@@ -13,6 +13,7 @@ import torch
 from packaging.requirements import Requirement
 from support import (
     BCCD,
+    EXAMPLE,
     IMAGES,
     ROOT,
     assert_same_detections,
@@ -92,6 +93,9 @@ def test_its_commands_work_and_the_others_say_what_to_install(programs, copy_of,
     for words, said in [
         (["doctor"], "TensorRT-RTX  usable"),
         (["build-engine", folder], "built by TensorRT-RTX"),
+        (["build-engine", folder], "Next: frcnn2trt verify"),
+        (["verify", folder, "--images", IMAGES, "--expected", EXAMPLE / "results.json"], "matches your predictions"),
+        (["predict", folder, EXAMPLE / "large.jpg", "--tile", "--out", "tiled"], "1 image, "),
         (["inspect", folder / "model.onnx"], "Blockers: 0"),
         (["predict", folder, IMAGES], "8 images, 38 detections"),
         (["package", folder, "--triton", "repository", "--format", "onnx"], "config.pbtxt"),

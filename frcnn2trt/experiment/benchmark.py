@@ -5,36 +5,27 @@ import json
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import cv2
-import numpy as np
 
 from frcnn2trt.artefact.folder import Source
 from frcnn2trt.base.batching import full_batches
 from frcnn2trt.base.errors import InputError, StageError, counted, describe
 from frcnn2trt.base.libraries import library_versions
 from frcnn2trt.base.progress import Progress
-from frcnn2trt.data.images import built_in_pictures, find_images
 from frcnn2trt.engine.machine import hardware
 from frcnn2trt.measure.host_cost import HostCost, measure_host_cost
 from frcnn2trt.measure.plan import Plan, plan_of
 from frcnn2trt.measure.profiles import StageCost, profile_engine, profile_stages
-from frcnn2trt.measure.timing import Timing, time_in_turn
-from frcnn2trt.runtime.detector import Detector
+from frcnn2trt.measure.timing import Frames, Timing, benchmark_frames, time_in_turn, whole_batches
 from frcnn2trt.runtime.feed import make_feed, size_of
 from frcnn2trt.runtime.loading import NoEngineError, open_engine
 from frcnn2trt.runtime.onnx_runner import OnnxRunner
-from frcnn2trt.runtime.runner import Runner
-from frcnn2trt.spec.contract import BatchRange, Contract
+from frcnn2trt.spec.contract import BatchRange
 
 OUR_ONNX = "frcnn2trt ONNX"
 ENGINE = "engine"
-_MOST_IMAGES = 16
 
-Frames = list[np.ndarray]
 Run = Callable[[Frames], Any]
 
 
@@ -114,24 +105,6 @@ def run_benchmark(source: Source, request: Request, progress: Progress, rivals: 
     if request.profile:
         _profile(result, source, full_batches(frames, sizes[0]), progress)
     return result
-
-
-def whole_batches(runner: Runner, contract: Contract) -> Detector:
-    """A detector that runs each batch as it is given, and never splits it."""
-    detector = Detector(runner, contract, color=contract.input.color)
-    detector.batch_size = contract.input.batch.max
-    return detector
-
-
-def benchmark_frames(images: str | Path | None, contract: Contract) -> Frames:
-    """They are resized to one size, because torchvision's export and a CUDA graph each take one shape."""
-    if images is None:
-        pictures = built_in_pictures(contract.input.size, contract.channels)
-    else:
-        pictures = find_images(Path(images)).read(contract.pixels)
-    frames = [each.frame for each in islice(pictures, _MOST_IMAGES)]
-    size = contract.input.size or size_of(frames[0])
-    return [np.atleast_3d(cv2.resize(frame, size[::-1])) for frame in frames]
 
 
 def _profile(result: Benchmark, source: Source, batches: list[Frames], progress: Progress) -> None:

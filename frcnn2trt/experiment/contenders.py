@@ -19,17 +19,16 @@ from frcnn2trt.engine.installs import torch_mismatch
 from frcnn2trt.experiment.benchmark import (
     Benchmark,
     Contenders,
-    Frames,
     Request,
     Rivals,
     Run,
     run_benchmark,
-    whole_batches,
 )
 from frcnn2trt.exporter import pipeline
 from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.exporter.eager import to_tensor
 from frcnn2trt.exporter.forms import Forms
+from frcnn2trt.measure.timing import Frames, whole_batches
 from frcnn2trt.model import eager
 from frcnn2trt.model.build import BuiltModel
 from frcnn2trt.runtime.feed import make_feed

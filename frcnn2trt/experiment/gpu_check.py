@@ -20,11 +20,11 @@ from frcnn2trt.engine import cuda
 from frcnn2trt.engine.machine import check_up
 from frcnn2trt.engine.targets import rtx_misses
 from frcnn2trt.experiment import contenders
-from frcnn2trt.experiment.benchmark import ENGINE, Frames, benchmark_frames, whole_batches
+from frcnn2trt.experiment.benchmark import ENGINE
 from frcnn2trt.experiment.gpu_inputs import input_problems, same_detections
 from frcnn2trt.exporter import pipeline
 from frcnn2trt.judge.agreement import duplicate_count
-from frcnn2trt.measure.timing import Timing, time_in_turn
+from frcnn2trt.measure.timing import Frames, Timing, benchmark_frames, time_in_turn, whole_batches
 from frcnn2trt.proof.evidence import Evidence
 from frcnn2trt.report.report import Report
 from frcnn2trt.runtime.detector import Detector

@@ -3,17 +3,27 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 from typing import Any, TypeVar
 
+import cv2
 import numpy as np
 
 from frcnn2trt.base.progress import Stage
+from frcnn2trt.data.images import built_in_pictures, find_images
+from frcnn2trt.runtime.detector import Detector
+from frcnn2trt.runtime.feed import size_of
+from frcnn2trt.runtime.runner import Runner
+from frcnn2trt.spec.contract import Contract
 
 WARM_UP = 2
+_MOST_IMAGES = 16
 # Long enough for the last contender's OpenMP threads to stop spinning.
 _PAUSE_SECONDS = 0.03
 
 Batch = TypeVar("Batch")
+Frames = list[np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -55,3 +65,21 @@ def summarise(milliseconds: Mapping[str, Sequence[float]], batch: int) -> list[T
         )
         for name, median in medians.items()
     ]
+
+
+def whole_batches(runner: Runner, contract: Contract) -> Detector:
+    """A detector that runs each batch as it is given, and never splits it."""
+    detector = Detector(runner, contract, color=contract.input.color)
+    detector.batch_size = contract.input.batch.max
+    return detector
+
+
+def benchmark_frames(images: str | Path | None, contract: Contract) -> Frames:
+    """They are resized to one size, because torchvision's export and a CUDA graph each take one shape."""
+    if images is None:
+        pictures = built_in_pictures(contract.input.size, contract.channels)
+    else:
+        pictures = find_images(Path(images)).read(contract.pixels)
+    frames = [each.frame for each in islice(pictures, _MOST_IMAGES)]
+    size = contract.input.size or size_of(frames[0])
+    return [np.atleast_3d(cv2.resize(frame, size[::-1])) for frame in frames]

@@ -13,10 +13,9 @@ from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.engine import cuda
 from frcnn2trt.engine.installs import mismatch
 from frcnn2trt.engine.targets import rtx_misses
-from frcnn2trt.experiment.benchmark import benchmark_frames, whole_batches
 from frcnn2trt.exporter import pipeline
 from frcnn2trt.measure.plan import Plan, plan_of
-from frcnn2trt.measure.timing import time_in_turn
+from frcnn2trt.measure.timing import benchmark_frames, time_in_turn, whole_batches
 from frcnn2trt.optimize.config_text import changed
 from frcnn2trt.runtime.feed import fit_to_graph
 from frcnn2trt.runtime.loading import open_engine
