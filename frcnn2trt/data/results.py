@@ -3,12 +3,15 @@
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Annotated
+from typing import Annotated, Any
+
 import numpy as np
 from pycocotools import mask as rle
 from pydantic import AliasChoices, BaseModel, Field, FiniteFloat
+
 from frcnn2trt.base.errors import InputError, counted, describe, first_few
 from frcnn2trt.base.files import read_bytes
 from frcnn2trt.base.progress import megabytes
@@ -16,12 +19,9 @@ from frcnn2trt.base.validation import validate
 from frcnn2trt.data.annotations import Annotations, Id, plain_name
 from frcnn2trt.data.decoding import picture_size
 from frcnn2trt.data.images import ImageFiles
-from frcnn2trt.spec.sizes import Size
-from collections.abc import Iterator
-from typing import Any
-
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections, select
+from frcnn2trt.spec.sizes import Size
 
 MAX_RESULTS_BYTES = 200_000_000
 OUR_RESULTS = rb'\[\n(\]\n$|\{"image_id": [^\n]*, "file_name": )'  # how a file that `predict` wrote starts
@@ -58,7 +58,9 @@ class Results:
     written_by_predict: bool
     notes: list[str]
 
-    def labels_by_category(self, contract: Contract, annotations: Annotations | None) -> tuple[dict[str, int], str | None]:
+    def labels_by_category(
+        self, contract: Contract, annotations: Annotations | None
+    ) -> tuple[dict[str, int], str | None]:
         """The label for each category id, and a note if they differ.
 
         The boxes play no part in this, or a model with its classes swapped would pass.
@@ -189,7 +191,9 @@ def _as_rle(segmentation: Any, size: Size, subject: str) -> dict[str, Any] | Non
         if isinstance(segmentation, list):
             polygons = [np.array(each, float).ravel() for each in segmentation]
             # Clipped, because pycocotools walks along every edge.
-            polygons = [each.clip(-1, max(size) + 1).tolist() for each in polygons if len(each) >= 6 and np.isfinite(each).all()]
+            polygons = [
+                each.clip(-1, max(size) + 1).tolist() for each in polygons if len(each) >= 6 and np.isfinite(each).all()
+            ]
             empty = {"size": list(size), "counts": [size[0] * size[1]]}
             encoded = rle.merge(rle.frPyObjects(polygons, *size)) if polygons else rle.frPyObjects(empty, *size)
         elif tuple(segmentation["size"]) != size:

@@ -82,7 +82,8 @@ def efficient_nms(boxes: np.ndarray, scores: np.ndarray, attributes: dict[str, A
     for image in range(batch):
         rows, labels = np.nonzero((scores[image] >= attributes["score_threshold"]) & foreground)
         best = np.argsort(-scores[image, rows, labels], kind="stable")[:PLUGIN_PAIRS]
-        rows, labels = rows[best], labels[best]
+        rows = rows[best]
+        labels = labels[best]
         candidates = boxes[image, rows, labels]
         confidence = scores[image, rows, labels]
         kept = _suppress(candidates, labels, attributes["iou_threshold"], limit)

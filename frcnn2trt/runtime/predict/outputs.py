@@ -139,7 +139,10 @@ def _is_unmarked_drawing(path: Path, row: dict[str, Any]) -> bool:
         return False
     with suppress(OSError, ValueError, KeyError, TypeError, IndexError), Image.open(path) as picture:
         x, y, width, height = row["bbox"]
-        left, top, right, bottom = int(x), int(y), int(x + width), int(y + height)
+        left = int(x)
+        top = int(y)
+        right = int(x + width)
+        bottom = int(y + height)
         pixels = np.asarray(picture)
         outline = [pixels[top, left:right], pixels[bottom - 1, left:right]]
         outline += [pixels[top:bottom, left], pixels[top:bottom, right - 1]]
