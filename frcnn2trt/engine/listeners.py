@@ -31,7 +31,8 @@ def logger_of(trt: Any) -> Any:
 
         def take(self) -> Messages:
             """The errors and warnings since the last call."""
-            kept, self._kept = self._kept, Messages([], [])
+            kept = self._kept
+            self._kept = Messages([], [])
             return kept
 
     return Logger()

@@ -31,7 +31,8 @@ def replace_sequences(graph: ir.Graph) -> None:
         split = node.inputs[0].producer() if node.op_type == "SequenceAt" and node.inputs[0] else None
         if split is not None and split.op_type == "SplitToSequence":
             part = _part_of(split, node)
-            part.type, part.shape = node.outputs[0].type, node.outputs[0].shape
+            part.type = node.outputs[0].type
+            part.shape = node.outputs[0].shape
             node.outputs[0].replace_all_uses_with(part, replace_graph_outputs=True)
             graph.remove(node, safe=True)
             if not split.outputs[0].uses():
