@@ -127,7 +127,8 @@ def _check_limits(model: Description) -> None:
 
 
 def _check_tensor_sizes(wrapper: StaticFasterRCNN, contract: Contract, probe: Probe) -> None:
-    proposals, detections = wrapper.proposals, wrapper.detections
+    proposals = wrapper.proposals
+    detections = wrapper.detections
     per_image = {
         "the input": math.prod(contract.profile()["images"][2][1:]) if contract.input.size else 0,
         "the backbone": probe.largest_activation,

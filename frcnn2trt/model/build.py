@@ -60,7 +60,9 @@ def build_model(config: ModelConfig) -> BuiltModel:
             f"{checkpoint.path} holds no torchvision Faster R-CNN, but a model from "
             f"{FRAMEWORK_TITLES[checkpoint.framework]}. `frcnn2trt init` on it writes the config for that."
         )
-    factory, imported, notes = None, list[Path](), []
+    factory = None
+    imported = list[Path]()
+    notes = []
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # `weights: random` must be the same model in every command
         if config.factory:
@@ -120,7 +122,8 @@ def _build_imported(config: ModelConfig, checkpoint: Checkpoint | None) -> Built
     description = with_options(imported.description, config.options | {"resize": config.resize})
     if config.proposal_levels:
         description = with_proposal_levels(description, config.proposal_levels)
-    classes, notes = config.classes, [_RANDOM_WEIGHTS]
+    classes = config.classes
+    notes = [_RANDOM_WEIGHTS]
     if checkpoint:
         load_imported_weights(imported, checkpoint)
         notes = notes_on_unused(checkpoint, is_accepted=bool(config.weights_key))

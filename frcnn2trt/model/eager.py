@@ -105,7 +105,8 @@ def propose(settings: ProposalSettings, maps: RpnMaps, batch: Batch) -> list[Ten
     """Each image's proposals [R,4], the best first."""
     proposals = []
     for image, size in enumerate(batch.image_sizes):
-        kept_boxes, kept_logits = [], []
+        kept_boxes = []
+        kept_logits = []
         for level in range(len(maps.objectness)):
             logits, boxes = _best_of_level(settings, maps, batch, image, level)
             boxes = ops.clip_boxes_to_image(boxes, size)
@@ -124,7 +125,8 @@ def pool(settings: PoolerSettings, features: Features, boxes: list[Tensor], batc
     scales = settings.scales or inferred_scales(maps, max(height for height, _ in batch.image_sizes))
     rois = torch.cat([functional.pad(each, (1, 0), value=image) for image, each in enumerate(boxes)])
     level = settings.canonical_level + torch.log2(ops.box_area(rois[:, 1:]).sqrt() / settings.canonical_scale)
-    finest, coarsest = -math.log2(scales[0]), -math.log2(scales[-1])
+    finest = -math.log2(scales[0])
+    coarsest = -math.log2(scales[-1])
     index = (level + 1e-6).floor().clamp(finest, coarsest) - finest
     pooled = maps[0].new_zeros(len(rois), maps[0].shape[1], *settings.output_size)
     for number, (level_map, scale) in enumerate(zip(maps, scales, strict=True)):
@@ -219,7 +221,9 @@ def _best_of_level(
     objectness = maps.objectness[level][image]
     logits, best = objectness.flatten().topk(min(settings.pre_nms_top_n, objectness.numel()))
     height, width = objectness.shape[1:]
-    anchor, row, column = best // (height * width), best // width % height, best % width
+    anchor = best // (height * width)
+    row = best // width % height
+    column = best % width
     stride_y = settings.strides[level] if settings.strides else batch.tensors.shape[2] // height
     stride_x = settings.strides[level] if settings.strides else batch.tensors.shape[3] // width
     shifts = torch.stack([column * stride_x, row * stride_y], dim=1).repeat(1, 2)

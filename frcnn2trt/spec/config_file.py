@@ -92,7 +92,9 @@ def _parse(text: bytes | str, source: str) -> Any:
 
 def inline_yaml(value: Any) -> str:
     """On one line, and quoted wherever YAML would read it as anything but this value."""
-    writer, text = YAML(typ="safe", pure=True), io.StringIO()
-    writer.default_flow_style, writer.width = True, 10**9
+    writer = YAML(typ="safe", pure=True)
+    text = io.StringIO()
+    writer.default_flow_style = True
+    writer.width = 10**9
     writer.dump([value], text)
     return text.getvalue().strip()[1:-1]

@@ -7,9 +7,11 @@ STAGES = (
 
 # What each stage hands to the next keeps its name in the file, which is how `verify` finds a stage that departs.
 BATCH = "preprocess/batch"
-PROPOSALS, LIVE = "proposals/boxes", "proposals/live"
+PROPOSALS = "proposals/boxes"
+LIVE = "proposals/live"
 POOLED = "pooling/pooled"
-LOGITS, DELTAS = "box_head/logits", "box_head/deltas"
+LOGITS = "box_head/logits"
+DELTAS = "box_head/deltas"
 
 
 def level_name(level: int) -> str:

@@ -51,7 +51,9 @@ class Scorer(nn.Module):
 
     def __init__(self, scoring: Scoring) -> None:
         super().__init__()
-        self.settings, self.proposals, self.classes = scoring.settings, scoring.proposals, scoring.classes
+        self.settings = scoring.settings
+        self.proposals = scoring.proposals
+        self.classes = scoring.classes
         self.decode = box_math.Decoder(scoring.settings.coding)
         self.register_buffer("to_input", scoring.to_input)
 
@@ -68,7 +70,8 @@ class Scorer(nn.Module):
 class MatrixScorer(Scorer):
     def __init__(self, scoring: Scoring, graph: GraphConfig, dtype: torch.dtype) -> None:
         super().__init__(scoring)
-        settings, self.also_output = self.settings, graph.also_output
+        settings = self.settings
+        self.also_output = graph.also_output
         # Scores sum to one, so only so many classes of a proposal can pass the threshold.
         per_proposal = math.ceil(1 / settings.score_thresh) if settings.score_thresh > 1e-9 else self.classes
         possible = self.proposals * min(self.classes - 1, per_proposal)
@@ -111,7 +114,8 @@ class MatrixScorer(Scorer):
 
     def candidates(self, logits: Tensor, deltas: Tensor, proposals: Tensor, live: Tensor, bounds: Tensor) -> Candidates:
         """Rank all box-class pairs, and decode only the best K."""
-        settings, foreground = self.settings, self.classes - 1
+        settings = self.settings
+        foreground = self.classes - 1
         pairs = self.scores(logits, live)[..., settings.foreground].reshape(-1, self.proposals * foreground)
         scores, pair = top_k(pairs, self.budget)
         proposal = quotient(pair, foreground)

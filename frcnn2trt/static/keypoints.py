@@ -16,7 +16,8 @@ from frcnn2trt.static.boxes import sides
 from frcnn2trt.static.layers import borrow
 from frcnn2trt.static.ops import DEAD, quotient
 
-_PEAKS, _FINALISTS = 48, 2
+_PEAKS = 48
+_FINALISTS = 2
 _REACH = 3  # a window spans this many of its steps each way, which is one step of the window before
 _CUBIC = -0.75  # torch's
 
@@ -28,7 +29,8 @@ class KeypointHead(nn.Module):
         self, head: nn.Module, predictor: nn.Module, longest_side: int, scores: KeypointScores, dtype: torch.dtype
     ) -> None:
         super().__init__()
-        self.head, self.predictor = borrow(head, dtype), borrow(predictor, dtype)
+        self.head = borrow(head, dtype)
+        self.predictor = borrow(predictor, dtype)
         self.longest_side = longest_side
         self.scores = scores
         self.dtype = dtype
@@ -64,7 +66,9 @@ def decode(heatmaps: Tensor, boxes: Tensor, longest_side: int) -> Tensor:
 
 def _peaks(heatmaps: Tensor, pixels: Tensor, step: Tensor) -> Tensor:
     """The pixels at the best local maxima of a grid of H×W of them: x and y, [N,K,P,2]."""
-    count, (height, width), grid = heatmaps.shape[1], heatmaps.shape[2:], heatmaps
+    count = heatmaps.shape[1]
+    (height, width) = heatmaps.shape[2:]
+    grid = heatmaps
     for axis, cells in enumerate((width, height)):
         index = torch.arange(cells, device=step.device).float()
         taps, weights = _taps(_on_grid(index, pixels[:, axis, None], step[:, axis, None]), pixels[:, axis, None], cells)
@@ -84,12 +88,14 @@ def _on_grid(index: Tensor, pixels: Tensor, step: Tensor) -> Tensor:
 
 def _refined(heatmaps: Tensor, places: Tensor, pixels: Tensor, step: Tensor, reach: int) -> tuple[Tensor, Tensor]:
     """The best pixel near each place. Of those, the best few [N,K,P,2] and their scores [N,K,P], descending."""
-    (count, height, width), side = heatmaps.shape[1:], 2 * reach + 1
+    (count, height, width) = heatmaps.shape[1:]
+    side = 2 * reach + 1
     offsets = torch.arange(-reach, reach + 1, device=step.device).float()
     limit = pixels[:, None, None, :, None]
     window = torch.minimum((places[..., None] + (offsets * step[:, None, None, :, None]).round()).relu(), limit - 1)
     x, y = window[:, :, :, 0], window[:, :, :, 1]  # [N,K,P,side]
-    (columns, weight_x), (rows, weight_y) = _taps(x, limit[:, :, :, 0], width), _taps(y, limit[:, :, :, 1], height)
+    (columns, weight_x) = _taps(x, limit[:, :, :, 0], width)
+    (rows, weight_y) = _taps(y, limit[:, :, :, 1], height)
     first = torch.arange(heatmaps.shape[0] * count, device=step.device).int().reshape(-1, count, 1, 1, 1) * height
     cells = ((first + rows) * width)[:, :, :, :, None, :, None] + columns[:, :, :, None, :, None, :]
     weights = weight_y[:, :, :, :, None, :, None] * weight_x[:, :, :, None, :, None, :]

@@ -53,7 +53,8 @@ def foldable_pairs(layers: nn.Module) -> list[tuple[nn.Module, str, str]]:
         elif type(parent) not in (BasicBlock, Bottleneck) and type(parent).forward is not nn.Sequential.forward:
             continue
         for first, second in neighbours:
-            conv, norm = parent._modules[first], parent._modules[second]
+            conv = parent._modules[first]
+            norm = parent._modules[second]
             is_norm = type(norm) is FrozenBatchNorm2d or (type(norm) is nn.BatchNorm2d and norm.track_running_stats)
             if type(conv) is nn.Conv2d and is_norm and not has_hooks(conv) and not has_hooks(norm):
                 pairs.append((parent, first, second))
@@ -83,7 +84,9 @@ class BoxHead(nn.Module):
 
     def __init__(self, head: nn.Module, predictor: nn.Module, channels: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.head, self.predictor, self.dtype = borrow(head, dtype), borrow(predictor, dtype), dtype
+        self.head = borrow(head, dtype)
+        self.predictor = borrow(predictor, dtype)
+        self.dtype = dtype
         first = self.head.fc6 if type(self.head) is TwoMLPHead and not has_hooks(self.head) else None
         self.reads_channels_last = type(first) is nn.Linear and not has_hooks(first)
         if isinstance(first, nn.Linear) and self.reads_channels_last:

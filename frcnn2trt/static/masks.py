@@ -12,7 +12,9 @@ class MaskHead(nn.Module):
         """`maps` is the number that the predictor gives."""
         super().__init__()
         self.is_class_agnostic = maps == 1
-        self.head, self.predictor, self.dtype = borrow(head, dtype), borrow(predictor, dtype), dtype
+        self.head = borrow(head, dtype)
+        self.predictor = borrow(predictor, dtype)
+        self.dtype = dtype
         self.classifier = _last_pointwise(self.predictor)
         if self.classifier is not None:
             self.predictor = nn.Sequential(*list(self.predictor.children())[:-1])

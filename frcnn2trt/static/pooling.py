@@ -66,12 +66,14 @@ class GatherPooler(_Pooler):
 
     def __init__(self, settings: PoolerSettings, scales: list[float], max_batch: int, dtype: torch.dtype) -> None:
         super().__init__(settings, scales)
-        self.max_batch, self.dtype = max_batch, dtype
+        self.max_batch = max_batch
+        self.dtype = dtype
         self.register_buffer("level_scales", torch.tensor(self.scales))
 
     def forward(self, features: list[Tensor], proposals: Tensor) -> Tensor:
         features = features[: len(self.scales)]
-        channels, count = features[0].shape[1], proposals.shape[1]
+        channels = features[0].shape[1]
+        count = proposals.shape[1]
         maps = [each.to(self.dtype).permute(0, 2, 3, 1) for each in features]
         table = torch.cat([each.reshape(-1, each.shape[1] * each.shape[2], channels) for each in maps], dim=1)
         rows, weights = self._corners(features, proposals, table.shape[1])
@@ -150,7 +152,8 @@ class NativePooler(_Pooler):
         rois = torch.cat([image + torch.zeros_like(proposals[..., :1]), proposals], dim=2).reshape(-1, 5)
         level = self.level_of(proposals).reshape(-1, 1, 1, 1)
         pooled = proposals.new_zeros(())
-        size, samples = self.settings.output_size, self.settings.sampling_ratio
+        size = self.settings.output_size
+        samples = self.settings.sampling_ratio
         for index, (feature, scale) in enumerate(zip(features, self.scales, strict=False)):
             # FP32, because the operator's boxes must have the features' type.
             of_level = roi_align(feature.float(), rois, size, scale, samples, aligned=self.settings.aligned)

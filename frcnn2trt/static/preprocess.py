@@ -54,7 +54,8 @@ class FixedSizePreprocess(_Normaliser):
     bounds: Tensor
 
     def __init__(self, settings: Preprocessing, contract: Contract, dtype: torch.dtype) -> None:
-        frames, resize = contract.input, settings.resize
+        frames = contract.input
+        resize = settings.resize
         assert frames.size is not None
         resized = resize.resized(frames.size)
         on_bytes = resize.method != "float" and resized != frames.size
@@ -86,7 +87,8 @@ class ByteResize(nn.Module):
 
     def __init__(self, contract: Contract) -> None:
         super().__init__()
-        size, resize = contract.input.size, contract.resize
+        size = contract.input.size
+        resize = contract.resize
         assert size is not None
         self.method = resize.method
         self.to_levels = None if contract.input.dtype == "uint8" else contract.pixels.byte_divisor

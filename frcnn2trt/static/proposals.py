@@ -62,8 +62,10 @@ class Proposals(nn.Module):
         self, head: JoinedHead, settings: ProposalSettings, most_cells: int, graph: GraphConfig, dtype: torch.dtype
     ) -> None:
         super().__init__()
-        self.head, self.settings = head, settings
-        self.levels, self.anchors_per_cell = len(settings.cell_anchors), len(settings.cell_anchors[0])
+        self.head = head
+        self.settings = settings
+        self.levels = len(settings.cell_anchors)
+        self.anchors_per_cell = len(settings.cell_anchors[0])
         self.per_level = min(settings.pre_nms_top_n, most_cells * self.anchors_per_cell)
         self.count = min(settings.post_nms_top_n, self.levels * self.per_level)
         self.decode = box_math.Decoder(settings.coding)

@@ -62,7 +62,8 @@ class Suppression(nn.Module):
         for _ in range(FULL_ROUNDS):
             # TensorRT fuses this into one kernel that reads a byte for each pair. A MatMul would read two or four.
             suppressed = (suppressed_by & possibly[:, None]).float().amax(dim=2)
-            surely, possibly = possibly, group.valid & (suppressed < 0.5)
+            surely = possibly
+            possibly = group.valid & (suppressed < 0.5)
         is_open = possibly.float() - surely.float()
         # Gather the open boxes in their order of score: the earlier a box, the higher its priority.
         priority, rows = top_k(is_open * torch.arange(is_open.shape[1], 0, -1, device=is_open.device), self.undecided)
@@ -75,10 +76,15 @@ class Suppression(nn.Module):
 
     def needs(self, group: Group) -> Needs:
         """The least budgets that prove the result for these boxes."""
-        matrix, start = self._suppressed_by(group, transposed=True).float(), group.valid.float()[:, None]
-        after, rounds, undecided = start, 0, 0
+        matrix = self._suppressed_by(group, transposed=True).float()
+        start = group.valid.float()[:, None]
+        after = start
+        rounds = 0
+        undecided = 0
         while True:
-            before, after, rounds = after, (start - after @ matrix).relu(), rounds + 1
+            before = after
+            after = (start - after @ matrix).relu()
+            rounds = rounds + 1
             if rounds == FULL_ROUNDS:
                 undecided = int((after - before).sum(dim=2).max())
             if torch.equal(before, after):
@@ -95,7 +101,8 @@ class Suppression(nn.Module):
     def _suppressed_by(self, group: Group, transposed: bool = False) -> Tensor:
         """bool [G,N,N]: box j comes before box i, shares its label, and their IoU is above the threshold."""
         columns = [group.boxes[..., side : side + 1] for side in range(4)] + [areas(group.boxes)]
-        (x1, y1, x2, y2, area), (u1, v1, u2, v2, other) = columns, [each.transpose(1, 2) for each in columns]
+        (x1, y1, x2, y2, area) = columns
+        (u1, v1, u2, v2, other) = [each.transpose(1, 2) for each in columns]
         # One clamp is enough: a negative product is below every threshold.
         shared = (torch.minimum(x2, u2) - torch.maximum(x1, u1)).relu() * (
             torch.minimum(y2, v2) - torch.maximum(y1, v1)

@@ -27,7 +27,8 @@ class StaticFasterRCNN(nn.Module):
         super().__init__()
         for name, part in parts.items():
             self.add_module(name, part)
-        self.reads, self.output_names = reads, output_names
+        self.reads = reads
+        self.output_names = output_names
         self.level_tensors = {name: stages.level_name(index) for index, name in enumerate(level_names)}
         inner = [stages.PROPOSALS, stages.LIVE, stages.POOLED, stages.LOGITS, stages.DELTAS]
         self.handover_names = [stages.BATCH, *self.level_tensors.values(), *inner]

@@ -78,7 +78,8 @@ class Budgets:
             budget.used = max(budget.used, needs.undecided)
 
     def _add_detections(self, trace: Trace, image: int, logits: Tensor, deltas: Tensor, bounds: Tensor) -> None:
-        stage, reported = self._wrapper.detections, trace.detections[image]["scores"]
+        stage = self._wrapper.detections
+        reported = trace.detections[image]["scores"]
         scores = logits.softmax(dim=1)[:, stage.settings.foreground]
         # Once the list of detections is full, pairs below its last score cannot matter.
         full = len(reported) == stage.settings.detections_per_img

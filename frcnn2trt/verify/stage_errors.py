@@ -103,8 +103,10 @@ class StageProbe:
         return Departure("head", _RELATIVE, error, self._limits.tensor)
 
     def detections(self) -> Departure:
-        contract, frames = self._static.contract, self._batch.frames
-        logits, deltas = self._rows(stages.LOGITS), self._rows(stages.DELTAS)
+        contract = self._static.contract
+        frames = self._batch.frames
+        logits = self._rows(stages.LOGITS)
+        deltas = self._rows(stages.DELTAS)
         cutoffs = self._reference.description.detections.cutoffs
         wanted = self._reference.last_stage(Predictions(logits, deltas, logits), self._proposals, self._sizes, cutoffs)
         found = read_outputs(self._outputs, [size_of(frame) for frame in frames], contract)
@@ -153,7 +155,8 @@ def _apart(theirs: Detections, ours: Detections) -> int:
 
 def diagnose(model: onnx.ModelProto, sides: Sides, pictures: list[Picture], report: Report) -> Diagnosis:
     """`sides` must be closed, which frees the memory that this needs."""
-    static, precision = sides.static, sides.static.contract.precision
+    static = sides.static
+    precision = sides.static.contract.precision
     names = static.wrapper.handover_names
     who = report.reference_title
     if not set(names) <= {name for node in model.graph.node for name in node.output}:

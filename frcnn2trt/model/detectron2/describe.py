@@ -117,7 +117,8 @@ def _norm(section: Keys, default: str = "") -> layers.Norm:
 
 
 def _preprocessing(config: Keys) -> Preprocessing:
-    model, inputs = config.section("MODEL"), config.section("INPUT")
+    model = config.section("MODEL")
+    inputs = config.section("INPUT")
     shortest = inputs.read("MIN_SIZE_TEST", Annotated[Whole, Field(ge=0)], 800)
     longest = inputs.read("MAX_SIZE_TEST", Annotated[Whole, Field(ge=1)], 1333)
     resize = Resize(min_size=shortest, max_size=longest, size_divisible=32, fixed_size=None, method="pillow")
@@ -131,7 +132,8 @@ def _preprocessing(config: Keys) -> Preprocessing:
 
 def _backbone(model: Keys) -> tuple[int, int, nn.Module]:
     """The first stage that the FPN reads, the FPN's channels, and the layers."""
-    keys, fpn = model.section("RESNETS"), model.section("FPN")
+    keys = model.section("RESNETS")
+    fpn = model.section("FPN")
     groups = keys.read("NUM_GROUPS", Count, 1)
     first_bottleneck = groups * keys.read("WIDTH_PER_GROUP", Count, 64)
     first_output = keys.read("RES2_OUT_CHANNELS", Count, 256)

@@ -28,7 +28,8 @@ CAUSES = (
 
 
 def layer_names(description: Description, first_stage: int) -> Callable[[str, nn.Module], str]:
-    rpn, box_head = "proposal_generator.rpn_head", description.boxes.head
+    rpn = "proposal_generator.rpn_head"
+    box_head = description.boxes.head
     has_one_rpn_conv = len(list(description.rpn_head.get_submodule("conv").children())) == 1
     linears = [name for name, layer in box_head.named_children() if isinstance(layer, nn.Linear)]
 

@@ -42,7 +42,8 @@ def read_model(values: dict[str, Any], source: str, files: Sequence[Path] = ()) 
     # Before 2.9, test_cfg stood beside the model.
     test = (config if "test_cfg" in config and "test_cfg" not in model else model).section("test_cfg")
     model.harmless("train_cfg", "test_cfg")
-    neck, heads = model.section("neck"), model.section("roi_head")
+    neck = model.section("neck")
+    heads = model.section("roi_head")
     channels = neck.read("out_channels", Count)
     levels, backbone = _backbone(model.section("backbone"), neck, channels)
     proposals = _proposals(model.section("rpn_head"), test.section("rpn"), len(levels))
@@ -66,7 +67,8 @@ def _refuse_other_families(model: Keys) -> None:
     """First, so that the message names the family and not one of its details."""
     type_of(model, "FasterRCNN", "MaskRCNN", what="A one-stage detector, or any model but Faster or Mask R-CNN,")
     model.only("bbox_head", None, what="A model from MMDetection 1.x")
-    heads, backbone = model.section("roi_head"), model.section("backbone")
+    heads = model.section("roi_head")
+    backbone = model.section("backbone")
     type_of(heads, "StandardRoIHead", what="That head")
     heads.harmless("train_cfg", "test_cfg")  # the model's own replace them
     heads.only("shared_head", None, what="A C4 model")

@@ -24,7 +24,8 @@ CAUSES = (
 
 
 def layer_names(description: Description) -> Callable[[str, nn.Module], str]:
-    box_head, mask_head = "roi_head.bbox_head", "roi_head.mask_head"
+    box_head = "roi_head.bbox_head"
+    mask_head = "roi_head.mask_head"
     has_one_rpn_conv = len(list(description.rpn_head.get_submodule("conv").children())) == 1
     linears = [name for name, layer in description.boxes.head.named_children() if isinstance(layer, nn.Linear)]
     # {kind} stands for conv, bn or gn.

@@ -94,7 +94,8 @@ def _reshape_layers(model: FasterRCNN, config: ModelConfig) -> None:
         model.rpn.head.cls_logits = nn.Conv2d(channels, per_cell, 1)
         model.rpn.head.bbox_pred = nn.Conv2d(channels, per_cell * 4, 1)
     if config.head_width or config.pooler:
-        heads, scores = model.roi_heads, model.roi_heads.box_predictor.cls_score
+        heads = model.roi_heads
+        scores = model.roi_heads.box_predictor.cls_score
         inputs = channels * (config.pooler or Pooler()).output_size ** 2
         width = config.head_width or scores.in_features
         if isinstance(heads.box_head, TwoMLPHead):
@@ -123,8 +124,10 @@ def classifier_backbone(name: str) -> nn.Sequential:
 
 
 def add_heads(model: FasterRCNN, config: ModelConfig) -> None:
-    heads, channels = model.roi_heads, model.backbone.out_channels
-    levels, classes = heads.box_roi_pool.featmap_names, heads.box_predictor.cls_score.out_features
+    heads = model.roi_heads
+    channels = model.backbone.out_channels
+    levels = heads.box_roi_pool.featmap_names
+    classes = heads.box_predictor.cls_score.out_features
     if masks := config.mask_head:
         heads.mask_roi_pool = MultiScaleRoIAlign(levels, masks.pool_size, 2)
         heads.mask_head = MaskRCNNHeads(channels, masks.layers, 1, nn.BatchNorm2d if masks.batch_norm else None)

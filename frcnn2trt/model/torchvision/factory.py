@@ -96,9 +96,11 @@ def importing_from(folder: Path) -> Iterator[dict[str, Path]]:
     set_aside = {name: module for name, module in list(sys.modules.items()) if _has_namesake(name, module, folder)}
     for name in set_aside:
         del sys.modules[name]
-    before, files = set(sys.modules), dict[str, Path]()
+    before = set(sys.modules)
+    files = dict[str, Path]()
     # Python's bytecode cache misses an edit of the same length made within a second.
-    wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    wrote_bytecode = sys.dont_write_bytecode
+    sys.dont_write_bytecode = True
     sys.path.insert(0, str(folder))
     importlib.invalidate_caches()
     try:
