@@ -10,7 +10,7 @@ from frcnn2trt.model.wiring import Channels, cannot_narrow, hidden_layers, in_rp
 from frcnn2trt.spec.config import ModelConfig
 
 
-def narrow(model: nn.Module, config: ModelConfig) -> None:
+def narrow(model: Any, config: ModelConfig) -> None:
     """Resize the layers in place. `model` names them as torchvision does. A layer that changes has new weights."""
     if not (config.fpn_channels or config.rpn_channels or config.hidden_channels):
         return
@@ -43,12 +43,11 @@ def set_width(model: nn.Module, channels: Channels, width: int) -> None:
     if width == old:
         return
     for writer in channels.writers:
-        layer = model.get_submodule(writer.layer)
-        _resize(layer, "out", width)
+        _resize(model.get_submodule(writer.layer), "out", width)
         if writer.norm:
             _resize_norm(model.get_submodule(writer.norm), width)
     for name in channels.readers:
-        layer = model.get_submodule(name)
+        layer: Any = model.get_submodule(name)
         _resize(layer, "in", layer.weight.shape[input_axis(layer)] // old * width)  # a linear layer reads many cells
 
 

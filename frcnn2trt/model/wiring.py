@@ -48,7 +48,7 @@ class Channels:
         return self.writers[0].layer
 
     def width_in(self, model: nn.Module) -> int:
-        layer = model.get_submodule(self.name)
+        layer: Any = model.get_submodule(self.name)
         return layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
 
 
@@ -60,7 +60,7 @@ class Pyramid:
 
 def pyramid_of(model: nn.Module) -> Pyramid:
     """Raises UnsupportedModelError, with the reason, if the model's FPN cannot change width."""
-    fpn = getattr(model.backbone, "fpn", None)
+    fpn: Any = getattr(model.backbone, "fpn", None)
     if not hasattr(fpn, "inner_blocks") or not hasattr(fpn, "layer_blocks"):
         raise cannot_narrow("it has no FPN of torchvision's form at backbone.fpn")
     for name, _ in fpn.named_parameters():
@@ -77,9 +77,11 @@ def hidden_layers(model: nn.Module) -> dict[str, Channels]:
 
     Those are the inner channels of the backbone's blocks, and the hidden layers of the RPN and the heads.
     """
-    in_backbone = [(f"backbone.{name}",) for name, _ in model.backbone.named_children() if name != "fpn"]
+    in_backbone = [
+        (f"backbone.{name}",) for name, _ in model.get_submodule("backbone").named_children() if name != "fpn"
+    ]
     heads = _heads(model)
-    found = {}
+    found: dict[str, Channels] = {}
     for part in dict.fromkeys([*in_backbone, *(each[:1] for each in heads), *heads]):
         try:
             graph = _Graph(model, part)
@@ -133,7 +135,7 @@ class _Part(nn.Module):
     def forward(self, value: Tensor) -> Any:
         result: Any = [value] if self.names == _RPN else value
         for name in self.names:
-            module = self.model.get_submodule(name)
+            module: Any = self.model.get_submodule(name)
             if type(module).forward is FastRCNNPredictor.forward:  # it branches on a shape, which fx cannot follow
                 return module.cls_score(result), module.bbox_pred(result)
             result = module(result)

@@ -67,11 +67,11 @@ def best_channels(moments: Moments) -> Ranking:
 def reduce(model: nn.Module, channels: Channels, ranking: Ranking, count: int) -> None:
     """Narrow the model in place, to the first `count` of the ranking."""
     encoder, decoder = ranking.mixtures[:count], ranking.decoder(count)
-    state = {}
+    state: dict[str, Tensor] = {}
     for writer in channels.writers:
         state |= _selected(model, writer, encoder) if ranking.only_selects else _mixed(model, writer, encoder)
     for name in channels.readers:
-        layer = model.get_submodule(name)
+        layer: Any = model.get_submodule(name)
         state[f"{name}.weight"] = _times(decoder.T, layer.weight, input_axis(layer))
     with torch.random.fork_rng(devices=[]):
         set_width(model, channels, count)

@@ -32,7 +32,7 @@ class Trial:
 
     def excess(self, limits: Limits) -> str | None:
         """What is past its limit, in words. Once a trial is confirmed, all images count in place of the first set."""
-        measured = (self.confirming, self.losses or self.choosing)
+        measured = (self.losses or self.choosing, self.confirming)
         return next(filter(None, (each.excess(limits) for each in measured if each)), None)
 
 

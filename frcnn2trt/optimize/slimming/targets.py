@@ -63,7 +63,7 @@ def covering_classes(targets: Sequence[Target], count: int) -> list[Target]:
     """`count` of them, each chosen for the classes that those before it show least."""
     left = [(each, set(each.detections["labels"][each.detections["scores"] >= CONFIDENT].tolist())) for each in targets]
     seen = Counter[int]()
-    chosen = []
+    chosen: list[Target] = []
     while left and len(chosen) < count:
         worth = [sum(1 / (1 + seen[label]) for label in labels) for _, labels in left]
         target, labels = left.pop(worth.index(max(worth)))
