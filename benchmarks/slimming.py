@@ -65,7 +65,7 @@ def compare(data: Path, out: Path) -> None:
 
 
 def resnet() -> None:
-    """With random weights. A plan depends on the layers' shapes alone, and these are what `--channels 64` gives."""
+    """With random weights. A plan depends on the layers' shapes alone, and here no hidden layer is narrowed."""
     settings = ["model.weights=random", "input.size=[800,1333]", "input.batch=1", "precision=fp16"]
     plans = []
     for widths in ([], ["model.fpn_channels=64", "model.rpn_channels=64"]):
