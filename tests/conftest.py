@@ -2,6 +2,8 @@ import os
 import shutil
 from pathlib import Path
 
+import cv2
+import onnxruntime
 import pytest
 import torch
 from export_cache import ExportCache
@@ -13,9 +15,19 @@ from frcnn2trt.engine.cuda import find_gpu
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 
+
+class OneThread(onnxruntime.SessionOptions):
+    def __init__(self):
+        super().__init__()
+        self.intra_op_num_threads = 1
+
+
 IN_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 if IN_WORKER:
+    # Each worker has a core. More threads would only spin while they wait for one.
     torch.set_num_threads(1)
+    cv2.setNumThreads(1)
+    onnxruntime.SessionOptions = OneThread
 
 
 def pytest_runtest_setup(item):

@@ -87,6 +87,7 @@ def test_the_config_and_the_graph_give_torchvisions_detections(exported, tmp_pat
     assert "built an engine" in cli("inspect", tmp_path / "model.onnx")
 
 
+@pytest.mark.slow
 def test_an_imported_model_keeps_its_labels_and_gives_its_frameworks_detections(exported, tmp_path):
     cli("package", exported("detectron2"), "--deepstream", tmp_path)
     assert (tmp_path / "labels.txt").read_text() == "circle\nsquare\ntriangle\n"

@@ -88,6 +88,7 @@ def test_anchors_with_no_peak_are_taken_only_if_labels_prefer_them():
     assert search_labelled(fit, TRUTH, lambda guesses: [float(each == rival) for each in guesses]).guess == rival
 
 
+@pytest.mark.slow
 def test_a_contradicted_guess_fails_and_a_users_own_value_is_a_note():
     fix = "model.anchors.sizes: [[24], [48], [96]]"
     guessed = checked(*WRONG, "model.assumed={anchors.sizes: [[48], [96], [192]]}")

@@ -160,7 +160,8 @@ def test_a_recorded_name_and_recorded_settings_are_read(tmp_path):
     ],
 )
 def test_a_classifier_as_a_backbone_of_one_level(name, channels):
-    classifier = torchvision.models.get_model(name)
+    with torch.device("cpu" if name.startswith("regnet") else "meta"):  # RegNet computes its widths with tensors
+        classifier = torchvision.models.get_model(name)
     backbone = getattr(classifier, "features", None) or torch.nn.Sequential(*list(classifier.children())[:-2])
     backbone.out_channels = channels
     anchors, pooler = AnchorGenerator(((32, 64, 128, 256, 512),), ((0.5, 1.0, 2.0),)), MultiScaleRoIAlign(["0"], 7, 2)

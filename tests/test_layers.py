@@ -66,6 +66,7 @@ def assert_converts(model, images, folder):
     assert frcnn2trt.build_engine(path).manifest.engine
 
 
+@pytest.mark.slow
 def test_chunk_split_unbind_and_an_einsum_in_capitals(tmp_path):
     torch.manual_seed(0)
     assert_converts(detector_with(Parts()), pictures(2, (128, 160)), tmp_path)

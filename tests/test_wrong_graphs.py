@@ -8,7 +8,8 @@ from wrong_graphs import FAULTS, HEAD_FAULTS, SQUARE, edit_setting, hide_inner_t
 import frcnn2trt
 from frcnn2trt.data.samples import draw_shapes
 
-GRAPHS = ["ranged", "fp16", "int8-pairs", "fp32-full", "fp16-full", "int8-full"]
+FULL_AND_ROUNDED = [pytest.param(each, marks=pytest.mark.slow) for each in ("fp16-full", "int8-full")]
+GRAPHS = ["ranged", "fp16", "int8-pairs", "fp32-full", *FULL_AND_ROUNDED]
 # The example is blind to colour, so in low precision only its first stage shows exchanged channels.
 SEEN_ONLY_INSIDE = {"channels swapped"}
 
