@@ -34,7 +34,8 @@ def recognise(checkpoint: Checkpoint, architecture: str | None = None) -> ModelC
     """The first architecture that, reshaped to the checkpoint's sizes, has exactly its keys and shapes."""
     stored = with_pruning_applied(used_in_inference(checkpoint.state))
     state = {modern_name(key): value for key, value in stored.items()}
-    shapes, part = {key: value.shape for key, value in state.items()}, "backbone"
+    shapes = {key: value.shape for key, value in state.items()}
+    part = "backbone"
     has_pyramid = any(key.startswith("backbone.fpn.") for key in state)
     likely = [
         *recorded_architectures(checkpoint.recorded),

@@ -115,7 +115,8 @@ class Standard:
 
     def losses_in(self, recording: Recording, images: ImageFiles) -> Losses:
         """On these of the recording's images."""
-        original, candidate = self.original_on(images), self._scored(recording, images)
+        original = self.original_on(images)
+        candidate = self._scored(recording, images)
         return Losses.between(original, candidate, self.scoring.contract.names_by_label, len(images.paths), self.copies)
 
     def _scored(self, recording: Recording, images: ImageFiles) -> Scorecard:

@@ -14,6 +14,7 @@ from frcnn2trt.judge.tolerances import Tolerance
 from frcnn2trt.model import eager
 from frcnn2trt.model.options import options_of, with_options
 from frcnn2trt.spec.kinds.kind import Detections
+from frcnn2trt.static.layers import Predictions
 
 Options = dict[str, Any]
 
@@ -38,7 +39,7 @@ class CutoffSearch:
         self._model = settings.applied_to(distances.model)
         self._tolerance = tolerance
         self._expected = [each.expected for each in distances.examples]
-        self._heads: dict[tuple[Any, ...], Any] = {}
+        self._heads: dict[tuple[Any, ...], tuple[Predictions, list[torch.Tensor]]] = {}
         self.own = options_of(self._model)
         self.options = dict(self.own)
         self.confirmed: set[str] = set()
@@ -80,7 +81,9 @@ class CutoffSearch:
             for theirs, mine in zip(self._expected, ours, strict=True)
             if len(theirs["scores"]) == longest
         ]
-        if sum(max(each, 0) for each in surplus) >= _FEWEST_GAINED and np.median(surplus) > 0:
+        # One picture's list may be a little shorter than ours by chance.
+        looks_like_a_limit = len(surplus) > 1 or longest % 10 == 0
+        if looks_like_a_limit and sum(max(each, 0) for each in surplus) >= _FEWEST_GAINED and np.median(surplus) > 0:
             self.confirmed.add(name)
         else:
             self.options[name] = next((each for each in (self.own[name], *_ROUND_COUNTS) if each >= longest), longest)

@@ -28,6 +28,7 @@ _SQUARE_SIDES = (224, 256, 300, 320, 416, 512, 640, 800, 1024)
 _USUAL_SCALES = (1, 0.5, 2, 0.25, 4)
 _ODD_SCALES = (0.125, 0.375, 0.625, 0.75, 0.875, 1.125, 1.25, 1.5, 3)
 _NICE_RATIOS = (0.2, 0.25, 0.33, 0.4, 0.5, 0.6, 0.67, 0.75, 0.8, 1.0, 1.25, 1.33, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0)
+_MOST_SHIFTS = 4
 _SMALLEST_SIZE = 32
 _SCANNED = 9  # sizes on either side of the best, 2% apart
 
@@ -64,7 +65,17 @@ class Search:
         self._run([self._square, self._fine_size, self._scan_sizes])
         for number in range(_ROUNDS):
             before = self.best
-            self._run([self._pooling, self._anchors, self._usual_pixels, self._eps, self._any_pixels, self._fine_size])
+            self._run(
+                [
+                    self._pooling,
+                    self._anchors,
+                    self._usual_pixels,
+                    self._eps,
+                    self._any_pixels,
+                    self._shift_mean,
+                    self._fine_size,
+                ]
+            )
             if self.best == before or number:
                 self._run([self._each_anchor])
             if self.best == before:
@@ -242,6 +253,14 @@ class Search:
             if self._distances(candidate, self._few) < _CLEAR_GAIN * self._distances(chosen, self._few):
                 chosen = candidate
         self._offer([chosen], self._many, gain=0.8)
+
+    def _shift_mean(self) -> None:
+        """A backbone hardly sees a shift of all channels alike, so the fit can leave one of a hundredth or two."""
+        for _ in range(_MOST_SHIFTS):
+            mean = np.array(self.best.inputs.mean)
+            shifted = [self.best.with_inputs(mean=_rounded(mean + shift, 4)) for shift in (0.01, -0.01)]
+            if not self._offer(shifted, self._many, gain=0.9) or self.is_exact:
+                break
 
     def _eps(self) -> None:
         if "batch_norm_eps" in self._adjustable:

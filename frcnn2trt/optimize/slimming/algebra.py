@@ -36,7 +36,8 @@ def principal_components(moments: Moments) -> Ranking:
     values, vectors = torch.linalg.eigh(gradients)
     root = vectors * values.clamp(min=0).sqrt() @ vectors.T
     gains, directions = torch.linalg.eigh(root @ covariance @ root)
-    gains, mixtures = gains.flip(0), directions.flip(1).T @ root
+    gains = gains.flip(0)
+    mixtures = directions.flip(1).T @ root
     # The new channels are about as large as the old, so that FP16 and INT8 suit them as well.
     variances = (mixtures @ covariance * mixtures).sum(dim=1)
     mixtures = mixtures * (covariance.diagonal().mean() / variances).sqrt()[:, None]
@@ -46,9 +47,11 @@ def principal_components(moments: Moments) -> Ranking:
 def best_channels(moments: Moments) -> Ranking:
     """For channels behind an activation, which cannot be mixed. Greedily, each explains the most of what is left."""
     covariance, gradients = _regularised(moments)
-    left, weighted = covariance.clone(), gradients @ covariance
+    left = covariance.clone()
+    weighted = gradients @ covariance
     is_free = torch.ones(len(left), dtype=torch.bool)
-    order, gains = [], []
+    order = []
+    gains = []
     for _ in range(len(left)):
         variances = left.diagonal().clamp(min=1e-300)
         explained = (torch.linalg.vecdot(left, weighted, dim=0) / variances).where(is_free, -torch.inf)
@@ -66,7 +69,8 @@ def best_channels(moments: Moments) -> Ranking:
 @torch.no_grad()
 def reduce(model: nn.Module, channels: Channels, ranking: Ranking, count: int) -> None:
     """Narrow the model in place, to the first `count` of the ranking."""
-    encoder, decoder = ranking.mixtures[:count], ranking.decoder(count)
+    encoder = ranking.mixtures[:count]
+    decoder = ranking.decoder(count)
     state: dict[str, Tensor] = {}
     for writer in channels.writers:
         state |= _selected(model, writer, encoder) if ranking.only_selects else _mixed(model, writer, encoder)
@@ -97,7 +101,8 @@ def refuse_unless_linear(backbone: Any, images: Tensor) -> None:
 
 
 def _regularised(moments: Moments) -> tuple[Tensor, Tensor]:
-    covariance, gradients = moments.covariance, moments.gradients
+    covariance = moments.covariance
+    gradients = moments.gradients
     identity = torch.eye(len(covariance), dtype=covariance.dtype)
     return (
         covariance + (_RIDGE * covariance.diagonal().mean() + 1e-20) * identity,

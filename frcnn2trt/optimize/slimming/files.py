@@ -35,7 +35,8 @@ class SlimModel:
     @staticmethod
     def of(original: Prepared, narrowed: Description, widths: dict[str, Any]) -> "SlimModel":
         """`widths` are keys of the config's `model` section."""
-        config, built = original.config, original.built
+        config = original.config
+        built = original.built
         values = {f"model.{key}": value for key, value in widths.items()}
         values |= {"model.weights_key": None, "model.classes": built.classes}
         if config.model.weights_name and any(getattr(layer, "eps", None) == 0 for layer in built.model.modules()):

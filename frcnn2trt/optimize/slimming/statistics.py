@@ -38,7 +38,8 @@ def gather_moments(
     stage: Stage,
 ) -> dict[Channels, Moments]:
     """One pass back through the original for each target, from outputs that are given random signs."""
-    layers, generator = original.layers, torch.Generator().manual_seed(0)
+    layers = original.layers
+    generator = torch.Generator().manual_seed(0)
     moments = {}
     hooks = []
     for channels in (pyramid.inner, pyramid.outer, *hidden):
@@ -80,7 +81,8 @@ def _add(moments: Moments, generator: torch.Generator, values: Tensor, is_last: 
     def by_cell(tensor: Tensor) -> Tensor:
         return (tensor if is_last else tensor.reshape(len(tensor), width, -1).transpose(1, 2)).reshape(-1, width)
 
-    cells, gradients = by_cell(values), by_cell(gradient)
+    cells = by_cell(values)
+    gradients = by_cell(gradient)
     weights = gradients.square().sum(dim=1)
     if not weights.any():
         return

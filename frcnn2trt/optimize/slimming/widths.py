@@ -43,7 +43,8 @@ class Estimates:
 
         The neck's trade is the loss that its last 16 channels avoid, for the operations that they take.
         """
-        widths, wider = self.all_at(neck, width), self.all_at(neck, width + MULTIPLE)
+        widths = self.all_at(neck, width)
+        wider = self.all_at(neck, width + MULTIPLE)
         price = (self.loss(widths) - self.loss(wider)) / (self.operations(wider) - self.operations(widths))
         for channels in self.rankings:
             if channels not in neck:

@@ -23,7 +23,8 @@ class Choice:
 
     @staticmethod
     def of(model: Description) -> "Choice":
-        resize, proposals = model.preprocessing.resize, model.proposals
+        resize = model.preprocessing.resize
+        proposals = model.proposals
         levels = tuple(range(len(proposals.cell_anchors)))
         return Choice((resize.min_size, resize.max_size), levels, proposals.pre_nms_top_n, proposals.post_nms_top_n)
 

@@ -66,7 +66,8 @@ def budget_values(config: Config, images: ImageFiles, stage: Stage) -> dict[str,
 
 
 def export_finalist(config: Config, values: dict[str, Any], folder: Path, images: ImageFiles, timed: bool) -> Finalist:
-    settings, quiet = changed(config, values), Silent()
+    settings = changed(config, values)
+    quiet = Silent()
     prepared, artefacts = pipeline.produce(
         settings, Folder(folder), pipeline.backend_for(settings) if timed else None, quiet
     )
@@ -82,7 +83,8 @@ def export_finalist(config: Config, values: dict[str, Any], folder: Path, images
 
 def why_not_timed(config: Config) -> str | None:
     try:
-        gpu, backend = cuda.current_gpu(), pipeline.backend_for(config)
+        gpu = cuda.current_gpu()
+        backend = pipeline.backend_for(config)
     except Frcnn2TrtError as error:
         return str(error).splitlines()[0].rstrip(".")
     return (rtx_misses(gpu, config.engine.targets) if backend.is_rtx else None) or mismatch(backend.name)

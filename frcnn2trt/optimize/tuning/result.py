@@ -91,7 +91,8 @@ class Tuning:
         return rows
 
     def facts(self) -> list[str]:
-        choosing, confirming = len(self.search.choosing.paths), len(self.search.confirming.paths)
+        choosing = len(self.search.choosing.paths)
+        confirming = len(self.search.confirming.paths)
         facts = [
             *self.notes,
             f"It chose on {choosing} images and confirmed on {confirming} others; ± is two standard errors.",

@@ -126,7 +126,8 @@ class _Final:
             stage.result = f"mAP {row.losses.map.after:.3f}, against {row.losses.map.before:.3f}"
         if excess := row.losses.excess(self.result.limits):
             return excess
-        built, static = finalist.prepared.built, finalist.prepared.static
+        built = finalist.prepared.built
+        static = finalist.prepared.static
         report = verify_source(built, static, finalist.source, self.evidence, self.progress, self.standard.baseline)
         if not report.passed:
             return f"fails: {report.failures[0].kind.value}"

@@ -71,7 +71,8 @@ class Sweep:
         with self._charged_to("backbone"):
             features = as_levels(model.backbone(batch.tensors))
         names = model.proposals.level_names(list(features))
-        objectness, deltas = {}, {}
+        objectness = {}
+        deltas = {}
         for level in sorted({level for choice in choices for level in choice.levels}):
             with self._charged_to(level):
                 (objectness[level],), (deltas[level],) = model.rpn_head([features[names[level]]])
