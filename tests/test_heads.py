@@ -72,7 +72,10 @@ def test_keypoints_on_heatmaps_of_pure_noise(low, high, share):
     assert same.float().mean() >= share
 
 
-@pytest.mark.parametrize("variant", ["heads", "heads-fp16", pytest.param("heads-int8", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "variant",
+    ["heads", pytest.param("heads-fp16", marks=pytest.mark.slow), pytest.param("heads-int8", marks=pytest.mark.slow)],
+)
 def test_the_example_verifies_and_builds_in_every_precision(copy_of, tmp_path, variant):
     folder = copy_of(variant)
     options = {"images": IMAGES, "annotations": ANNOTATIONS, "sigmas": SIGMAS}

@@ -55,7 +55,9 @@ def test_a_rare_class_counts(verified, variant, fault):
     assert "class" in kinds_of(verified(variant, FAULTS[fault], hide_inner_tensors, images=images))
 
 
-@pytest.mark.parametrize("variant", ["heads", "heads-fp16", "heads-int8"])
+@pytest.mark.parametrize(
+    "variant", ["heads", *(pytest.param(each, marks=pytest.mark.slow) for each in ("heads-fp16", "heads-int8"))]
+)
 @pytest.mark.parametrize(("kind", "fault"), [(kind, name) for kind, faults in HEAD_FAULTS.items() for name in faults])
 def test_wrong_masks_and_keypoints_fail_and_are_named(verified, variant, kind, fault):
     report = verified(variant, HEAD_FAULTS[kind][fault])
