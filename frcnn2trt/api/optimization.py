@@ -11,7 +11,6 @@ from frcnn2trt.base.errors import InputError
 from frcnn2trt.base.files import is_replaceable, prepare_file, refusal, write_text
 from frcnn2trt.base.libraries import require_full_package
 from frcnn2trt.base.progress import QUIET, Progress
-from frcnn2trt.engine import cuda
 from frcnn2trt.spec.config import DEFAULT_MAP_DROP, Config
 
 if TYPE_CHECKING:
@@ -116,6 +115,7 @@ def tune(
     baseline = baseline or _original_of(settings)
     _refuse_to_replace(path, config, baseline)
     original = None if baseline is None else as_config(baseline)
+    from frcnn2trt.engine import cuda
     from frcnn2trt.optimize.losses import Limits
     from frcnn2trt.optimize.tuning.result import HEADING
     from frcnn2trt.optimize.tuning.run import run_tuning

@@ -18,7 +18,7 @@ from frcnn2trt.cli.options import (
     Rebuild,
     Verbose,
 )
-from frcnn2trt.cli.summary import show_files, show_folder, show_next
+from frcnn2trt.cli.summary import as_options, show_files, show_folder, show_next
 from frcnn2trt.spec.config_file import default_folder, load_config, parse_overrides
 
 
@@ -72,8 +72,8 @@ def init(
                 "Check each line marked `assumed` or `estimated` against your training script. With --images and "
                 "--expected, init solves for them from your own code's predictions."
             )
-        given = {"--images": images or "YOUR_IMAGES", "--expected": expected, "--annotations": expected and annotations}
-        show_next(terminal, "convert", out, *(word for flag, value in given.items() if value for word in (flag, value)))
+        evidence = as_options(images=images or "YOUR_IMAGES", expected=expected, annotations=expected and annotations)
+        show_next(terminal, "convert", out, *evidence)
 
 
 def export(

@@ -10,7 +10,7 @@ from frcnn2trt.api.optimization import DEFAULT_SLIM_DROP
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.cli.command import command
 from frcnn2trt.cli.options import ConfigFile, Device, Labels, MaxMapDrop, Overrides, Sigmas, Verbose
-from frcnn2trt.cli.summary import show_files, show_next
+from frcnn2trt.cli.summary import as_options, show_files, show_next
 from frcnn2trt.cli.verification import parse_sigmas
 from frcnn2trt.spec.config import DEFAULT_MAP_DROP
 from frcnn2trt.spec.config_file import load_config
@@ -64,8 +64,8 @@ def slim(
         terminal.say(slimming.conclusion(), "bold")
         show_files(terminal, slimming.files)
         if slimming.winner:
-            options = _options(images=images, annotations=annotations, sigmas=sigmas)
-            limits = _options(max_map_drop=slimming.limits.mean, max_class_drop=max_class_drop)
+            options = as_options(images=images, annotations=annotations, sigmas=sigmas)
+            limits = as_options(max_map_drop=slimming.limits.mean, max_class_drop=max_class_drop)
             show_next(terminal, "convert", write, *options, *limits)
 
 
@@ -114,12 +114,6 @@ def tune(
         show_files(terminal, [*files.write(tuning), *([write] if tuning.winner else [])])
         if tuning.winner:
             original = baseline or (None if settings.model.slimmed_from else config)
-            options = _options(images=images, annotations=annotations, sigmas=sigmas, baseline=original)
-            limits = _options(max_map_drop=max_map_drop, max_class_drop=max_class_drop)
+            options = as_options(images=images, annotations=annotations, sigmas=sigmas, baseline=original)
+            limits = as_options(max_map_drop=max_map_drop, max_class_drop=max_class_drop)
             show_next(terminal, "convert", write, *options, *limits)
-
-
-def _options(**values: object) -> list[object]:
-    """Those that are given, as words of a command."""
-    given = {f"--{name.replace('_', '-')}": value for name, value in values.items() if value is not None}
-    return [word for pair in given.items() for word in pair]

@@ -32,6 +32,12 @@ def show_folder(terminal: Terminal, converted: "Converted") -> None:
         )
 
 
+def as_options(**values: object) -> list[object]:
+    """Those that are given, as words of a command."""
+    given = {f"--{name.replace('_', '-')}": value for name, value in values.items() if value is not None}
+    return [word for pair in given.items() for word in pair]
+
+
 def command_line(*words: object, out: Path | None = None, overrides: Sequence[str] | None = None) -> str:
     options: list[object] = ["--out", out] if out else []
     for each in overrides or ():

@@ -25,7 +25,7 @@ from frcnn2trt.cli.options import (
     Sigmas,
     Verbose,
 )
-from frcnn2trt.cli.summary import command_line, show_files, show_folder, show_next, show_report
+from frcnn2trt.cli.summary import as_options, command_line, show_files, show_folder, show_next, show_report
 from frcnn2trt.spec.config import DEFAULT_MAP_DROP
 from frcnn2trt.spec.config_file import default_folder, load_config
 
@@ -144,13 +144,7 @@ def convert(
         show_files(terminal, files.write(report))
         if not report.passed:
             if page is None:
-                given = {
-                    "--images": images,
-                    "--expected": expected,
-                    "--annotations": annotations,
-                    "--baseline": baseline,
-                }
-                evidence = [word for flag, value in given.items() if value for word in (flag, value)]
+                evidence = as_options(images=images, expected=expected, annotations=annotations, baseline=baseline)
                 show_next(
                     terminal, "verify", config, *evidence, "--report", "report.html", out=out, overrides=overrides
                 )

@@ -59,12 +59,17 @@ class Pair(NamedTuple):
 
 
 def record(
-    title: str, detect: Detect, pictures: Iterable[Picture], pasting: Pasting, stage: Stage | None = None
+    title: str,
+    detect: Detect,
+    pictures: Iterable[Picture],
+    pasting: Pasting,
+    stage: Stage | None = None,
+    total: int | None = None,
 ) -> Recording:
     recording = Recording(title)
     for done, (name, frame) in enumerate(pictures):
         if stage:
-            stage.update(name, done)
+            stage.update(name, done, total)
         recording.add(name, (frame.shape[0], frame.shape[1]), detect(frame), pasting)
     return recording
 

@@ -11,6 +11,7 @@ from frcnn2trt.base.progress import Progress, Stage
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.exporter.eager import to_tensor
 from frcnn2trt.exporter.pipeline import Prepared
+from frcnn2trt.judge import sources
 from frcnn2trt.judge.accuracy import Scorecard
 from frcnn2trt.judge.agreement import CONFIDENT
 from frcnn2trt.judge.sources import Detect, Recording
@@ -163,8 +164,6 @@ def detector(model: Description, contract: Contract, zoom: float = 1) -> Detect:
 
 
 def record(detect: Detect, images: ImageFiles, contract: Contract, stage: Stage) -> Recording:
-    recording = Recording(BASELINE)
-    for done, (name, frame) in enumerate(images.read(contract.pixels)):
-        stage.update(name, done, len(images.paths))
-        recording.add(name, size_of(frame), detect(frame), contract.mask_pasting)
-    return recording
+    return sources.record(
+        BASELINE, detect, images.read(contract.pixels), contract.mask_pasting, stage, len(images.paths)
+    )
