@@ -3,7 +3,7 @@ PYTHON_310 ?= python3.10
 VENV ?= .venv
 EXAMPLE := examples/shapes/shapes.yaml
 CONFIG ?= $(EXAMPLE)
-# The example has images of its own. Any other config gets the built-in pictures unless IMAGES is given.
+# The example has images of its own. Any other config gets the built-in images unless IMAGES is given.
 IMAGES ?= $(if $(subst $(EXAMPLE),,$(CONFIG)),,examples/shapes/images)
 
 CLI := $(VENV)/bin/frcnn2trt

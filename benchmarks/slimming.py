@@ -49,12 +49,12 @@ def compare(data: Path, out: Path) -> None:
         giga_operations[config.stem] = operations(onnx.load(folder / "model.onnx"), shapes).total() / 1e9
     found: dict[str, dict] = {name: {} for name in detectors}
 
-    def detect(name: str, picture: tuple) -> None:
-        (found[name][picture[0]],) = detectors[name].detect([picture[1]])
+    def detect(name: str, image: tuple) -> None:
+        (found[name][image[0]],) = detectors[name].detect([image[1]])
 
     original = configs[0].stem
-    pictures = list(find_images(data / "images").read(detectors[original].contract.pixels))
-    timings = time_in_turn({name: partial(detect, name) for name in detectors}, pictures, 1, len(pictures), Stage())
+    images = list(find_images(data / "images").read(detectors[original].contract.pixels))
+    timings = time_in_turn({name: partial(detect, name) for name in detectors}, images, 1, len(images), Stage())
     accuracy = {name: _average_precisions(each, data / "annotations.json") for name, each in found.items()}
     for timing in timings:
         name = timing.name

@@ -12,7 +12,7 @@ from statistics import median
 import numpy as np
 
 import frcnn2trt
-from frcnn2trt.data.images import built_in_pictures
+from frcnn2trt.data.images import built_in_images
 
 FRAMES = 40
 ROUNDS = 5
@@ -20,7 +20,7 @@ ROUNDS = 5
 
 def main(folder: str) -> None:
     detector = frcnn2trt.load(folder)
-    frame = next(built_in_pictures(detector.contract.input.size, detector.contract.channels)).frame
+    frame = next(built_in_images(detector.contract.input.size, detector.contract.channels)).frame
 
     def source(decoding_seconds: float) -> Iterator[np.ndarray]:
         for _ in range(FRAMES):

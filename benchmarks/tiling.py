@@ -1,6 +1,6 @@
 """What tiling costs in accuracy, time and memory.
 
-python benchmarks/tiling.py accuracy DIR IMAGES COCO.json    4×4 mosaics of labelled pictures of the graph's size
+python benchmarks/tiling.py accuracy DIR IMAGES COCO.json    4×4 mosaics of labelled images of the graph's size
 python benchmarks/tiling.py scaling                          merging up to 100,000 boxes
 python benchmarks/tiling.py memory DIR                       `predict --tile` on 20,000×20,000 pixels, on Linux
 """
@@ -28,7 +28,7 @@ from frcnn2trt.runtime.merging import merge_tiles
 from frcnn2trt.runtime.tiles import DEFAULT_OVERLAP, Grid, Tiling
 from frcnn2trt.spec.kinds.boxes import Boxes, corner_and_size
 
-SIDE = 4  # of a mosaic, in pictures
+SIDE = 4  # of a mosaic, in images
 HUGE = 20_000
 PEAK_MEMORY = Path(__file__).parent.parent / "tests" / "peak_memory.py"
 
@@ -99,17 +99,17 @@ def scaling() -> None:
 
 
 def memory(folder: str, tile_size: str = "1200x1600") -> None:
-    scene = np.array(draw_shapes(0, 1000, 1000).picture)
-    picture = np.tile(scene, (HUGE // 1000, HUGE // 1000, 1))
+    scene = np.array(draw_shapes(0, 1000, 1000).image)
+    image = np.tile(scene, (HUGE // 1000, HUGE // 1000, 1))
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         cv2.imwrite(str(scratch / "small.jpg"), scene)
         normal = _peak_gigabytes(folder, scratch / "small.jpg")
         for file_name, samples in {
-            "rgb.jpg": picture,
-            "rgb.png": picture,
-            "rgb.tif": picture,
-            "grey16.tif": picture[..., 0] * np.uint16(257),
+            "rgb.jpg": image,
+            "rgb.png": image,
+            "rgb.tif": image,
+            "grey16.tif": image[..., 0] * np.uint16(257),
         }.items():
             path = scratch / file_name
             if path.suffix == ".tif":

@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from frcnn2trt.base.errors import Frcnn2TrtError, InputError, StageError, UnsupportedModelError
-from frcnn2trt.base.moved import keep_old_names
 from frcnn2trt.base.version import __version__
 
 if TYPE_CHECKING:
@@ -31,9 +30,9 @@ if TYPE_CHECKING:
         verify_folder,
         verify_model,
     )
-    from frcnn2trt.report.report import Report
     from frcnn2trt.runtime.detector import Detector
     from frcnn2trt.spec.kinds.masks import paste_masks
+    from frcnn2trt.verify.report import Report
 
 __all__ = [
     "Converted",
@@ -66,9 +65,7 @@ __all__ = [
     "verify_folder",
     "verify_model",
 ]
-_OUTSIDE_THE_API = {"Detector": "runtime.detector", "Report": "report.report", "paste_masks": "spec.kinds.masks"}
-
-keep_old_names()
+_OUTSIDE_THE_API = {"Detector": "runtime.detector", "Report": "verify.report", "paste_masks": "spec.kinds.masks"}
 
 
 def __getattr__(name: str) -> Any:

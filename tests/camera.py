@@ -16,8 +16,8 @@ PASSWORD = "s3cret"
 @contextmanager
 def served_camera(count=12, seconds_apart=0.03, then_hang=False):
     """Yields its address. Each connection gets `count` frames, and is then closed, or left open and silent."""
-    scenes = [np.array(draw_shapes(seed, 192, 256).picture)[..., ::-1] for seed in range(4)]
-    pictures = [cv2.imencode(".jpg", scene)[1].tobytes() for scene in scenes]
+    scenes = [np.array(draw_shapes(seed, 192, 256).image)[..., ::-1] for seed in range(4)]
+    images = [cv2.imencode(".jpg", scene)[1].tobytes() for scene in scenes]
     stopped = threading.Event()
 
     class Camera(BaseHTTPRequestHandler):
@@ -35,9 +35,9 @@ def served_camera(count=12, seconds_apart=0.03, then_hang=False):
 
         def send_frames(self):
             for number in range(count):
-                picture = pictures[number % len(pictures)]
-                self.wfile.write(b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % len(picture))
-                self.wfile.write(picture + b"\r\n")
+                image = images[number % len(images)]
+                self.wfile.write(b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n" % len(image))
+                self.wfile.write(image + b"\r\n")
                 if stopped.wait(seconds_apart):
                     return
             if then_hang:

@@ -8,7 +8,7 @@ import pytest
 import torch
 from export_cache import ExportCache
 from hypothesis import settings
-from support import config_of, example_model, pictures
+from support import config_of, example_model, sample_images
 
 from frcnn2trt.engine.cuda import find_gpu
 
@@ -93,6 +93,6 @@ def torchvisions_onnx(export_cache):
     def export(folder):
         from frcnn2trt.experiment.contenders import torchvision_export
 
-        (folder / "faster_rcnn.onnx").write_bytes(torchvision_export(example_model(), pictures(1)))
+        (folder / "faster_rcnn.onnx").write_bytes(torchvision_export(example_model(), sample_images(1)))
 
     return export_cache.entry("torchvision", export) / "faster_rcnn.onnx"

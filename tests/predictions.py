@@ -9,7 +9,7 @@ from support import IMAGES, read_tensor
 
 
 def rows_of(model, images=IMAGES, read=read_tensor):
-    """What a torchvision model predicts on a folder's pictures, one at a time."""
+    """What a torchvision model predicts on a folder's images, one at a time."""
     rows = []
     for path in sorted(images.iterdir()):
         with torch.no_grad():

@@ -93,14 +93,14 @@ def example_model(**options):
     return model
 
 
-def pictures(count, size=SIZE, first_seed=0):
+def sample_images(count, size=SIZE, first_seed=0):
     return [to_tensor(frame) for frame in frames(count, size, first_seed)]
 
 
 def enliven(model, channels=3):
     """Untrained weights give tied scores. Real batch statistics and stronger heads spread them out."""
     torch.manual_seed(0)
-    batch = torch.stack(pictures(4))[:, [0, 1, 2, 0][:channels]]
+    batch = torch.stack(sample_images(4))[:, [0, 1, 2, 0][:channels]]
     heads = [model.rpn.head, model.roi_heads.box_head, model.roi_heads.box_predictor]
     for layer in (layer for head in heads for layer in head.modules() if isinstance(layer, nn.Conv2d | nn.Linear)):
         nn.init.kaiming_normal_(layer.weight)
@@ -141,12 +141,12 @@ def frameworks_detections(framework, image_id):
 
 
 def read_tensor(path):
-    """An 8-bit picture, with none of our code between."""
+    """An 8-bit image, with none of our code between."""
     return to_tensor(Image.open(path).convert("RGB"))
 
 
 def frames(count, size=SIZE, first_seed=0):
-    return [np.array(draw_shapes(first_seed + seed, *size).picture) for seed in range(count)]
+    return [np.array(draw_shapes(first_seed + seed, *size).image) for seed in range(count)]
 
 
 def static_model(model, size=SIZE, batch=4, **settings):

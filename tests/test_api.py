@@ -4,12 +4,12 @@ import re
 
 import pytest
 import torch
-from support import assert_same_detections, declared_shapes, example_model, pictures, torchvision_detections
+from support import assert_same_detections, declared_shapes, example_model, sample_images, torchvision_detections
 
 import frcnn2trt
 
 MIXED = [
-    pictures(1, size, seed)[0]
+    sample_images(1, size, seed)[0]
     for seed, size in enumerate([(300, 400), (500, 400), (97, 333), (539, 539), (400, 130), (64, 80)])
 ]
 
@@ -32,14 +32,14 @@ def test_export_build_verify_and_load_a_model_in_memory(tmp_path):
 @pytest.mark.parametrize("chosen", [[0], [1], [2], [0, 1], [4, 2, 3], [0, 1, 2, 3, 4, 5]])
 def test_any_size_equals_the_model_on_the_same_list(exported, chosen):
     images, model = [MIXED[index] for index in chosen], example_model()
-    model(pictures(1))  # fixes the pooler's scales, as any ordinary first image does
+    model(sample_images(1))  # fixes the pooler's scales, as any ordinary first image does
     assert_same_detections(frcnn2trt.load(exported("any"))(images), torchvision_detections(model, images))
 
 
 @pytest.mark.parametrize(("variant", "count"), [("ranged", 9), ("single", 2), ("plugin-4", 1), ("plugin-4", 6)])
 def test_lists_are_split_and_padded_to_fit_the_batch(exported, variant, count):
-    found = frcnn2trt.load(exported(variant))(pictures(count))
-    assert_same_detections(found, torchvision_detections(example_model(), pictures(count)))
+    found = frcnn2trt.load(exported(variant))(sample_images(count))
+    assert_same_detections(found, torchvision_detections(example_model(), sample_images(count)))
     assert {name: tensor.dtype for name, tensor in found[0].items()} == {
         "boxes": torch.float32,
         "labels": torch.int64,
@@ -48,7 +48,7 @@ def test_lists_are_split_and_padded_to_fit_the_batch(exported, variant, count):
 
 
 def test_another_size_is_stretched_aloud_and_comes_back_in_its_own_pixels(exported):
-    (small,) = pictures(1)
+    (small,) = sample_images(1)
     large = small.repeat_interleave(2, dim=1).repeat_interleave(2, dim=2)
     (expected,) = torchvision_detections(example_model(), [small])
     with pytest.warns(UserWarning, match="stretched to 192×256"):
@@ -82,7 +82,7 @@ def test_a_layer_that_branches_on_its_input_is_explained(tmp_path):
     model = example_model()
     model.backbone.body.register_forward_pre_hook(lambda _, inputs: inputs if inputs[0].sum() > 0 else (-inputs[0],))
     with pytest.raises(frcnn2trt.UnsupportedModelError, match="branches on its input"):
-        frcnn2trt.export(model, pictures(1), tmp_path / "m.onnx")
+        frcnn2trt.export(model, sample_images(1), tmp_path / "m.onnx")
 
 
 def test_every_public_function_documents_its_arguments_result_and_errors():

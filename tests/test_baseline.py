@@ -63,7 +63,7 @@ def test_the_working_score_is_the_users_or_a_half_or_the_models_own(exported):
     assert [working_score(CONFIG), working_score(CONFIG, min_score=0.2), working_score(strict)] == [0.5, 0.2, 0.7]
 
 
-def test_a_baseline_that_would_be_overwritten_or_lacks_pictures_is_refused(exported):
+def test_a_baseline_that_would_be_overwritten_or_lacks_images_is_refused(exported):
     folder = exported("ranged")
     assert "another --out" in cli(
         "convert", CONFIG, "--out", folder, "--images", IMAGES, "--baseline", folder, status=2
@@ -77,11 +77,11 @@ def fails(before, after):
     return bool(retraining.class_failures("ours", baseline, {"a": retraining.AtWorkingScore(list(after))}, 0.5, 0.005))
 
 
-@pytest.mark.parametrize("pictures", [4, 12, 100])
-def test_chance_alone_seldom_fails_a_class(pictures):
+@pytest.mark.parametrize("images", [4, 12, 100])
+def test_chance_alone_seldom_fails_a_class(images):
     """Two models that each find 80% of the same objects."""
     rng = np.random.default_rng(0)
-    objects = rng.poisson(2, (500, pictures))
+    objects = rng.poisson(2, (500, images))
     assert np.mean([fails(rng.binomial(each, 0.8), rng.binomial(each, 0.8)) for each in objects]) <= 0.02
 
 

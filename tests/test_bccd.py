@@ -28,10 +28,10 @@ from frcnn2trt.judge.checks import disagreements
 from frcnn2trt.measure.plan import plan_of
 from frcnn2trt.model.build import build_model
 from frcnn2trt.model.torchvision.architectures import add_heads
-from frcnn2trt.proof.accuracy import Scoring
-from frcnn2trt.proof.evidence import Evidence
-from frcnn2trt.spec.config import KeypointHeadConfig, MaskHeadConfig
-from frcnn2trt.verify.run import model_as_baseline
+from frcnn2trt.reference.run import model_as_baseline
+from frcnn2trt.spec.model_config import KeypointHeadConfig, MaskHeadConfig
+from frcnn2trt.verify.accuracy import Scoring
+from frcnn2trt.verify.evidence import Evidence
 
 CONFIG, IMAGES, ANNOTATIONS = BCCD / "config.yaml", BCCD / "images", BCCD / "annotations.json"
 
@@ -71,15 +71,15 @@ def convert(tmp_path, monkeypatch):
 
 def test_fp32(convert):
     report = convert()
-    tally = report.artefacts["onnx"]
-    assert tally.matched >= 0.998 * 2789
-    assert tally.worst_box_error <= 0.01
-    assert tally.worst_score_error <= 1e-4
+    stats = report.artefacts["onnx"]
+    assert stats.matched >= 0.998 * 2789
+    assert stats.worst_box_error <= 0.01
+    assert stats.worst_score_error <= 1e-4
     assert [round(side.map, 3) for side in report.accuracy.values()] == [0.573, 0.573]
 
 
 def test_fp16_and_the_bytes_that_its_plan_moves(convert, tmp_path):
-    assert all(tally.matched >= 0.98 * 2789 for tally in convert("precision=fp16").artefacts.values())
+    assert all(stats.matched >= 0.98 * 2789 for stats in convert("precision=fp16").artefacts.values())
     model = onnx.load(tmp_path / "model.onnx")
     alone, four = (plan_of(model, QUIET, {"images": (batch, 3, 480, 640)}) for batch in (1, 4))
     assert four.megabytes / 4 <= alone.megabytes <= 300

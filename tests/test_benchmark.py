@@ -150,7 +150,7 @@ def test_the_profile_gives_each_convolution_to_its_own_stage(exported, variant, 
     assert [cost.stage for cost in costs if cost.network_ms] == ["backbone", "proposals", "box_head"]
 
 
-def test_a_way_of_giving_pictures_that_changes_detections_is_caught(exported, monkeypatch):
+def test_a_way_of_giving_images_that_changes_detections_is_caught(exported, monkeypatch):
     """On ONNX Runtime, with tensors on the CPU."""
     detector = frcnn2trt.load(exported("ranged"), "onnx")
     (frame,) = frames(1)

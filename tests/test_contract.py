@@ -4,7 +4,7 @@ import json
 
 import onnx
 import pytest
-from support import assert_same_detections, example_model, pictures, torchvision_detections
+from support import assert_same_detections, example_model, sample_images, torchvision_detections
 
 import frcnn2trt
 from frcnn2trt.exporter import trace
@@ -26,7 +26,7 @@ def test_a_new_key_that_running_does_not_need_is_passed_over(exported, tmp_path)
             section["from_the_future"] = 1
 
     detector = frcnn2trt.load(with_metadata(exported("ranged"), tmp_path / "m.onnx", add_keys))
-    assert_same_detections(detector(pictures(1)), torchvision_detections(example_model(), pictures(1)))
+    assert_same_detections(detector(sample_images(1)), torchvision_detections(example_model(), sample_images(1)))
 
 
 def test_a_graph_that_needs_a_newer_reader_says_so(exported, tmp_path):
@@ -37,4 +37,4 @@ def test_a_graph_that_needs_a_newer_reader_says_so(exported, tmp_path):
 def test_an_exporter_that_does_not_name_modules_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(trace, "_SCOPES_KEY", "renamed in a later torch")
     with pytest.raises(frcnn2trt.StageError, match="which module each node came from"):
-        frcnn2trt.export(example_model(), pictures(1), tmp_path / "m.onnx")
+        frcnn2trt.export(example_model(), sample_images(1), tmp_path / "m.onnx")

@@ -13,7 +13,7 @@ from support import (
     example_model,
     frames,
     frameworks_detections,
-    pictures,
+    sample_images,
     torchvision_detections,
 )
 
@@ -83,7 +83,7 @@ def test_the_config_and_the_graph_give_torchvisions_detections(exported, tmp_pat
     assert (tmp_path / given["labelfile-path"]).read_text().splitlines()[2] == "square"
 
     found = as_nvinfer_runs(tmp_path, frames(2))
-    assert_same_detections(found, torchvision_detections(example_model(), pictures(2)))
+    assert_same_detections(found, torchvision_detections(example_model(), sample_images(2)))
     assert "built an engine" in cli("inspect", tmp_path / "model.onnx")
 
 

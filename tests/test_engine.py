@@ -5,7 +5,7 @@ import sys
 
 import onnx
 import pytest
-from support import CONFIG, VARIANTS, cli, example_model, pictures
+from support import CONFIG, VARIANTS, cli, example_model, sample_images
 
 import frcnn2trt
 from frcnn2trt.base.progress import QUIET
@@ -136,7 +136,7 @@ def test_tiny_counts_build_at_once(tmp_path, count):
     counts = dict.fromkeys(("rpn_pre_nms_top_n_test", "rpn_post_nms_top_n_test", "box_detections_per_img"), count)
     model = example_model(**counts) if count < 3 else example_model()
     settings = {"graph.undecided": 3} | ({"graph.candidates": count} if count > 1 else {})
-    path = frcnn2trt.export(model, pictures(1), tmp_path / "model.onnx", settings=settings)
+    path = frcnn2trt.export(model, sample_images(1), tmp_path / "model.onnx", settings=settings)
     assert frcnn2trt.build_engine(path, settings={"engine.time_limit_s": 120}).manifest.engine
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from stand_ins import CupyModule, Exported, runtime_module, with_gpu
-from support import SIZE, assert_same_detections, example_model, frames, pictures, torchvision_detections
+from support import SIZE, assert_same_detections, example_model, frames, sample_images, torchvision_detections
 
 import frcnn2trt
 from frcnn2trt.engine import cuda
@@ -39,7 +39,7 @@ def detector_on(driver, exported, tmp_path):
 
 def assert_follows_each_input(detector, counts):
     for seed, count in enumerate(counts):
-        expected = torchvision_detections(example_model(), pictures(count, first_seed=10 * seed))
+        expected = torchvision_detections(example_model(), sample_images(count, first_seed=10 * seed))
         assert_same_detections(detector(frames(count, first_seed=10 * seed)), expected)
 
 

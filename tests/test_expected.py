@@ -85,11 +85,11 @@ def test_another_jpeg_decoder_passes_with_a_caveat(verified, variant):
     assert any("not exact" in caveat for caveat in report.caveats)
 
 
-def test_a_picture_with_no_rows_is_taken_to_be_empty(exported, tmp_path):
+def test_an_image_with_no_rows_is_taken_to_be_empty(exported, tmp_path):
     images = shutil.copytree(IMAGES, tmp_path / "images")
     Image.new("RGB", (256, 192)).save(images / "blank.png")
     command = ("verify", exported("ranged"), "--images", images, "--expected")
-    assert "no rows for 1 picture, taken to be empty" in cli(*command, saved(own_rows(), tmp_path))
+    assert "no rows for 1 image, taken to be empty" in cli(*command, saved(own_rows(), tmp_path))
     lacking = [row for row in own_rows() if row["file_name"] != "shapes_2.jpg"]
     assert "no rows for shapes_2.jpg, where the model is sure" in cli(*command, saved(lacking, tmp_path), status=1)
 

@@ -45,7 +45,7 @@ def checked(*overrides):
 def test_the_example_is_found_from_far_off():
     finding = search_unlabelled(fit_of(example_model()), replace(TRUTH.scaled(4), limits=(800, 1333)))
     assert (finding.guess.sizes, finding.clear) == (TRUTH.sizes, {"sizes", "limits"})
-    assert finding.guess.limits is None or 128 <= finding.guess.limits[0] <= 224  # its pictures are 192 high
+    assert finding.guess.limits is None or 128 <= finding.guess.limits[0] <= 224  # its images are 192 high
 
 
 def test_right_settings_are_left_alone():
@@ -120,14 +120,14 @@ def test_the_verdict_lists_the_assumed_values_that_would_change_the_results(copy
     assert (report.failures, report.caveats) == ([], [f"{caveat}."])
     short = ["model.assumed={options.box_detections_per_img: 2}", "model.options.box_detections_per_img=2"]
     assert "options.box_detections_per_img" in checked(*short).caveats[0]
-    # With no pictures, nothing can be ruled out.
+    # With no images, nothing can be ruled out.
     output = cli("verify", CONFIG, "--onnx", copy_of("ranged") / "model.onnx", overrides=overrides)
     assert f"{caveat}, options.max_size, options.box_nms_thresh" in output
     assert output.endswith("Verification passed, within the limits named above: it matches your own code.\n")
 
 
 class Changed:
-    """Scores guesses by real detections on pictures that were changed so as to need another setting."""
+    """Scores guesses by real detections on images that were changed so as to need another setting."""
 
     def __init__(self, change, **options):
         self.model, self.names = example_model(**options), find_images(IMAGES).names
@@ -163,7 +163,7 @@ def test_labels_settle_the_normalisation_and_the_ratios(change, count):
 
 
 @pytest.mark.slow
-def test_init_calls_a_size_from_pictures_estimated_for_a_factory(tmp_path):
+def test_init_calls_a_size_from_images_estimated_for_a_factory(tmp_path):
     mistaken = "\ndef mine():\n    return build(min_size=800, max_size=1333)\n"
     (tmp_path / "mine.py").write_text((EXAMPLE / "model.py").read_text() + mistaken)
     words = ["--factory", f"{tmp_path / 'mine.py'}:mine", "--images", IMAGES, "--annotations", ANNOTATIONS]

@@ -12,7 +12,7 @@ from support import (
     assert_same_detections,
     example_model,
     frames,
-    pictures,
+    sample_images,
     torchvision_detections,
     wrapper_detector,
 )
@@ -29,7 +29,7 @@ from frcnn2trt.runtime.feed import make_feed
 def test_frames_give_torchvisions_detections_as_arrays(exported, variant, size, color):
     given = [frame[..., ::-1] if color == "bgr" else frame for frame in frames(2, size)]
     found = frcnn2trt.load(exported(variant), color=color)(given)
-    assert_same_detections(found, torchvision_detections(example_model(), pictures(2, size)))
+    assert_same_detections(found, torchvision_detections(example_model(), sample_images(2, size)))
     assert [values.dtype for values in found[0].values()] == [np.float32, np.int64, np.float32]
 
 
@@ -48,13 +48,13 @@ def test_any_iterable_will_do(exported, variant):
             buffer[:] = frame
             yield buffer
 
-    detector, expected = frcnn2trt.load(exported(variant)), torchvision_detections(example_model(), pictures(3))
+    detector, expected = frcnn2trt.load(exported(variant)), torchvision_detections(example_model(), sample_images(3))
     detector.batch_size = 4
     for images in (
         camera(),
-        iter(pictures(3)),
+        iter(sample_images(3)),
         np.stack(frames(3)),
-        torch.stack(pictures(3)),
+        torch.stack(sample_images(3)),
         np.stack(frames(3)) / 255,
     ):
         assert_same_detections(detector(images), expected)
@@ -63,7 +63,7 @@ def test_any_iterable_will_do(exported, variant):
 
 def test_min_score_is_one_number_or_by_class(exported):
     detector, model = frcnn2trt.load(exported("ranged")), example_model()
-    expected = torchvision_detections(model, pictures(6))
+    expected = torchvision_detections(model, sample_images(6))
     for min_score, by_label in ((0.999, [1, 0.999, 0.999, 0.999]), ({"square": 1.0}, [1, 0, 1, 0])):
         kept = [each["scores"] >= torch.tensor(by_label)[each["labels"]] for each in expected]
         assert not all(each.all() for each in kept)
@@ -77,7 +77,7 @@ def test_min_score_is_one_number_or_by_class(exported):
 
 
 def test_floats_up_to_255_get_a_warning(exported):
-    for images in ([pictures(1)[0] * 255], [frames(1)[0].astype(np.float32)]):
+    for images in ([sample_images(1)[0] * 255], [frames(1)[0].astype(np.float32)]):
         with pytest.warns(UserWarning, match="Divide them by 255"):
             frcnn2trt.load(exported("ranged"))(images)
 
@@ -85,7 +85,7 @@ def test_floats_up_to_255_get_a_warning(exported):
 @pytest.mark.parametrize("frame_type", ["float32", "uint8"])
 def test_a_model_that_takes_0_to_255_gets_that_in_silence(frame_type):
     model = example_model(image_mean=[123.7, 116.3, 103.5], image_std=[58.4, 57.1, 57.4])
-    detector, bright = wrapper_detector(model, input={"dtype": frame_type}), [pictures(1)[0] * 255]
+    detector, bright = wrapper_detector(model, input={"dtype": frame_type}), [sample_images(1)[0] * 255]
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         for images in (bright, frames(1)):
@@ -108,9 +108,9 @@ def test_on_a_cpu_a_long_list_runs_in_the_smallest_batches(exported):
         ([frames(1)[0].astype(int)], "got int64"),
         ("a.jpg", "got a str"),
         ([frames(1)[0][..., 0]], "repeat the grey one"),
-        ([pictures(1)[0][:1]], "repeat the grey one"),
+        ([sample_images(1)[0][:1]], "repeat the grey one"),
         ([torch.from_numpy(frames(1)[0])], "channels first"),
-        ([pictures(1)[0].long()], "got torch.int64"),
+        ([sample_images(1)[0].long()], "got torch.int64"),
         (Exported(frames(1)[0]), r"Pass \[frame\]"),
     ],
     ids=["bare frame", "unread", "int64", "path", "grey", "grey tensor", "HWC tensor", "long tensor", "bare DLPack"],
@@ -121,13 +121,13 @@ def test_wrong_frames_are_explained(exported, images, message):
 
 
 @pytest.mark.parametrize("variant", ["ranged", "camera", "any"])
-def test_byte_tensors_and_dlpack_arrays_are_pictures_too(exported, variant):
+def test_byte_tensors_and_dlpack_arrays_are_images_too(exported, variant):
     (frame,) = frames(1)
     blue_first = frame[..., ::-1].copy()
     detector = frcnn2trt.load(exported(variant), color="bgr")
     given = [torch.from_numpy(frame).permute(2, 0, 1), Exported(blue_first), Exported(blue_first.transpose(2, 0, 1))]
     found = detector(given) + detector(Exported(blue_first[None]))
-    assert_same_detections(found, torchvision_detections(example_model(), pictures(1)) * 4)
+    assert_same_detections(found, torchvision_detections(example_model(), sample_images(1)) * 4)
     assert [torch.is_tensor(each["boxes"]) for each in found] == [True, False, False, False]
 
 

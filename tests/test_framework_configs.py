@@ -118,7 +118,7 @@ def test_a_model_trained_on_coco_gets_its_names(tmp_path):
     assert (len(names), names[0], names[11], names[79]) == (80, "person", "stop sign", "toothbrush")
 
 
-def test_a_min_size_of_zero_keeps_the_picture(tmp_path):
+def test_a_min_size_of_zero_keeps_the_image(tmp_path):
     resize = from_yaml(tmp_path, "INPUT: {MIN_SIZE_TEST: 0}").description.preprocessing.resize
     assert resize.resized((333, 777)) == (333, 777)
 

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from frameworks.inside import pictures
+from frameworks.inside import sample_images
 from support import ANNOTATIONS, IMAGES, ROOT, SIZE, cli, config_of, static_model, wrapper_detector
 from test_checkpoints import Touch
 
@@ -26,8 +26,8 @@ from frcnn2trt.model.options import with_options
 
 DETECTRON2, MMDETECTION = (ROOT / "examples" / name for name in ("detectron2", "mmdetection"))
 each_framework = pytest.mark.parametrize("name", ["detectron2", "mmdetection"])
-PICTURES = {key: np.ascontiguousarray(picture[..., ::-1]) for key, picture in pictures().items()}
-USUAL = [key for key, picture in PICTURES.items() if picture.shape[:2] == SIZE]
+FRAMES = {key: np.ascontiguousarray(image[..., ::-1]) for key, image in sample_images().items()}
+USUAL = [key for key, image in FRAMES.items() if image.shape[:2] == SIZE]
 
 
 @cache
@@ -35,9 +35,9 @@ def described(name):
     return build_model(config_of(name).model).description
 
 
-def recorded(name, picture):
+def recorded(name, image):
     arrays = np.load(ROOT / "examples" / name / "recording.npz")
-    return {key.partition("/")[2]: arrays[key] for key in arrays if key.startswith(f"{picture}/")}
+    return {key.partition("/")[2]: arrays[key] for key in arrays if key.startswith(f"{image}/")}
 
 
 def assert_as_recorded(found, theirs):
@@ -63,8 +63,8 @@ def assert_same_weights(built, name):
 
 @each_framework
 def test_the_reference_gives_the_frameworks_predictions(name):
-    for key, picture in PICTURES.items():
-        (found,) = eager.run(described(name), [torch.from_numpy(picture).permute(2, 0, 1) / 255]).detections
+    for key, image in FRAMES.items():
+        (found,) = eager.run(described(name), [torch.from_numpy(image).permute(2, 0, 1) / 255]).detections
         assert_as_recorded(found, recorded(name, key))
 
 
@@ -72,26 +72,26 @@ def test_the_reference_gives_the_frameworks_predictions(name):
 def test_at_any_size_the_static_model_gives_them(name):
     detector = wrapper_detector(described(name), "any")
     for key in ("shapes_1", "tall", "wide", "small"):
-        assert_as_recorded(detector([PICTURES[key]])[0], recorded(name, key))
+        assert_as_recorded(detector([FRAMES[key]])[0], recorded(name, key))
 
 
 @each_framework
 @pytest.mark.parametrize("key", ["tall", "small"])
 def test_camera_frames_are_resized_to_the_frameworks_very_pixels(name, key):
     camera = {"dtype": "uint8", "layout": "nhwc", "color": "bgr"}
-    detector = wrapper_detector(described(name), PICTURES[key].shape[:2], input=camera)
-    assert_as_recorded(detector([PICTURES[key]])[0], recorded(name, key))
-    resize = static_model(described(name), PICTURES[key].shape[:2], input=camera).wrapper.preprocess.byte_resize
-    ours = resize(torch.from_numpy(PICTURES[key]).permute(2, 0, 1)[None].float())[0].permute(1, 2, 0)
+    detector = wrapper_detector(described(name), FRAMES[key].shape[:2], input=camera)
+    assert_as_recorded(detector([FRAMES[key]])[0], recorded(name, key))
+    resize = static_model(described(name), FRAMES[key].shape[:2], input=camera).wrapper.preprocess.byte_resize
+    ours = resize(torch.from_numpy(FRAMES[key]).permute(2, 0, 1)[None].float())[0].permute(1, 2, 0)
     assert np.array_equal(ours, recorded(name, key)["resized"][..., ::-1])
 
 
 @each_framework
-def test_given_the_frameworks_own_resized_picture(name):
+def test_given_the_frameworks_own_resized_image(name):
     theirs = recorded(name, "tall")
     resized = np.ascontiguousarray(theirs["resized"][..., ::-1])
     (found,) = wrapper_detector(with_options(described(name), {"resize": False}), resized.shape[:2])([resized])
-    scale = np.tile(np.divide(PICTURES["tall"].shape[1::-1], resized.shape[1::-1]), 2)
+    scale = np.tile(np.divide(FRAMES["tall"].shape[1::-1], resized.shape[1::-1]), 2)
     np.testing.assert_allclose(found["boxes"] * scale, theirs["boxes"], atol=0.01, rtol=0)
 
 
@@ -106,7 +106,7 @@ def test_the_recordings_tell_torchvisions_conventions_from_the_frameworks(name, 
         "samples": {"boxes": replace(model.boxes, pooler=replace(model.boxes.pooler, sampling_ratio=2))},
         "pasting": {"mask_pasting": "padded"},
     }
-    (found,) = wrapper_detector(replace(model, **changes[convention]))([PICTURES["shapes_1"]])
+    (found,) = wrapper_detector(replace(model, **changes[convention]))([FRAMES["shapes_1"]])
     with pytest.raises(AssertionError):
         assert_as_recorded(found, recorded(name, "shapes_1"))
 
@@ -115,14 +115,14 @@ def test_the_recordings_tell_torchvisions_conventions_from_the_frameworks(name, 
 def test_the_exported_graph_gives_them_in_batches(exported, name):
     detector = frcnn2trt.load(exported(name))
     assert detector.classes == ["circle", "square", "triangle"]
-    for key, found in zip(USUAL, detector([PICTURES[key] for key in USUAL]), strict=True):
+    for key, found in zip(USUAL, detector([FRAMES[key] for key in USUAL]), strict=True):
         assert_as_recorded(found, recorded(name, key))
 
 
 @pytest.mark.parametrize(("cells", "exact"), [(None, 1), (4, 0)])
 def test_a_box_past_the_pooling_budget_is_reported(cells, exact):
     static = static_model(described("mmdetection"), graph={"pooling_cells": cells, "exact_output": True})
-    images = PICTURES["shapes_1"].transpose(2, 0, 1)[None] / np.float32(255)
+    images = FRAMES["shapes_1"].transpose(2, 0, 1)[None] / np.float32(255)
     assert EagerRunner(static)({"images": images})["det_exact"].tolist() == [[exact]]
 
 

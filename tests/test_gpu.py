@@ -9,7 +9,7 @@ from support import (
     cli,
     example_model,
     frames,
-    pictures,
+    sample_images,
     static_model,
     torchvision_detections,
 )
@@ -36,14 +36,14 @@ def test_the_engine_gives_torchvisions_detections(copy_of, variant):
 def test_replays_and_shape_changes_see_each_new_input(converted):
     detector, model = frcnn2trt.load(converted, runtime="engine"), example_model()
     for seed, count in enumerate([1, 1, 1, 4, 4, 4, 1]):
-        images = pictures(count, first_seed=10 * seed)
+        images = sample_images(count, first_seed=10 * seed)
         assert_same_detections(detector(images), torchvision_detections(model, images))
     assert detector([images[0].cuda()])[0]["boxes"].is_cuda
 
 
 def test_the_wrapper_can_be_captured_as_a_cuda_graph(monkeypatch):
     monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)
-    static, images = static_model(example_model()), pictures(2, first_seed=5)
+    static, images = static_model(example_model()), sample_images(2, first_seed=5)
     found = Detector(GraphedWrapper(static, frames(1)), static.contract)(images)
     assert_same_detections(found, torchvision_detections(example_model(), images))
 

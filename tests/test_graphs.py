@@ -14,7 +14,7 @@ from support import (
     cli,
     declared_shapes,
     example_model,
-    pictures,
+    sample_images,
     torchvision_detections,
 )
 
@@ -84,14 +84,14 @@ def test_outputs_carry_the_inputs_batch(exported, variant, batch):
 
 @pytest.mark.parametrize("variant", ["ranged", "native", "plugin-4", "plugin-ranged"])
 def test_an_image_does_not_depend_on_its_neighbours(exported, variant):
-    images, detector, model = pictures(3), frcnn2trt.load(exported(variant)), example_model()
+    images, detector, model = sample_images(3), frcnn2trt.load(exported(variant)), example_model()
     alone = [torchvision_detections(model, [image])[0] for image in images]
     assert_same_detections(detector([images[0], torch.zeros_like(images[0]), *images[1:]])[::2], alone[:2])
     assert_same_detections(detector(images[::-1]), alone[::-1])
 
 
 def test_a_camera_graph_takes_opencv_style_frames(exported):
-    (image,) = pictures(1)
+    (image,) = sample_images(1)
     frame = (image * 255).round().byte().permute(1, 2, 0).flip(2).contiguous()
     outputs = OnnxRunner(onnx.load(exported("camera") / "model.onnx"))({"images": frame[None].numpy()})
     rows = {

@@ -21,8 +21,8 @@ from support import (
     declared_shapes,
     frames,
     model_of,
-    pictures,
     read_tensor,
+    sample_images,
     static_model,
     torchvision_detections,
     wrapper_detector,
@@ -39,8 +39,8 @@ SIGMAS = [0.05] * 3
 
 @pytest.mark.parametrize("size", [(192, 256), (540, 333)])
 def test_the_detector_returns_what_torchvision_does(exported, size):
-    expected = torchvision_detections(model_of("heads"), pictures(3, size))
-    for images in (pictures(3, size), frames(3, size)):
+    expected = torchvision_detections(model_of("heads"), sample_images(3, size))
+    for images in (sample_images(3, size), frames(3, size)):
         assert_same_heads(frcnn2trt.load(exported("heads"))(images), expected, keypoint_share=0.995)
 
 
@@ -112,12 +112,12 @@ def test_the_tensors_and_no_mask_for_any_other_class(exported):
 def test_a_predictor_of_the_users_own_gives_every_class_and_still_converts():
     model = model_of("heads")
     model.roi_heads.mask_predictor = nn.Sequential(model.roi_heads.mask_predictor, nn.Identity())
-    assert_same_heads(wrapper_detector(model)(pictures(2)), torchvision_detections(model, pictures(2)), 0.995)
+    assert_same_heads(wrapper_detector(model)(sample_images(2)), torchvision_detections(model, sample_images(2)), 0.995)
 
 
 def test_rows_past_the_count_are_zero_even_with_no_detections():
     runner = EagerRunner(static_model(model_of("heads"), graph={"also_output": ["features", "probabilities"]}))
-    outputs = runner({"images": torch.stack([pictures(1)[0], torch.zeros(3, 192, 256)]).numpy()})
+    outputs = runner({"images": torch.stack([sample_images(1)[0], torch.zeros(3, 192, 256)]).numpy()})
     count = outputs.pop("num_dets")[0, 0]
     assert all(
         values[0, :count].any() and not values[0, count:].any() and not values[1].any() for values in outputs.values()
@@ -128,7 +128,7 @@ def test_rows_past_the_count_are_zero_even_with_no_detections():
     ("left_out", "keys"), [("masks", {"keypoints", "keypoints_scores"}), (["masks", "keypoints"], set())]
 )
 def test_a_head_can_be_left_out(left_out, keys):
-    (found,) = wrapper_detector(model_of("heads"), graph={"leave_out": left_out})(pictures(1))
+    (found,) = wrapper_detector(model_of("heads"), graph={"leave_out": left_out})(sample_images(1))
     assert set(found) == {"boxes", "labels", "scores", *keys}
 
 
@@ -137,7 +137,10 @@ def test_vectors_are_those_of_each_detections_own_proposal(exported):
     model.roi_heads.box_predictor.register_forward_hook(
         lambda _, inputs, output: seen.update(features=inputs[0], logits=output[0])
     )
-    (expected,), (found,) = torchvision_detections(model, pictures(1)), frcnn2trt.load(exported("heads"))(pictures(1))
+    (expected,), (found,) = (
+        torchvision_detections(model, sample_images(1)),
+        frcnn2trt.load(exported("heads"))(sample_images(1)),
+    )
     probabilities = seen["logits"].softmax(dim=1)
     for row, label in enumerate(found["labels"]):
         own = (seen["features"] - found["features"][row]).abs().amax(dim=1).argmin()

@@ -16,8 +16,8 @@ from frcnn2trt.data.images import find_images
 from frcnn2trt.data.samples import draw_shapes
 from frcnn2trt.spec.contract import Pixels
 
-PICTURE = draw_shapes(0, 48, 64)[0]
-GREY, PALETTE = PICTURE.convert("L"), PICTURE.quantize(64)
+IMAGE = draw_shapes(0, 48, 64)[0]
+GREY, PALETTE = IMAGE.convert("L"), IMAGE.quantize(64)
 
 
 def as_tensor(image):
@@ -34,13 +34,13 @@ def read_image(path, channels=3, **format):
     [
         ("grey.png", GREY, GREY),
         ("palette.gif", PALETTE, PALETTE),
-        ("alpha.png", PICTURE.convert("RGBA"), PICTURE),
+        ("alpha.png", IMAGE.convert("RGBA"), IMAGE),
         ("grey alpha.png", GREY.convert("LA"), GREY),
-        ("cmyk.tif", PICTURE.convert("CMYK"), PICTURE),
+        ("cmyk.tif", IMAGE.convert("CMYK"), IMAGE),
         ("16-bit.png", Image.fromarray(np.asarray(GREY, dtype=np.uint16) * 257), GREY),
         ("16-bit.pgm", Image.fromarray(np.asarray(GREY, dtype=np.int32) * 257), GREY),
         ("float.tif", Image.fromarray(np.asarray(GREY, dtype=np.float32) / 255), GREY),
-        ("ÉTÉ 1.BMP", PICTURE, PICTURE),
+        ("ÉTÉ 1.BMP", IMAGE, IMAGE),
     ],
 )
 def test_each_kind_reads_as_a_viewer_shows_it(tmp_path, name, stored, shown):
@@ -52,15 +52,15 @@ def test_each_kind_reads_as_a_viewer_shows_it(tmp_path, name, stored, shown):
 def test_exif_rotation_is_applied(tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6
-    PICTURE.rotate(90, expand=True).save(tmp_path / "phone.png", exif=exif)
-    assert torch.equal(read_image(tmp_path / "phone.png"), as_tensor(PICTURE))
+    IMAGE.rotate(90, expand=True).save(tmp_path / "phone.png", exif=exif)
+    assert torch.equal(read_image(tmp_path / "phone.png"), as_tensor(IMAGE))
 
 
 def test_one_and_four_channels(tmp_path):
-    PICTURE.save(tmp_path / "rgb.png")
-    Image.merge("RGBA", [*PICTURE.split(), GREY]).save(tmp_path / "rgba.png")
+    IMAGE.save(tmp_path / "rgb.png")
+    Image.merge("RGBA", [*IMAGE.split(), GREY]).save(tmp_path / "rgba.png")
     assert torch.equal(read_image(tmp_path / "rgb.png", 1), as_tensor(GREY)[:1])
-    assert torch.equal(read_image(tmp_path / "rgba.png", 4), torch.cat([as_tensor(PICTURE), as_tensor(GREY)[:1]]))
+    assert torch.equal(read_image(tmp_path / "rgba.png", 4), torch.cat([as_tensor(IMAGE), as_tensor(GREY)[:1]]))
     with pytest.raises(InputError, match=r"takes 4 channels.*is RGB"):
         read_image(tmp_path / "rgb.png", 4)
 
@@ -76,7 +76,7 @@ def test_strays_are_skipped_and_other_sizes_are_stretched_aloud(exported, tmp_pa
 
 @pytest.mark.parametrize("keep", [0, 700])
 def test_an_unreadable_image_is_named(exported, tmp_path, keep):
-    PICTURE.save(tmp_path / "cut.jpg")
+    IMAGE.save(tmp_path / "cut.jpg")
     (tmp_path / "cut.jpg").write_bytes((tmp_path / "cut.jpg").read_bytes()[:keep])
     assert "cut.jpg" in cli("verify", CONFIG, "--out", exported("ranged"), "--images", tmp_path, status=2)
 
@@ -103,7 +103,7 @@ def test_folders_are_streamed(exported, monkeypatch, tmp_path):
 
 
 def twelve_bit(channels):
-    return np.atleast_3d(np.asarray(PICTURE if channels == 3 else GREY, np.uint16) * 16)
+    return np.atleast_3d(np.asarray(IMAGE if channels == 3 else GREY, np.uint16) * 16)
 
 
 @pytest.mark.parametrize("suffix", [".png", ".tif"])
@@ -122,18 +122,18 @@ def test_twelve_bits_in_a_16_bit_file_are_named_or_read_rightly(tmp_path, suffix
 
 @pytest.mark.parametrize("name", ["scan.tif", "moving.gif"])
 def test_further_pages_never_vanish(tmp_path, name):
-    PICTURE.save(tmp_path / name, save_all=True, append_images=[PICTURE.rotate(90)])
+    IMAGE.save(tmp_path / name, save_all=True, append_images=[IMAGE.rotate(90)])
     with pytest.raises(InputError, match="has 2 pages or frames"):
         read_image(tmp_path / name)
 
 
 def test_previews_are_not_pages(tmp_path):
-    PICTURE.save(tmp_path / "phone.jpg", "MPO", save_all=True, append_images=[PICTURE.reduce(2)])
+    IMAGE.save(tmp_path / "phone.jpg", "MPO", save_all=True, append_images=[IMAGE.reduce(2)])
     with tifffile.TiffWriter(tmp_path / "pyramid.tif") as tiff:
-        tiff.write(np.asarray(PICTURE))
-        tiff.write(np.asarray(PICTURE.reduce(2)), subfiletype=1)
+        tiff.write(np.asarray(IMAGE))
+        tiff.write(np.asarray(IMAGE.reduce(2)), subfiletype=1)
     assert read_image(tmp_path / "phone.jpg").shape == (3, 48, 64)
-    assert torch.equal(read_image(tmp_path / "pyramid.tif"), as_tensor(PICTURE))
+    assert torch.equal(read_image(tmp_path / "pyramid.tif"), as_tensor(IMAGE))
 
 
 @pytest.mark.parametrize(
@@ -156,7 +156,7 @@ def test_many_bands(tmp_path, save):
         read_image(path, 12)
 
 
-RGB = np.asarray(PICTURE)
+RGB = np.asarray(IMAGE)
 ONE_BAND = np.asarray(GREY)
 PLANES = {"planarconfig": "separate"}
 
@@ -168,14 +168,14 @@ def deep(samples):
 @pytest.mark.parametrize(
     ("stored", "options", "shown"),
     [
-        (deep(RGB).transpose(2, 0, 1), {"photometric": "rgb", **PLANES}, PICTURE),
-        (deep(RGB), {"byteorder": ">", "tile": (16, 16), "compression": "zlib", "bigtiff": True}, PICTURE),
-        (RGB / np.float32(255), {"photometric": "rgb"}, PICTURE),
-        (np.dstack([RGB, ONE_BAND]), {"photometric": "rgb", "extrasamples": ["unassalpha"]}, PICTURE),
-        (RGB, {"photometric": "minisblack", "planarconfig": "contig"}, PICTURE),
-        (RGB.transpose(2, 0, 1), {"photometric": "minisblack", **PLANES}, PICTURE),
-        (RGB, {"photometric": "minisblack"}, PICTURE),
-        (RGB.transpose(2, 0, 1), {"imagej": True, "metadata": {"axes": "CYX"}}, PICTURE),
+        (deep(RGB).transpose(2, 0, 1), {"photometric": "rgb", **PLANES}, IMAGE),
+        (deep(RGB), {"byteorder": ">", "tile": (16, 16), "compression": "zlib", "bigtiff": True}, IMAGE),
+        (RGB / np.float32(255), {"photometric": "rgb"}, IMAGE),
+        (np.dstack([RGB, ONE_BAND]), {"photometric": "rgb", "extrasamples": ["unassalpha"]}, IMAGE),
+        (RGB, {"photometric": "minisblack", "planarconfig": "contig"}, IMAGE),
+        (RGB.transpose(2, 0, 1), {"photometric": "minisblack", **PLANES}, IMAGE),
+        (RGB, {"photometric": "minisblack"}, IMAGE),
+        (RGB.transpose(2, 0, 1), {"imagej": True, "metadata": {"axes": "CYX"}}, IMAGE),
         (255 - ONE_BAND, {"photometric": "miniswhite"}, GREY),
         (deep(255 - ONE_BAND), {"photometric": "miniswhite"}, GREY),
         (np.dstack([ONE_BAND, RGB[..., 0]]), {"photometric": "minisblack", "extrasamples": ["unassalpha"]}, GREY),
@@ -186,10 +186,10 @@ def deep(samples):
         *("ImageJ channels", "white is zero", "white is zero 16-bit", "grey alpha", "bilevel"),
     ],
 )
-def test_each_tiff_layout_reads_as_its_picture(tmp_path, stored, options, shown):
+def test_each_tiff_layout_reads_as_its_image(tmp_path, stored, options, shown):
     tifffile.imwrite(tmp_path / "a.tif", stored, **options)
     torch.testing.assert_close(read_image(tmp_path / "a.tif"), as_tensor(shown))
-    assert decoding.picture_size(tmp_path / "a.tif") == (48, 64)
+    assert decoding.stored_size(tmp_path / "a.tif") == (48, 64)
 
 
 def test_an_rgb_tiff_is_grey_to_a_grey_model_but_unnamed_bands_and_stacks_are_refused(tmp_path):
@@ -217,7 +217,7 @@ def test_without_imagecodecs_a_plain_lzw_tiff_still_reads_and_a_planar_one_says_
     tifffile.imwrite(tmp_path / "planar.tif", deep(RGB).transpose(2, 0, 1), photometric="rgb", **turned, **PLANES)
     monkeypatch.setattr(tifffile.TIFF, "DECOMPRESSORS", OnlyUncompressed())
     for name in ("8.tif", "16.tif"):
-        torch.testing.assert_close(read_image(tmp_path / name), as_tensor(PICTURE))
+        torch.testing.assert_close(read_image(tmp_path / name), as_tensor(IMAGE))
     with pytest.raises(InputError, match="pip install imagecodecs"):
         read_image(tmp_path / "planar.tif")
 
@@ -226,30 +226,30 @@ def test_without_imagecodecs_a_plain_lzw_tiff_still_reads_and_a_planar_one_says_
 def test_every_orientation_is_applied_and_known_from_the_header(tmp_path, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    for name, stored in (("rgb.png", PICTURE), ("grey.tif", GREY), ("palette.tif", PALETTE), ("rgb.tif", PICTURE)):
+    for name, stored in (("rgb.png", IMAGE), ("grey.tif", GREY), ("palette.tif", PALETTE), ("rgb.tif", IMAGE)):
         stored.save(tmp_path / name, exif=exif)
         stored.convert("RGB").save(tmp_path / "reference.png", exif=exif)
         shown = ImageOps.exif_transpose(Image.open(tmp_path / "reference.png"))
         assert torch.equal(read_image(tmp_path / name), as_tensor(shown)), name
-        assert decoding.picture_size(tmp_path / name) == (shown.height, shown.width)
+        assert decoding.stored_size(tmp_path / name) == (shown.height, shown.width)
 
 
 @pytest.mark.parametrize("stored", [ONE_BAND, ONE_BAND[None], ONE_BAND[..., None] / 255], ids=["HW", "1HW", "HW1"])
 def test_a_grey_array_suits_an_rgb_model(tmp_path, stored):
     np.save(tmp_path / "a.npy", stored)
     torch.testing.assert_close(read_image(tmp_path / "a.npy"), as_tensor(GREY))
-    assert decoding.picture_size(tmp_path / "a.npy") == (48, 64)
+    assert decoding.stored_size(tmp_path / "a.npy") == (48, 64)
 
 
 @pytest.mark.parametrize(
     ("name", "stored"),
     [
-        ("rgb.jpg", PICTURE),
+        ("rgb.jpg", IMAGE),
         ("grey.jpg", GREY),
-        ("é.png", PICTURE.convert("RGBA")),
+        ("é.png", IMAGE.convert("RGBA")),
         ("palette.png", PALETTE),
         ("deep.png", Image.fromarray(deep(ONE_BAND))),
-        ("rgb.bmp", PICTURE),
+        ("rgb.bmp", IMAGE),
     ],
 )
 def test_the_decoder_for_large_files_gives_the_same_pixels_and_notices_a_cut(tmp_path, monkeypatch, name, stored):
@@ -267,7 +267,7 @@ def test_the_decoder_for_large_files_gives_the_same_pixels_and_notices_a_cut(tmp
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".tif", ".npy"])
-def test_a_picture_past_the_limit_is_refused_from_its_header(tmp_path, suffix):
+def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path, suffix):
     def claiming(side):
         path = tmp_path / f"{side}{suffix}"
         if suffix == ".npy":
@@ -275,7 +275,7 @@ def test_a_picture_past_the_limit_is_refused_from_its_header(tmp_path, suffix):
         elif suffix == ".tif":
             tifffile.imwrite(path, shape=(side, side), dtype=np.uint8)
         else:
-            PICTURE.save(path)
+            IMAGE.save(path)
             path.write_bytes(path.read_bytes().replace(struct.pack(">2H", 48, 64), struct.pack(">2H", side, side), 1))
         return path
 

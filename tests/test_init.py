@@ -6,7 +6,16 @@ import pytest
 import torch
 import torchvision
 from safetensors.torch import save_file
-from support import EXAMPLE, ROOT, assert_same_detections, cli, enliven, example_model, pictures, torchvision_detections
+from support import (
+    EXAMPLE,
+    ROOT,
+    assert_same_detections,
+    cli,
+    enliven,
+    example_model,
+    sample_images,
+    torchvision_detections,
+)
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
@@ -69,7 +78,7 @@ def test_each_stock_model_is_recognised(name):
     ids=["resnet", "tutorial", "mobilenet v3"],
 )
 def test_the_config_rebuilds_the_model(tmp_path, make_model):
-    model, images = enliven(make_model()), pictures(1)
+    model, images = enliven(make_model()), sample_images(1)
     rebuilt = build_model(load_config(initialised(tmp_path, model.state_dict())).model).model
     for each in (model, rebuilt):
         assert each.transform.min_size == (800,)

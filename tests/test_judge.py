@@ -18,7 +18,7 @@ each_side_of_the_limit = pytest.mark.parametrize(("factor", "fails"), [(0.9, Fal
 
 
 def judged(precision, change, scores=(0.7,) * 20, parts=()):
-    """The kinds of failure when `change` is made to each of ten pictures' detections."""
+    """The kinds of failure when `change` is made to each of ten images' detections."""
     corners = np.arange(len(scores))[:, None] * 100.0
     found = {
         "boxes": corners + np.array([0, 0, SIDE, SIDE]),
@@ -28,8 +28,8 @@ def judged(precision, change, scores=(0.7,) * 20, parts=()):
     }
     sizes = dict.fromkeys("0123456789", (4000, 4000))
     reference = Recording("reference", dict.fromkeys(sizes, found), sizes)
-    tally = compare(reference, reference.changed(change), TOLERANCES[precision], Cutoffs(0.05, 0.5, 30), parts)
-    return {each.kind.value for each in disagreements("ours", tally, TOLERANCES[precision], CLASSES)}
+    stats = compare(reference, reference.changed(change), TOLERANCES[precision], Cutoffs(0.05, 0.5, 30), parts)
+    return {each.kind.value for each in disagreements("ours", stats, TOLERANCES[precision], CLASSES)}
 
 
 def either_way(found):

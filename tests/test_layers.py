@@ -7,7 +7,7 @@ import onnx
 import pytest
 import torch
 from backbones import Branches, blocks_by_group, detector_with
-from support import assert_same_detections, enliven, pictures, torchvision_detections
+from support import assert_same_detections, enliven, sample_images, torchvision_detections
 from torch import nn
 from torchvision.ops import DeformConv2d
 
@@ -15,9 +15,9 @@ import frcnn2trt
 from frcnn2trt.model.build import build_model
 from frcnn2trt.rules import causes
 from frcnn2trt.rules.checks import check_rules
-from frcnn2trt.spec.config import ModelConfig
+from frcnn2trt.spec.model_config import ModelConfig
 
-MIXED = [pictures(1, (128, 160))[0], pictures(1, (190, 128))[0]]
+MIXED = [sample_images(1, (128, 160))[0], sample_images(1, (190, 128))[0]]
 # In a process of its own, forked for each operator, because the parser crashes on some nonsense.
 ASK_THE_PARSER = """
 import os, onnx, tensorrt_rtx as trt
@@ -69,12 +69,12 @@ def assert_converts(model, images, folder):
 @pytest.mark.slow
 def test_chunk_split_unbind_and_an_einsum_in_capitals(tmp_path):
     torch.manual_seed(0)
-    assert_converts(detector_with(Parts()), pictures(2, (128, 160)), tmp_path)
+    assert_converts(detector_with(Parts()), sample_images(2, (128, 160)), tmp_path)
 
 
 def test_a_layer_that_tensorrt_lacks_is_refused_by_its_name(tmp_path):
     with pytest.raises(frcnn2trt.UnsupportedModelError, match=r"backbone\.block\.conv \(DeformConv\)"):
-        frcnn2trt.export(detector_with(Bent()), pictures(1), tmp_path / "model.onnx")
+        frcnn2trt.export(detector_with(Bent()), sample_images(1), tmp_path / "model.onnx")
 
 
 def test_the_rules_know_every_operator_that_the_parser_lacks():
@@ -93,7 +93,7 @@ def test_the_rules_know_every_operator_that_the_parser_lacks():
     [("torchvision", "fixed"), ("torchvision", "any"), ("timm", "fixed"), ("timm", "any"), ("maxvit", "square")],
 )
 def test_a_block_of_every_family(tmp_path, recwarn, group, size):
-    images = {"fixed": pictures(2, (128, 160)), "square": pictures(2, (128, 128)), "any": MIXED}[size]
+    images = {"fixed": sample_images(2, (128, 160)), "square": sample_images(2, (128, 128)), "any": MIXED}[size]
     assert_converts(detector_with(Branches(blocks_by_group()[group])), images, tmp_path)
     # Swin does not shift its windows on a map that fits one.
     assert any("a side under 64" in str(each.message) for each in recwarn) == ((group, size) == ("torchvision", "any"))
@@ -104,4 +104,4 @@ def test_a_block_of_every_family(tmp_path, recwarn, group, size):
 def test_a_resnext_and_a_deep_resnet(tmp_path, name):
     options = {"min_size": 192, "max_size": 256, "num_classes": 5, "rpn_post_nms_top_n_test": 20}
     model = enliven(build_model(ModelConfig(architecture=name, weights="random", options=options)).model)
-    assert_converts(model, pictures(2), tmp_path)
+    assert_converts(model, sample_images(2), tmp_path)

@@ -14,10 +14,10 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import frcnn2trt
 
-PICTURE = IMAGES / "shapes_1.jpg"
+IMAGE = IMAGES / "shapes_1.jpg"
 WRITE_RESULTS = """
 rows = [
-    {"file_name": Path(picture).name, "category_id": label, "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
+    {"file_name": Path(image).name, "category_id": label, "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
     for label, (x1, y1, x2, y2), score in zip(labels, boxes.tolist(), scores.tolist())
 ]
 Path("results.json").write_text(json.dumps(rows))
@@ -32,7 +32,7 @@ trainer = lightning.Trainer(logger=False)
 trainer.strategy.connect(task)
 trainer.save_checkpoint("model.ckpt")
 with torch.no_grad():
-    (found,) = task.predict_step({"image": torchvision.transforms.functional.to_tensor(Image.open(picture))[None]}, 0)
+    (found,) = task.predict_step({"image": torchvision.transforms.functional.to_tensor(Image.open(image))[None]}, 0)
 labels, boxes, scores = found["labels"].tolist(), found["boxes"], found["scores"]
 """
 DETECTO = """
@@ -41,7 +41,7 @@ from detecto import core, utils
 torch.hub.set_dir("hub")
 model = core.Model.load("state.pth", ["cat", "dog"])
 model.save("model.pth")
-names, boxes, scores = model.predict(utils.read_image(picture))
+names, boxes, scores = model.predict(utils.read_image(image))
 labels = [{"cat": 1, "dog": 2}[name] for name in names]
 """
 
@@ -61,14 +61,14 @@ def python(tmp_path_factory):
 
 def run_library(python, code):
     start = (
-        "import json, sys, torch, torchvision\nfrom pathlib import Path\nfrom PIL import Image\npicture = sys.argv[1]\n"
+        "import json, sys, torch, torchvision\nfrom pathlib import Path\nfrom PIL import Image\nimage = sys.argv[1]\n"
     )
-    subprocess.run([python, "-c", start + code + WRITE_RESULTS, PICTURE], check=True)
+    subprocess.run([python, "-c", start + code + WRITE_RESULTS, IMAGE], check=True)
 
 
 def assert_gives_their_detections():
     cli("export", "model.yaml")
-    report = frcnn2trt.verify_config("model.yaml", images=PICTURE, expected="results.json")
+    report = frcnn2trt.verify_config("model.yaml", images=IMAGE, expected="results.json")
     assert report.failures == []
     assert report.expected.is_exact
     assert report.expected.sides["onnx"].matched >= 20
@@ -99,5 +99,5 @@ def test_detectos_file_gives_its_detections_with_no_editing(python, tmp_path, mo
     torch.save(state, "state.pth")
     run_library(python, DETECTO)
     assert "detecto normalises twice" in cli("init", "model.pth", "--out", "guessed.yaml")
-    assert "loader_normalize: {" in cli("init", "model.pth", "--images", PICTURE, "--expected", "results.json")
+    assert "loader_normalize: {" in cli("init", "model.pth", "--images", IMAGE, "--expected", "results.json")
     assert_gives_their_detections()

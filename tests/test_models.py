@@ -12,7 +12,7 @@ from support import (
     assert_same_detections,
     cli,
     example_model,
-    pictures,
+    sample_images,
     torchvision_detections,
     wrapper_detector,
 )
@@ -26,7 +26,7 @@ from frcnn2trt.exporter.overrides import prove_harmless
 from frcnn2trt.model.build import build_model
 from frcnn2trt.model.torchvision.support import examine
 from frcnn2trt.spec.architectures import STOCK_ARCHITECTURES
-from frcnn2trt.spec.config import ModelConfig
+from frcnn2trt.spec.model_config import ModelConfig
 from frcnn2trt.spec.stages import stage_of
 
 
@@ -124,7 +124,7 @@ def test_compiled_parts_are_looked_through_and_left_as_they_are():
     model.rpn = torch.compile(model.rpn)
     found = wrapper_detector(examine(model).core)
     with torch.compiler.set_stance("force_eager"):
-        assert_same_detections(found(pictures(2)), torchvision_detections(example_model(), pictures(2)))
+        assert_same_detections(found(sample_images(2)), torchvision_detections(example_model(), sample_images(2)))
     assert hasattr(model.backbone, "_orig_mod")
 
 
@@ -138,8 +138,8 @@ def test_a_factory_that_compiles_a_part_loads_its_own_checkpoint(tmp_path):
     model.backbone = torch.compile(model.backbone)
     torch.save(model.state_dict(), tmp_path / "weights.pth")
     config = ModelConfig(factory=f"{tmp_path / 'compiled.py'}:compiled", weights=str(tmp_path / "weights.pth"))
-    found = torchvision_detections(build_model(config).model, pictures(1))
-    assert_same_detections(found, torchvision_detections(example_model(), pictures(1)))
+    found = torchvision_detections(build_model(config).model, sample_images(1))
+    assert_same_detections(found, torchvision_detections(example_model(), sample_images(1)))
 
 
 def prepared_for_qat():
@@ -176,7 +176,7 @@ def test_a_refusal_says_what_the_model_is_and_what_to_do(make, message):
         examine(make())
 
 
-def test_grey_pictures_for_a_colour_model_are_told_to_repeat(tmp_path):
+def test_grey_images_for_a_colour_model_are_told_to_repeat(tmp_path):
     with pytest.raises(frcnn2trt.InputError, match="repeat"):
         frcnn2trt.export(example_model(), [torch.rand(1, 64, 64)], tmp_path / "model.onnx")
 

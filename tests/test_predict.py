@@ -13,7 +13,7 @@ from frcnn2trt.data import drawing
 from frcnn2trt.data.samples import draw_shapes
 
 
-def test_pictures_and_results_are_in_each_images_own_pixels(exported, tmp_path):
+def test_images_and_results_are_in_each_images_own_pixels(exported, tmp_path):
     (tmp_path / "in").mkdir()
     for name, size in (("a.png", (400, 300)), ("a.bmp", (200, 500))):
         draw_shapes(3, *size)[0].save(tmp_path / "in" / name)
@@ -50,10 +50,10 @@ def test_a_damaged_file_costs_only_itself(exported, tmp_path):
     )
 
 
-def test_like_names_and_folders_inside_each_get_a_picture(exported, tmp_path):
+def test_like_names_and_folders_inside_each_get_an_image(exported, tmp_path):
     (tmp_path / "deep").mkdir()
     for name in ("a.jpg", "a.png", "a.jpg.png", "deep/a.jpg"):
-        draw_shapes(0, 192, 256).picture.save(tmp_path / name)
+        draw_shapes(0, 192, 256).image.save(tmp_path / name)
     for _ in range(2):  # its own output is not taken for input
         assert "4 images" in cli("predict", exported("ranged"), tmp_path, "--out", tmp_path / "out", "--recursive")
     assert len(list((tmp_path / "out").rglob("*.jpg"))) == 4
@@ -91,7 +91,7 @@ def test_names_in_any_script_can_be_told_apart(exported, monkeypatch, fonts):
     drawing._font_for.cache_clear()
 
 
-def test_a_picture_too_thin_for_the_model_costs_only_itself(exported, tmp_path):
+def test_an_image_too_thin_for_the_model_costs_only_itself(exported, tmp_path):
     (tmp_path / "in").mkdir()
     Image.new("RGB", (600, 1)).save(tmp_path / "in" / "a line.png")
     shutil.copy(IMAGES / "shapes_1.jpg", tmp_path / "in")
@@ -103,7 +103,7 @@ def test_a_picture_too_thin_for_the_model_costs_only_itself(exported, tmp_path):
 def test_a_run_that_reads_nothing_keeps_the_earlier_results(exported, tmp_path):
     results = frcnn2trt.predict(exported("ranged"), IMAGES / "shapes_1.jpg", tmp_path / "out").results
     before = results.read_bytes()
-    (tmp_path / "notes.txt").write_text("no picture")
+    (tmp_path / "notes.txt").write_text("no image")
     said = cli("predict", exported("ranged"), tmp_path / "notes.txt", "--out", tmp_path / "out", status=2)
     assert "Nothing was written" in said
     assert results.read_bytes() == before

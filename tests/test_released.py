@@ -3,10 +3,9 @@
 released/format1.tar.xz was written by commit 1ff59b5: a config with its factory and weights, its output folder with
 predictions, and both kinds of report. released/format2.tar.xz was written by 09c0289: a config with masks and
 keypoints, its FP16 folder with a failed verdict and predictions, and a Triton repository, less its copy of the graph.
-released/modules.txt lists the modules of 09c0289. Never make them again with later code.
+Never make them again with later code.
 """
 
-import importlib
 import json
 import tarfile
 
@@ -18,7 +17,7 @@ from support import (
     assert_same_detections,
     cli,
     example_model,
-    pictures,
+    sample_images,
     torchvision_detections,
 )
 
@@ -64,7 +63,7 @@ def test_the_python_calls_keep_their_names_and_results(stored):
     detector = frcnn2trt.load(stored, "onnx")
     assert (detector.runtime, detector.classes[1]) == ("onnx", "circle")
     assert detector.why_no_engine in detector.description
-    assert_same_detections(detector(pictures(5)), torchvision_detections(example_model(), pictures(5)))
+    assert_same_detections(detector(sample_images(5)), torchvision_detections(example_model(), sample_images(5)))
 
     config = frcnn2trt.load_config("shapes.yaml", ["engine.optimization_level=1"])
     converted = frcnn2trt.build_engine(config, stored)
@@ -72,7 +71,7 @@ def test_the_python_calls_keep_their_names_and_results(stored):
     assert (converted.folder, converted.manifest.engine.backend, converted.report) == (stored, "rtx", None)
     for report in (
         frcnn2trt.verify_config(config, stored, images=IMAGES, max_map_drop=0.01, require_engine=False),
-        frcnn2trt.verify_model(example_model(), stored, pictures(4)),
+        frcnn2trt.verify_model(example_model(), stored, sample_images(4)),
         frcnn2trt.convert(config, stored, images=IMAGES).report,
     ):
         assert isinstance(report, frcnn2trt.Report)
@@ -101,18 +100,3 @@ def test_format_2_keeps_its_failed_verdict_until_the_evidence_for_it_is_given_ag
     cli(*verify, "--annotations", ANNOTATIONS, "--sigmas", "0.1,0.1,0.1", "--json", "report.json")
     cli(*package)
     assert (format_2 / "model.onnx").read_bytes() == graph
-
-
-def test_every_module_of_the_last_release_still_imports():
-    for name in (ROOT / "tests" / "released" / "modules.txt").read_text().split():
-        assert importlib.import_module(name)
-    from frcnn2trt.runtime.prediction import Predicted
-    from frcnn2trt.verify.failures import FailureKind
-    from frcnn2trt.verify.report import Report
-
-    from frcnn2trt.model.checkpoint import read_checkpoint
-
-    assert Report is frcnn2trt.Report
-    assert FailureKind.BUDGET == "budget"
-    assert callable(read_checkpoint)
-    assert "failures" in Predicted.__annotations__

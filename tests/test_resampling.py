@@ -15,14 +15,14 @@ from frcnn2trt.static.ops import quotient
 sizes = st.tuples(st.integers(2, 150), st.integers(2, 150))
 
 
-def pillows(picture, size):
+def pillows(image, size):
     """The width first, which is what one call did before Pillow 13."""
-    narrowed = Image.fromarray(picture).resize((size[1], len(picture)), Image.Resampling.BILINEAR)
+    narrowed = Image.fromarray(image).resize((size[1], len(image)), Image.Resampling.BILINEAR)
     return np.asarray(narrowed.resize(size[::-1], Image.Resampling.BILINEAR))
 
 
-def opencvs(picture, size):
-    return cv2.resize(picture, size[::-1], interpolation=cv2.INTER_LINEAR)
+def opencvs(image, size):
+    return cv2.resize(image, size[::-1], interpolation=cv2.INTER_LINEAR)
 
 
 LIBRARIES = {"pillow": pillows, "opencv": opencvs}
@@ -34,8 +34,8 @@ LIBRARIES = {"pillow": pillows, "opencv": opencvs}
 @example(old=(40, 90), new=(40, 33))
 @example(old=(1080, 1920), new=(750, 1333))
 def test_every_pixel_is_the_librarys(method, old, new):
-    picture = np.random.default_rng(0).integers(0, 256, (*old, 3), np.uint8)
+    image = np.random.default_rng(0).integers(0, 256, (*old, 3), np.uint8)
     rows, columns = (Taps(*map(torch.from_numpy, taps)) for taps in taps_for(method, old, new))
-    ours = resample(torch.from_numpy(picture).permute(2, 0, 1)[None].int(), method, rows, columns, quotient)
-    assert np.array_equal(ours[0].permute(1, 2, 0), LIBRARIES[method](picture, new))
-    assert np.array_equal(resize_bytes(picture, new, method), LIBRARIES[method](picture, new))
+    ours = resample(torch.from_numpy(image).permute(2, 0, 1)[None].int(), method, rows, columns, quotient)
+    assert np.array_equal(ours[0].permute(1, 2, 0), LIBRARIES[method](image, new))
+    assert np.array_equal(resize_bytes(image, new, method), LIBRARIES[method](image, new))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import ANNOTATIONS, CONFIG, EXAMPLE, IMAGES, ROOT, cli, example_model, frames, pictures
+from support import ANNOTATIONS, CONFIG, EXAMPLE, IMAGES, ROOT, cli, example_model, frames, sample_images
 from torch import nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.backbone_utils import BackboneWithFPN, resnet_fpn_backbone
@@ -26,14 +26,14 @@ from frcnn2trt.model.narrow import narrow
 from frcnn2trt.model.torchvision.architectures import build_architecture
 from frcnn2trt.model.torchvision.describe import describe_model
 from frcnn2trt.model.wiring import Channels, Writer, hidden_layers, pyramid_of
-from frcnn2trt.optimize import drawn_labels
-from frcnn2trt.optimize.losses import Change, Limits, Losses
-from frcnn2trt.optimize.slimming import algebra, narrowing, run
-from frcnn2trt.optimize.slimming.result import Trial
-from frcnn2trt.optimize.slimming.statistics import Moments
-from frcnn2trt.optimize.slimming.targets import Errors, target_of
-from frcnn2trt.optimize.slimming.widths import widths_to_try
-from frcnn2trt.spec.config import ModelConfig
+from frcnn2trt.optimizer import drawn_labels
+from frcnn2trt.optimizer.losses import Change, Limits, Losses
+from frcnn2trt.optimizer.slimming import algebra, narrowing, run
+from frcnn2trt.optimizer.slimming.result import Trial
+from frcnn2trt.optimizer.slimming.statistics import Moments
+from frcnn2trt.optimizer.slimming.targets import Errors, target_of
+from frcnn2trt.optimizer.slimming.widths import widths_to_try
+from frcnn2trt.spec.model_config import ModelConfig
 
 HEADS = EXAMPLE / "heads.yaml"
 
@@ -78,7 +78,7 @@ def with_batch_norm_in_the_fpn():
 )
 def test_at_full_width_the_algebra_changes_the_weights_and_not_the_outputs(source):
     original = (source() if callable(source) else build_model(frcnn2trt.load_config(source).model).description).copy()
-    model, (image,) = original.copy(), pictures(1)
+    model, (image,) = original.copy(), sample_images(1)
     pyramid, hidden = pyramid_of(model.layers), hidden_layers(model.layers)
     assert {name.partition(".")[0] for name in hidden} == {"backbone", "rpn", "roi_heads"}
     for channels in (pyramid.inner, pyramid.outer, *hidden.values()):
@@ -148,10 +148,10 @@ def test_a_near_miss_is_worth_confirming_but_must_then_hold_on_all_images():
     assert Trial({}, 1, losses(0.015), losses(0.009), losses(0.013)).excess(limits) == "loses 0.013 mAP"
 
 
-def test_distillation_brings_the_narrow_model_closer_on_pictures_that_it_never_saw(monkeypatch):
+def test_distillation_brings_the_narrow_model_closer_on_images_that_it_never_saw(monkeypatch):
     monkeypatch.setattr(narrowing, "VIEWS", 24)
     original = describe_model(example_model()).copy()
-    batches = [eager.preprocess(original.preprocessing, [each]) for each in pictures(20)]
+    batches = [eager.preprocess(original.preprocessing, [each]) for each in sample_images(20)]
     narrower = narrowing.Narrower(
         original, pyramid_of(original.layers), hidden_layers(original.layers), batches[:12], Stage()
     )
@@ -170,7 +170,7 @@ def test_distillation_brings_the_narrow_model_closer_on_pictures_that_it_never_s
     assert after(120) < 0.8 * after(1)
 
 
-def test_a_class_that_the_pictures_lack_is_named(tmp_path, brief):
+def test_a_class_that_the_images_lack_is_named(tmp_path, brief):
     dataset = json.loads(ANNOTATIONS.read_text())
     dataset["annotations"] = [each for each in dataset["annotations"] if each["category_id"] != 2]
     (tmp_path / "labels.json").write_text(json.dumps(dataset))
@@ -182,7 +182,7 @@ def test_a_class_that_the_pictures_lack_is_named(tmp_path, brief):
 def test_models_that_cannot_be_narrowed_are_told_why():
     def check(model):
         pyramid_of(model)
-        algebra.refuse_unless_linear(model.backbone, torch.stack(pictures(1)))
+        algebra.refuse_unless_linear(model.backbone, torch.stack(sample_images(1)))
 
     def reason(change):
         model = example_model()

@@ -16,8 +16,8 @@ from support import (
     example_model,
     frames,
     needs_bccd,
-    pictures,
     read_tensor,
+    sample_images,
     torchvision_detections,
 )
 from torchvision.models.detection.anchor_utils import AnchorGenerator
@@ -27,7 +27,7 @@ from torchvision.transforms.functional import normalize
 import frcnn2trt
 from frcnn2trt.model.build import build_model
 
-FIRST_PICTURE = min(IMAGES.iterdir()).name
+FIRST_IMAGE = min(IMAGES.iterdir()).name
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
@@ -70,17 +70,17 @@ QUICK = ("no resizing or normalising", "normalised twice", "one pooled level", "
 @pytest.mark.parametrize(
     "name", [each if each in QUICK else pytest.param(each, marks=pytest.mark.slow) for each in SYSTEMS]
 )
-def test_the_solved_config_gives_the_users_detections_on_other_pictures(tmp_path, name):
+def test_the_solved_config_gives_the_users_detections_on_other_images(tmp_path, name):
     theirs = SYSTEMS[name]()
     output, ours = solved(tmp_path, rounded(rows_of(theirs), 2, 4))
     assert "# solved" in output
     assert "# estimated" not in output
-    for image in pictures(4, first_seed=50):
+    for image in sample_images(4, first_seed=50):
         assert_same_detections(torchvision_detections(ours, [image]), torchvision_detections(theirs, [image]))
 
 
 @pytest.mark.slow
-def test_a_long_picture_shows_max_size(tmp_path):
+def test_a_long_image_shows_max_size(tmp_path):
     images = shutil.copytree(IMAGES, tmp_path / "images")
     for path in sorted(images.iterdir())[6:]:
         path.unlink()
@@ -91,7 +91,7 @@ def test_a_long_picture_shows_max_size(tmp_path):
 
 
 def test_what_cannot_be_reproduced_is_said_with_how_near_it_came(tmp_path):
-    mirrored = [row for row in rows_of(behind(lambda image: image.flip(1))) if row["file_name"] == FIRST_PICTURE]
+    mirrored = [row for row in rows_of(behind(lambda image: image.flip(1))) if row["file_name"] == FIRST_IMAGE]
     output, _ = solved(tmp_path, mirrored)
     assert re.search(r"No settings that were tried reproduce the file. With the nearest, \d+% of", output)
     assert "# solved" not in output
@@ -99,7 +99,7 @@ def test_what_cannot_be_reproduced_is_said_with_how_near_it_came(tmp_path):
 
 @pytest.mark.slow
 @needs_bccd
-def test_bccd_with_unusual_values_from_eight_pictures(tmp_path):
+def test_bccd_with_unusual_values_from_eight_images(tmp_path):
     options = "model.options={min_size: 410, max_size: 700, image_mean: [0.45, 0.45, 0.45], box_nms_thresh: 0.4}"
     theirs = build_model(frcnn2trt.load_config(BCCD / "config.yaml", [options]).model).model
     (tmp_path / "images").mkdir()

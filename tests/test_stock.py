@@ -15,7 +15,7 @@ from support import (
     assert_same_detections,
     declared_shapes,
     enliven,
-    pictures,
+    sample_images,
     torchvision_detections,
     wrapper_detector,
 )
@@ -73,7 +73,7 @@ def test_it_exports_in_fp16_and_its_static_form_gives_torchvisions_detections(tm
     frcnn2trt.export_config(frcnn2trt.load_config(ROOT / "configs" / f"{name}.yaml", overrides), tmp_path)
     assert declared_shapes(tmp_path / "model.onnx")["images"] == [2, 3, 720, 1280]
     model.transform.min_size = (256,)
-    assert_same_detections(wrapper_detector(model)(pictures(1)), torchvision_detections(model, pictures(1)))
+    assert_same_detections(wrapper_detector(model)(sample_images(1)), torchvision_detections(model, sample_images(1)))
 
 
 def test_resnet_50s_plan_stays_lean(tmp_path):

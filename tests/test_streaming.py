@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 import pytest
 from camera import PASSWORD, served_camera
-from support import assert_same_detections, cli, example_model, frames, pictures, torchvision_detections
+from support import assert_same_detections, cli, example_model, frames, sample_images, torchvision_detections
 
 import frcnn2trt
 from frcnn2trt.data import video
@@ -49,7 +49,7 @@ def test_results_come_in_order_and_in_batches(detector, monkeypatch):
     run = detector.runner.session.run
     detector.runner.session.run = lambda names, feed, _: sizes.append(len(feed["images"])) or run(names, feed)
     detector.batch_size = 4
-    assert_same_detections(list(detector.stream(camera())), torchvision_detections(example_model(), pictures(6)))
+    assert_same_detections(list(detector.stream(camera())), torchvision_detections(example_model(), sample_images(6)))
     assert sizes == [4, 2]
 
 

@@ -1,4 +1,4 @@
-"""Large pictures, in tiles. The merging is tested on a perfect detector's boxes, and the rest on the examples."""
+"""Large images, in tiles. The merging is tested on a perfect detector's boxes, and the rest on the examples."""
 
 import json
 import warnings
@@ -37,9 +37,9 @@ def seen_by_each_tile(truth, grid):
 
 
 def mosaic(rows, columns):
-    """A picture of whole scenes, and the true boxes and labels in it."""
+    """An image of whole scenes, and the true boxes and labels in it."""
     scenes = [draw_shapes(seed, *SIZE) for seed in range(rows * columns)]
-    cells = np.array([scene.picture for scene in scenes]).reshape(rows, columns, *SIZE, 3)
+    cells = np.array([scene.image for scene in scenes]).reshape(rows, columns, *SIZE, 3)
     corners = [(SIZE[1] * column, SIZE[0] * row) for row, column in np.ndindex(rows, columns)]
     boxes = np.concatenate([scene.boxes + np.tile(corner, 2) for scene, corner in zip(scenes, corners, strict=True)])
     return np.hstack(np.hstack(cells)), boxes_only(boxes, [label for scene in scenes for label in scene.labels])
@@ -53,7 +53,7 @@ def assert_finds_each_once(found, truth):
 
 @pytest.mark.parametrize("overlap", [0, 0.25, 0.9])
 @pytest.mark.parametrize("size", [(100, 100), (101, 333), (40, 1000), (1, 1)])
-def test_tiles_cover_the_picture_with_at_least_the_overlap(size, overlap):
+def test_tiles_cover_the_image_with_at_least_the_overlap(size, overlap):
     grid = Grid.over(size, Tiling((100, 100), overlap))
     for starts, length in zip((grid.tops, grid.lefts), size, strict=True):
         assert (starts[0], starts[-1] + 100) == (0, max(length, 100))
@@ -122,14 +122,14 @@ def test_the_fragments_of_a_large_wedge_give_its_box_mask_and_keypoints():
 
 @pytest.mark.parametrize(("variant", "tile"), [("ranged", True), ("camera", True), ("any", SIZE)])
 def test_a_mosaic_gives_each_of_its_shapes_once(exported, variant, tile):
-    picture, truth = mosaic(2, 3)
-    (found,) = frcnn2trt.load(exported(variant), "onnx")([picture], min_score=0.5, tile=tile)
+    image, truth = mosaic(2, 3)
+    (found,) = frcnn2trt.load(exported(variant), "onnx")([image], min_score=0.5, tile=tile)
     assert_finds_each_once(found, truth)
     assert (np.diff(found["scores"]) <= 0).all()
     assert [values.dtype for values in found.values()] == [np.float32, np.int64, np.float32]
 
 
-def test_a_picture_of_one_tile_gives_what_it_does_untiled(exported):
+def test_an_image_of_one_tile_gives_what_it_does_untiled(exported):
     detector = frcnn2trt.load(exported("ranged"), "onnx")
     np.testing.assert_equal(detector(frames(2), tile=True), detector(frames(2)))
     (nothing,) = detector([np.zeros((300, 300, 3), np.uint8)], tile=True)
@@ -137,30 +137,30 @@ def test_a_picture_of_one_tile_gives_what_it_does_untiled(exported):
 
 
 @pytest.mark.parametrize("variant", ["ranged", "any"])
-def test_a_picture_smaller_than_a_tile_keeps_its_scale(exported, variant):
+def test_an_image_smaller_than_a_tile_keeps_its_scale(exported, variant):
     scene = draw_shapes(2, 150, 170)
     detector = frcnn2trt.load(exported(variant), "onnx")
-    found, dot = detector([np.array(scene.picture), np.zeros((1, 1, 3), np.uint8)], min_score=0.7, tile=True)
+    found, dot = detector([np.array(scene.image), np.zeros((1, 1, 3), np.uint8)], min_score=0.7, tile=True)
     assert_finds_each_once(found, boxes_only(scene.boxes, scene.labels))
     assert (found["boxes"] <= (170, 150, 170, 150)).all()
     assert not len(dot["boxes"])
 
 
-def test_tiles_fill_batches_across_pictures_and_the_limit_is_for_each_tile(exported):
+def test_tiles_fill_batches_across_images_and_the_limit_is_for_each_tile(exported):
     detector = frcnn2trt.load(exported("fp32-full"), "onnx")  # batches of 2, and 3 detections at most
     runner = detector.runner
     distinct = []
     detector.runner = lambda feed: distinct.append(len(np.unique(feed["images"], axis=0))) or runner(feed)
-    picture, _ = mosaic(1, 2)
-    first, second = detector([torch.from_numpy(picture).permute(2, 0, 1)] * 2, tile=True)
+    image, _ = mosaic(1, 2)
+    first, second = detector([torch.from_numpy(image).permute(2, 0, 1)] * 2, tile=True)
     assert distinct == [2, 2, 2]
     assert len(first["boxes"]) > 3
     torch.testing.assert_close(first, second)
 
 
-def test_masks_and_keypoints_are_in_the_pictures_pixels(exported, tmp_path):
-    picture, truth = mosaic(1, 2)
-    Image.fromarray(picture).save(tmp_path / "wide.png")
+def test_masks_and_keypoints_are_in_the_images_pixels(exported, tmp_path):
+    image, truth = mosaic(1, 2)
+    Image.fromarray(image).save(tmp_path / "wide.png")
     cli("predict", exported("heads"), tmp_path / "wide.png", "--out", tmp_path / "out", "--tile-size", "192x256")
     rows = [row for row in json.loads((tmp_path / "out" / "results.json").read_text()) if row["score"] > 0.7]
     right = draw_shapes(1, *SIZE)
@@ -171,27 +171,27 @@ def test_masks_and_keypoints_are_in_the_pictures_pixels(exported, tmp_path):
         assert ious.max() > 0.75
         found = np.reshape(rows[ious.argmax()]["keypoints"], (3, 3))[:, :2]
         np.testing.assert_allclose(found, points + np.array([SIZE[1], 0]), atol=8)
-    (found,) = frcnn2trt.load(exported("heads"), "onnx")([picture], tile=SIZE)
+    (found,) = frcnn2trt.load(exported("heads"), "onnx")([image], tile=SIZE)
     assert "masks" not in found
     assert len(found["box_masks"]) == len(found["features"]) == len(found["boxes"])
 
 
-def test_a_huge_picture_is_drawn_smaller_with_its_boxes_in_place(exported, tmp_path, monkeypatch):
-    picture, truth = mosaic(2, 2)
-    np.save(tmp_path / "huge.npy", picture.astype(np.uint16) * 257)
+def test_a_huge_image_is_drawn_smaller_with_its_boxes_in_place(exported, tmp_path, monkeypatch):
+    image, truth = mosaic(2, 2)
+    np.save(tmp_path / "huge.npy", image.astype(np.uint16) * 257)
     monkeypatch.setattr(drawing, "MAX_PIXELS", 100_000)
     monkeypatch.setattr(drawing, "_STRIP_PIXELS", 10_000)
     assert "1/2 of its size" in cli(
         "predict", exported("ranged"), tmp_path / "huge.npy", "--out", tmp_path / "o", "--tile"
     )
     drawn = np.array(Image.open(tmp_path / "o" / "huge.jpg"), int)
-    changed = np.abs(drawn - np.array(Image.fromarray(picture).reduce(2))).max(axis=2) > 40
+    changed = np.abs(drawn - np.array(Image.fromarray(image).reduce(2))).max(axis=2) > 40
     assert changed.mean() < 0.5
     for x1, _, x2, y2 in (truth["boxes"] / 2).astype(int):
         assert changed[y2 - 3 : y2 + 2, x1:x2].any(axis=0).mean() > 0.5
 
 
-def test_a_picture_that_is_shrunk_far_gets_one_warning_that_names_the_flag(exported, tmp_path):
+def test_an_image_that_is_shrunk_far_gets_one_warning_that_names_the_flag(exported, tmp_path):
     def warnings_for(folder, *sizes, **options):
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -28,8 +28,8 @@ from support import (
     frames,
     frameworks_detections,
     model_of,
-    pictures,
     read_tensor,
+    sample_images,
     torchvision_detections,
 )
 
@@ -98,7 +98,7 @@ def test_the_log_says_what_runs(server):
 
 
 def test_the_graphs_own_tensors(server):
-    images = pictures(3)
+    images = sample_images(3)
     found = infer(server, "ranged", "images", "FP32", [3, 3, 192, 256], torch.stack(images).numpy().tobytes())
     assert_same_detections(found, torchvision_detections(example_model(), images))
 
@@ -107,7 +107,7 @@ def test_the_graphs_own_tensors(server):
 def test_files_at_a_fixed_size_come_back_in_their_own_pixels(server, variant, count):
     doubled = [frame.repeat(2, axis=0).repeat(2, axis=1) for frame in frames(count)]
     expected = [
-        each | {"boxes": each["boxes"] * 2} for each in torchvision_detections(model_of(variant), pictures(count))
+        each | {"boxes": each["boxes"] * 2} for each in torchvision_detections(model_of(variant), sample_images(count))
     ]
     assert_same_detections(send(server, variant, *map(encoded, doubled)), expected)
 
@@ -119,7 +119,9 @@ def test_files_of_any_size_with_masks_and_keypoints(server):
         each["masks"] = frcnn2trt.paste_masks(each["box_masks"], each["boxes"], size)
         each["keypoints_scores"], each["keypoints"] = each["points"][..., 2].copy(), each["points"]
         each["keypoints"][..., 2] = 1
-    assert_same_heads(found, torchvision_detections(model_of("heads"), [pictures(1, size)[0] for size in sizes]), 0.995)
+    assert_same_heads(
+        found, torchvision_detections(model_of("heads"), [sample_images(1, size)[0] for size in sizes]), 0.995
+    )
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -132,12 +134,12 @@ def test_eight_clients_with_bad_files_among_theirs_lose_nothing_and_memory_stays
     huge = io.BytesIO()
     Image.new("1", (10_000, 9_000)).save(huge, "PNG")
     bad = {
-        b"not a picture": "no JPEG or PNG",
+        b"not an image": "no JPEG or PNG",
         encoded(frames(1)[0], "JPEG")[:900]: "Cannot read",
         huge.getvalue(): "over the limit",
     }
     good = {
-        encoded(frames(1, size, seed)[0]): torchvision_detections(example_model(), pictures(1, size, seed))
+        encoded(frames(1, size, seed)[0]): torchvision_detections(example_model(), sample_images(1, size, seed))
         for seed, size in enumerate(SIZES * 4)
     }
     files = [*good, *bad]

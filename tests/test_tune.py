@@ -11,19 +11,19 @@ import frcnn2trt
 from frcnn2trt.base.progress import QUIET, Stage
 from frcnn2trt.exporter.pipeline import prepare
 from frcnn2trt.judge.accuracy import Loss, Scorecard
-from frcnn2trt.optimize.config_text import changed
-from frcnn2trt.optimize.losses import Change, Limits, Losses
-from frcnn2trt.optimize.standard import Standard, detector
-from frcnn2trt.optimize.tuning import finalists, run
-from frcnn2trt.optimize.tuning.choices import Choice
-from frcnn2trt.optimize.tuning.search import safest_of_cheapest, search, within_limits
-from frcnn2trt.optimize.tuning.sweep import Scored, Sweep
-from frcnn2trt.proof.evidence import Evidence
-from frcnn2trt.verify.run import model_as_baseline
+from frcnn2trt.optimizer.config_text import changed
+from frcnn2trt.optimizer.evaluator import Evaluator, detector
+from frcnn2trt.optimizer.losses import Change, Limits, Losses
+from frcnn2trt.optimizer.tuning import finalists, run
+from frcnn2trt.optimizer.tuning.choices import Choice
+from frcnn2trt.optimizer.tuning.search import safest_of_cheapest, search, within_limits
+from frcnn2trt.optimizer.tuning.sweep import Scored, Sweep
+from frcnn2trt.reference.run import model_as_baseline
+from frcnn2trt.verify.evidence import Evidence
 
 
 def standard_of(prepared, evidence):
-    return Standard.measure(prepared, prepared.built.description, prepared.static.contract, evidence, True, QUIET)
+    return Evaluator.measure(prepared, prepared.built.description, prepared.static.contract, evidence, True, QUIET)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def evidence():
 
 
 @pytest.fixture(scope="module")
-def standard(prepared, evidence):
+def evaluator(prepared, evidence):
     return standard_of(prepared, evidence)
 
 
@@ -60,14 +60,14 @@ def test_the_sweeps_shared_work_gives_what_each_config_gives_alone(example, evid
     assert scored[1].work < scored[0].work
 
 
-def test_a_loss_comes_with_its_uncertainty_for_each_class(prepared, standard):
+def test_a_loss_comes_with_its_uncertainty_for_each_class(prepared, evaluator):
     model, contract = prepared.built.description, prepared.static.contract
     poor = replace(Choice.of(model), proposals=3).applied_to(model)
-    losses = standard.losses(detector(poor, contract), standard.images, Stage())
+    losses = evaluator.losses(detector(poor, contract), evaluator.images, Stage())
     assert [row[0] for row in losses.table()[1:]] == ["mAP", "AP of circle", "AP of square", "AP of triangle"]
     assert 0 < losses.map.loss.margin < losses.map.loss.value
     assert losses.map.after == pytest.approx(np.mean([each.after for each in losses.changes[1:]]))
-    assert standard.losses(detector(model, contract), standard.images, Stage()).map.loss == (0, 0)
+    assert evaluator.losses(detector(model, contract), evaluator.images, Stage()).map.loss == (0, 0)
 
 
 @pytest.mark.parametrize(
@@ -118,9 +118,9 @@ def test_int8_is_offered_only_for_classic_tensorrt_on_its_gpu(prepared, monkeypa
         assert finalists.gains_from_int8(prepared.config, timed) == offered
 
 
-def test_the_search_finds_much_less_work_and_confirms_it_on_other_images(prepared, standard):
-    found = search(prepared.static, standard, Limits(0.05, 0.15), QUIET)
-    assert sorted(found.choosing.names + found.confirming.names) == standard.images.names
+def test_the_search_finds_much_less_work_and_confirms_it_on_other_images(prepared, evaluator):
+    found = search(prepared.static, evaluator, Limits(0.05, 0.15), QUIET)
+    assert sorted(found.choosing.names + found.confirming.names) == evaluator.images.names
     assert len(found.choosing.names) == 4
     best = next(each for each in found.confirmations if not each.excess)
     assert best.scored.work < 0.8 * found.own.work
@@ -129,9 +129,9 @@ def test_the_search_finds_much_less_work_and_confirms_it_on_other_images(prepare
     assert min(each.map for each in found.tried) < found.original_map - 0.05  # there was something to avoid
 
 
-def test_losses_count_from_the_baseline(prepared, standard):
+def test_losses_count_from_the_baseline(prepared, evaluator):
     spoilt = prepare(changed(prepared.config, {"model.options.box_detections_per_img": 1}), QUIET)
-    assert not search(spoilt.static, standard, Limits(0.05, 0.15), QUIET).confirmations
+    assert not search(spoilt.static, evaluator, Limits(0.05, 0.15), QUIET).confirmations
 
 
 def test_too_few_images_wrong_limits_and_other_peoples_files_are_refused(tmp_path):

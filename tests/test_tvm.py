@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from support import assert_same_detections, example_model, pictures, torchvision_detections
+from support import assert_same_detections, example_model, sample_images, torchvision_detections
 
 # In a process of its own, because TVM and PyTorch's compiler each bring an LLVM.
 COMPILE_AND_RUN = """
@@ -23,7 +23,7 @@ numpy.savez(outputs, *(numpy.concatenate(output) for output in zip(*results)))
 
 @pytest.mark.slow
 def test_tvm_compiles_the_export_and_gets_torchvisions_detections(exported, tmp_path):
-    images = pictures(3)
+    images = sample_images(3)
     np.save(tmp_path / "in.npy", torch.stack(images).numpy())
     files = [exported("single") / "model.onnx", tmp_path / "in.npy", tmp_path / "out.npz"]
     subprocess.run([sys.executable, "-c", COMPILE_AND_RUN, *files], check=True)

@@ -17,7 +17,7 @@ from support import (
     cli,
     example_model,
     example_state,
-    pictures,
+    sample_images,
     torchvision_detections,
     wrapper_detector,
 )
@@ -135,13 +135,13 @@ def test_options_reach_a_pickle_and_a_factory_that_takes_none(tmp_path):
     torch.save(example_model(), tmp_path / "whole.pth")
     (tmp_path / "plain.py").write_text((EXAMPLE / "model.py").read_text() + "\ndef fixed():\n    return build()\n")
     options = {"box_score_thresh": 0.001, "box_detections_per_img": 7, "rpn_post_nms_top_n_test": 40, "min_size": 128}
-    expected = torchvision_detections(example_model(**options), pictures(2))
+    expected = torchvision_detections(example_model(**options), sample_images(2))
     for source in (
         ["model.factory=", f"model.weights={tmp_path / 'whole.pth'}", "model.trust_pickle=true"],
         [f"model.factory={tmp_path / 'plain.py'}:fixed"],
     ):
         assert_same_detections(
-            torchvision_detections(built(*source, f"model.options={options}").model, pictures(2)), expected
+            torchvision_detections(built(*source, f"model.options={options}").model, sample_images(2)), expected
         )
 
 
@@ -152,7 +152,7 @@ def test_a_pruned_model_and_its_checkpoint_convert(tmp_path):
     torch.save(model.state_dict(), tmp_path / "pruned.pth")
     detectors = [wrapper_detector(model), wrapper_detector(built(f"model.weights={tmp_path / 'pruned.pth'}").model)]
     for detector in detectors:
-        assert_same_detections(detector(pictures(2)), torchvision_detections(model, pictures(2)))
+        assert_same_detections(detector(sample_images(2)), torchvision_detections(model, sample_images(2)))
     assert prune.is_pruned(model)
 
 
@@ -164,12 +164,14 @@ def test_an_old_pickle_behaves_as_it_did(tmp_path):
     torch.save(old, tmp_path / "old.pth")
     loaded = built("model.factory=", f"model.weights={tmp_path / 'old.pth'}", "model.trust_pickle=true")
     assert "older torchvision" in loaded.notes[0]
-    assert_same_detections(wrapper_detector(loaded.model)(pictures(2)), torchvision_detections(model, pictures(2)))
+    assert_same_detections(
+        wrapper_detector(loaded.model)(sample_images(2)), torchvision_detections(model, sample_images(2))
+    )
 
 
 @pytest.mark.parametrize("size", ["any", (150, 333)])
 def test_no_resizing_by_key_or_by_override(size):
-    overridden, images = example_model(), pictures(2, (150, 333))
+    overridden, images = example_model(), sample_images(2, (150, 333))
     overridden.transform.resize = lambda image, target: (image, target)
     assert prove_harmless(examine(overridden))
     expected = torchvision_detections(example_model(min_size=150, max_size=333), images)
@@ -180,8 +182,8 @@ def test_no_resizing_by_key_or_by_override(size):
 def test_a_transform_that_does_not_normalise():
     model = example_model()
     model.transform.normalize = lambda image: image
-    expected = torchvision_detections(example_model(image_mean=[0.0], image_std=[1.0]), pictures(2))
-    assert_same_detections(wrapper_detector(model)(pictures(2)), expected)
+    expected = torchvision_detections(example_model(image_mean=[0.0], image_std=[1.0]), sample_images(2))
+    assert_same_detections(wrapper_detector(model)(sample_images(2)), expected)
 
 
 @pytest.mark.parametrize(
@@ -196,7 +198,7 @@ def test_a_transform_that_does_not_normalise():
     ids=["normalised twice", "bgr"],
 )
 def test_what_the_data_loader_did_goes_into_the_graph(override, loader):
-    (image,) = pictures(1)
+    (image,) = sample_images(1)
     expected, without = (torchvision_detections(example_model(), [each]) for each in (loader(image), image))
     assert_same_detections(wrapper_detector(built(override).model)([image]), expected)
     with pytest.raises(AssertionError):
@@ -223,10 +225,10 @@ def plain():
 def test_settings_take_effect_on_a_factorys_own_transform(plain_transform):
     stock = example_model()
     loader = f"model.loader_normalize={{mean: {stock.transform.image_mean}, std: {stock.transform.image_std}}}"
-    expected = torchvision_detections(stock, pictures(2))
+    expected = torchvision_detections(stock, sample_images(2))
     ours = built(plain_transform, loader, "model.resize=true")
-    assert_same_detections(wrapper_detector(ours.description)(pictures(2)), expected)
-    assert_same_detections(torchvision_detections(ours.user.copy().whole, pictures(2)), expected)
+    assert_same_detections(wrapper_detector(ours.description)(sample_images(2)), expected)
+    assert_same_detections(torchvision_detections(ours.user.copy().whole, sample_images(2)), expected)
 
 
 @pytest.mark.parametrize("option", ["min_size=300", "fixed_size=[64, 64]", "image_mean=0.5", "image_std=[1, 1, 2]"])
@@ -243,10 +245,10 @@ def test_options_that_agree_with_a_factorys_own_transform_are_accepted(plain_tra
 def test_only_some_levels_are_pooled():
     reference = example_model()
     reference.roi_heads.box_roi_pool.featmap_names = reference.roi_heads.box_roi_pool.featmap_names[:1]
-    expected = torchvision_detections(reference, pictures(3))
-    assert_same_detections(wrapper_detector(built("model.pooled_levels=[0]").description)(pictures(3)), expected)
+    expected = torchvision_detections(reference, sample_images(3))
+    assert_same_detections(wrapper_detector(built("model.pooled_levels=[0]").description)(sample_images(3)), expected)
     with pytest.raises(AssertionError):
-        assert_same_detections(torchvision_detections(example_model(), pictures(3)), expected)
+        assert_same_detections(torchvision_detections(example_model(), sample_images(3)), expected)
     for levels, message in (("[0, 2]", "consecutive"), ("[2, 3]", "0 to 2")):
         with pytest.raises(frcnn2trt.InputError, match=message):
             built(f"model.pooled_levels={levels}")
@@ -256,8 +258,8 @@ def test_ratios_may_differ_by_level():
     ratios = ((0.5, 1.0, 2.0), (0.8, 1.0, 1.2), (0.4, 1.0, 2.5))
     anchors = type(example_model().rpn.anchor_generator)(((24,), (48,), (96,)), ratios)
     model = built(f"model.anchors={{sizes: [[24], [48], [96]], aspect_ratios: {list(map(list, ratios))}}}").model
-    expected = torchvision_detections(example_model(rpn_anchor_generator=anchors), pictures(2))
-    assert_same_detections(wrapper_detector(model)(pictures(2)), expected)
+    expected = torchvision_detections(example_model(rpn_anchor_generator=anchors), sample_images(2))
+    assert_same_detections(wrapper_detector(model)(sample_images(2)), expected)
 
 
 def test_only_some_levels_propose():
@@ -273,8 +275,8 @@ def test_only_some_levels_propose():
         rpn_anchor_generator=type(example_model().rpn.anchor_generator)(((48,), (96,)), ((0.5, 1.0, 2.0),) * 2)
     )
     reference.rpn = Coarse(reference.rpn)
-    ours = wrapper_detector(built("model.proposal_levels=[1, 2]").model)(pictures(3))
-    assert_same_detections(ours, torchvision_detections(reference, pictures(3)))
+    ours = wrapper_detector(built("model.proposal_levels=[1, 2]").model)(sample_images(3))
+    assert_same_detections(ours, torchvision_detections(reference, sample_images(3)))
 
 
 def test_32_bands_with_one_mean():
@@ -282,7 +284,7 @@ def test_32_bands_with_one_mean():
     state = example_state()
     state["backbone.body.stem.0.0.weight"] = state["backbone.body.stem.0.0.weight"][:, torch.arange(32) % 3] / 10
     model.load_state_dict(state)
-    images = [image[torch.arange(32) % 3] for image in pictures(2)]
+    images = [image[torch.arange(32) % 3] for image in sample_images(2)]
     assert_same_detections(wrapper_detector(model)(images), torchvision_detections(model, images))
     with pytest.raises(frcnn2trt.InputError, match="limit is 32"):
         wrapper_detector(build_example(33, image_mean=[0.45], image_std=[0.225]))

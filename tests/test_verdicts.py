@@ -30,7 +30,7 @@ def stand_in_engine(monkeypatch):
                 sizes.add(len(feed["images"]))
                 return outputs | {"det_boxes": outputs["det_boxes"] * (1.001 if len(feed["images"]) == wrong_at else 1)}
 
-        monkeypatch.setattr("frcnn2trt.proof.folder.open_engine", lambda source: StandIn(source.model))
+        monkeypatch.setattr("frcnn2trt.verify.folder.open_engine", lambda source: StandIn(source.model))
         return sizes
 
     return install
@@ -82,8 +82,8 @@ def test_weaker_evidence_never_replaces_stronger(exported, tmp_path):
     verify = ("verify", CONFIG, "--out", folder)
     labelled = ("--images", IMAGES, "--annotations", ANNOTATIONS)
     cli(*verify, *labelled, "--min-map", 0.999, status=1)
-    one_picture = ("--images", IMAGES / "shapes_1.jpg", "--annotations", ANNOTATIONS)
-    for weaker in [(), ("--images", IMAGES), one_picture]:
+    one_image = ("--images", IMAGES / "shapes_1.jpg", "--annotations", ANNOTATIONS)
+    for weaker in [(), ("--images", IMAGES), one_image]:
         assert "failed an earlier verification, which stands" in cli(*verify, *weaker)
         cli("package", folder, "--triton", tmp_path / "repository", "--format", "python", status=1)
     cli(*verify, *labelled, "--min-map", 0.5)

@@ -18,8 +18,8 @@ from support import (
     cli,
     example_model,
     kinds_of,
-    pictures,
     read_tensor,
+    sample_images,
     static_model,
     tampered,
     torchvision_detections,
@@ -31,8 +31,8 @@ from frcnn2trt.engine.cuda import find_gpu
 from frcnn2trt.exporter.eager import EagerRunner
 from frcnn2trt.judge.matching import pair_up
 from frcnn2trt.judge.tolerances import TOLERANCES
+from frcnn2trt.reference.instruments import with_half_rounding
 from frcnn2trt.runtime.onnx_runner import OnnxRunner
-from frcnn2trt.verify.instruments import with_half_rounding
 
 
 def pooled_sum(folder):
@@ -81,7 +81,7 @@ def test_a_run_with_no_detections_does_not_pass(copy_of, tmp_path):
 
 def test_without_images_or_an_engine_it_says_so(exported):
     output = cli("verify", CONFIG, "--out", exported("ranged"))
-    assert "built-in pictures" in output
+    assert "built-in images" in output
     assert "Only the ONNX file was run" in output
     assert "--require-engine" in cli("verify", CONFIG, "--out", exported("ranged"), "--require-engine", status=1)
 
@@ -95,7 +95,7 @@ def test_a_built_engine_is_not_claimed_to_have_run(converted):
 
 def test_exceeded_budgets_fail_with_values_that_then_pass(tmp_path):
     frcnn2trt.export(
-        example_model(), pictures(1), tmp_path / "m.onnx", settings={"graph.nms_rounds": 1, "graph.candidates": 8}
+        example_model(), sample_images(1), tmp_path / "m.onnx", settings={"graph.nms_rounds": 1, "graph.candidates": 8}
     )
     failures = " ".join(frcnn2trt.verify_model(example_model(), tmp_path / "m.onnx", IMAGES).failures)
     advice = {name: int(value) for name, value in re.findall(r"Set (\S+): (\d+) or more", failures)}
@@ -185,12 +185,12 @@ def test_class_names_in_another_order_fail(exported):
 
 def test_priming_the_pooling_scales_is_said_where_it_matters(exported):
     for size, said in (((90, 640), True), ((300, 400), False)):
-        notes = frcnn2trt.verify_model(example_model(), exported("any") / "model.onnx", pictures(1, size)).notes
+        notes = frcnn2trt.verify_model(example_model(), exported("any") / "model.onnx", sample_images(1, size)).notes
         assert any("pooling scales" in note for note in notes) == said
 
 
 def test_too_few_detections_are_called_that(exported):
-    report = frcnn2trt.verify_model(example_model(), exported("int8-pairs") / "model.onnx", pictures(1))
+    report = frcnn2trt.verify_model(example_model(), exported("int8-pairs") / "model.onnx", sample_images(1))
     assert report.passed
     assert [caveat[:18] for caveat in report.caveats] == ["Too few detections"] * 2
 
@@ -199,7 +199,7 @@ def test_half_rounding_really_rounds_every_layer(exported):
     model = onnx.load(exported("fp16") / "model.onnx")
     inner = next(node.output[0] for node in model.graph.node if node.op_type == "Conv")
     outputs = OnnxRunner(with_half_rounding(model), [inner, f"{inner}/exact"])(
-        {"images": torch.stack(pictures(3)).numpy()}
+        {"images": torch.stack(sample_images(3)).numpy()}
     )
     assert np.array_equal(outputs[inner], outputs[f"{inner}/exact"].astype(np.float16).astype(np.float32))
     assert not np.array_equal(outputs[inner], outputs[f"{inner}/exact"])
@@ -208,7 +208,7 @@ def test_half_rounding_really_rounds_every_layer(exported):
 @pytest.mark.slow
 def test_too_little_room_for_undecided_boxes_fails_with_a_value_that_passes(tmp_path):
     model = example_model(rpn_nms_thresh=0.4)
-    frcnn2trt.export(model, pictures(1), tmp_path / "m.onnx", settings={"graph.undecided": 1})
+    frcnn2trt.export(model, sample_images(1), tmp_path / "m.onnx", settings={"graph.undecided": 1})
     (failure,) = (
         each for each in frcnn2trt.verify_model(model, tmp_path / "m.onnx", IMAGES).failures if each.kind == "budget"
     )

@@ -119,13 +119,13 @@ def test_a_damaged_video_is_named_and_replaces_nothing(exported, tmp_path, keep,
 def encode(path, codec="libx264", times=range(10), sound_seconds=0, **options):
     """As FFmpeg writes it, with frames at these tenths of a second."""
     with av.open(str(path), "w", options=options) as file:
-        picture = file.add_stream(codec, 10, width=64, height=48)
+        image = file.add_stream(codec, 10, width=64, height=48)
         sound = file.add_stream("pcm_s16le", 8000, layout="mono") if sound_seconds else None
         for frame, when in zip(frames(len(times), (48, 64)), times, strict=True):
             frame = av.VideoFrame.from_ndarray(frame, "rgb24")
             frame.pts = when
-            file.mux(picture.encode(frame))
-        file.mux(picture.encode())
+            file.mux(image.encode(frame))
+        file.mux(image.encode())
         if sound:
             silence = av.AudioFrame.from_ndarray(np.zeros((1, 8000 * sound_seconds), np.int16), "s16", "mono")
             silence.sample_rate = 8000

@@ -12,7 +12,7 @@ from support import (
     build_example,
     enliven,
     example_model,
-    pictures,
+    sample_images,
     static_model,
     torchvision_detections,
     wrapper_detector,
@@ -24,7 +24,7 @@ from torchvision.ops import MultiScaleRoIAlign
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.exporter.eager import EagerRunner
 from frcnn2trt.model.build import build_model
-from frcnn2trt.spec.config import ModelConfig
+from frcnn2trt.spec.model_config import ModelConfig
 from frcnn2trt.spec.sizes import Resize
 
 SETTINGS = {
@@ -47,14 +47,14 @@ SETTINGS = {
 @pytest.mark.parametrize("any_size", [False, True], ids=["fixed", "any"])
 @pytest.mark.parametrize("options", SETTINGS.values(), ids=SETTINGS)
 def test_every_setting_of_the_model_is_followed(options, any_size):
-    model, images = example_model(**copy.deepcopy(options)), pictures(3)
+    model, images = example_model(**copy.deepcopy(options)), sample_images(3)
     ours = wrapper_detector(model, "any" if any_size else SIZE)(images)
     assert_same_detections(ours, torchvision_detections(model, images))
 
 
 @pytest.mark.parametrize("size", [(539, 541), (301, 97), (120, 640), (160, 224), (33, 47)])
 def test_any_frame_size(size):
-    model, images = example_model(), pictures(2, size)
+    model, images = example_model(), sample_images(2, size)
     assert_same_detections(wrapper_detector(model, size)(images), torchvision_detections(model, images))
 
 
@@ -70,14 +70,14 @@ def test_any_frame_size(size):
 def test_other_architectures(architecture):
     options = {"min_size": 192, "max_size": 256, "num_classes": 5, "rpn_post_nms_top_n_test": 20}
     model = enliven(build_model(ModelConfig(architecture=architecture, weights="random", options=options)).model)
-    images = pictures(2)
+    images = sample_images(2)
     assert_same_detections(wrapper_detector(model)(images), torchvision_detections(model, images))
 
 
 @pytest.mark.parametrize("channels", [1, 4])
 def test_one_and_four_channels_from_a_camera(channels):
     model = enliven(build_example(channels, image_mean=[0.4] * channels, image_std=[0.2] * channels), channels)
-    images = [image[[0, 1, 2, 1][:channels]] for image in pictures(2)]
+    images = [image[[0, 1, 2, 1][:channels]] for image in sample_images(2)]
     camera = {"dtype": "uint8", "layout": "nhwc", "color": "bgr" if channels == 4 else "rgb"}
     assert_same_detections(wrapper_detector(model, input=camera)(images), torchvision_detections(model, images))
 
@@ -85,7 +85,7 @@ def test_one_and_four_channels_from_a_camera(channels):
 # At the second size the padding misleads torchvision into doubling its pooling scales, and we must follow it.
 @pytest.mark.parametrize("size", [SIZE, (90, 640)])
 def test_each_stage_gives_torchvisions_result(size):
-    model, images = example_model(), pictures(2, size)
+    model, images = example_model(), sample_images(2, size)
     wrapper = static_model(model, size).wrapper
     with torch.no_grad():
         ours = wrapper(torch.stack(images))
@@ -116,7 +116,7 @@ def test_blank_images_and_no_proposals_give_all_zero_rows(options, level):
 @pytest.mark.parametrize(("graph", "exact"), [({}, 1), ({"nms_rounds": 1}, 0), ({"candidates": 3}, 0)])
 def test_the_fifth_output_says_whether_a_budget_ran_out(graph, exact):
     runner = EagerRunner(static_model(example_model(), graph=graph | {"exact_output": True}))
-    assert runner({"images": pictures(1)[0][None].numpy()})["det_exact"].tolist() == [[exact]]
+    assert runner({"images": sample_images(1)[0][None].numpy()})["det_exact"].tolist() == [[exact]]
 
 
 @given(st.integers(20, 3000), st.integers(20, 3000), st.sampled_from([(800, 1333), (300, 500), (320, 640)]))

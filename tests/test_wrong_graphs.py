@@ -51,7 +51,7 @@ def test_a_rare_class_counts(verified, variant, fault):
     rare = 3 if fault == "classes merged" else SQUARE
     scenes = [draw_shapes(seed, *SIZE) for seed in range(120)]
     common = [each for each in scenes if set(each.labels) <= {1, 2, 3} - {rare, 1 if fault == "classes swapped" else 0}]
-    images = [np.array(each.picture) for each in [*common[:14], next(s for s in scenes if s.labels.count(rare) == 1)]]
+    images = [np.array(each.image) for each in [*common[:14], next(s for s in scenes if s.labels.count(rare) == 1)]]
     assert "class" in kinds_of(verified(variant, FAULTS[fault], hide_inner_tensors, images=images))
 
 

@@ -14,13 +14,13 @@ FIRST_TRAINING_SEED = 10_000  # lower seeds are held out, for images/ and the te
 
 
 def write_dataset(folder: Path, seeds: Iterable[int]) -> None:
-    """Write `folder`/images and `folder`/annotations.json, with a picture for each seed."""
+    """Write `folder`/images and `folder`/annotations.json, with an image for each seed."""
     (folder / "images").mkdir(parents=True, exist_ok=True)
     images, annotations = [], []
     for number, seed in enumerate(seeds, 1):
         scene = draw_shapes(seed, *SIZE)
         name = f"shapes_{number}.jpg"
-        scene.picture.save(folder / "images" / name, quality=95)
+        scene.image.save(folder / "images" / name, quality=95)
         images.append({"id": number, "file_name": name, "height": SIZE[0], "width": SIZE[1]})
         for index, (x1, y1, x2, y2) in enumerate(scene.boxes):
             mask = rle.encode(np.asfortranarray(scene.masks[index], np.uint8))

@@ -38,7 +38,7 @@ def train(detector: torch.nn.Module, name: str, steps: int, batch: int, rate: fl
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=steps, pct_start=0.1)
     for step in range(steps):
         scenes = [draw_shapes(FIRST_TRAINING_SEED + step * batch + i, *SIZE) for i in range(batch)]
-        loss = sum(detector([to_tensor(each.picture) for each in scenes], [target(each) for each in scenes]).values())
+        loss = sum(detector([to_tensor(each.image) for each in scenes], [target(each) for each in scenes]).values())
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()

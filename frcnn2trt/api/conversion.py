@@ -13,14 +13,15 @@ from frcnn2trt.base.files import prepare_file, write_files, write_text
 from frcnn2trt.base.libraries import require_full_package
 from frcnn2trt.base.progress import QUIET, Progress
 from frcnn2trt.base.validation import validate
-from frcnn2trt.spec.config import Config, Precision, Target
+from frcnn2trt.spec.config import Config, Target
 from frcnn2trt.spec.config_file import default_folder, with_values
+from frcnn2trt.spec.fields import Precision
 
 if TYPE_CHECKING:
     from torch import nn
 
     from frcnn2trt.artefact.manifest import Manifest
-    from frcnn2trt.report.report import Report
+    from frcnn2trt.verify.report import Report
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def init(
     Args:
         checkpoint: Trained weights, or None for the stock model that `architecture` names.
         out: The YAML file to write.
-        images: A few pictures, from which to find the settings that weights do not record.
+        images: A few images, from which to find the settings that weights do not record.
         expected: What your own code predicts on `images`, in COCO's results format. The settings are solved from it.
         annotations: Ground truth for `images`, as a COCO file or a folder of Pascal VOC files.
         architecture: The name of a stock model, or of the checkpoint's architecture.
@@ -79,12 +80,12 @@ def init(
         raise InputError(f"{out} exists. Pass --force to replace it, or choose another --out.")
     if (annotations or expected) and not images:
         raise InputError(
-            f"{'--expected' if expected else '--annotations'} needs --images: the pictures that it describes."
+            f"{'--expected' if expected else '--annotations'} needs --images: the images that it describes."
         )
     if checkpoint is None and (images or factory or framework_config):
         raise InputError("--images, --factory and --framework-config need a checkpoint.")
     require_full_package("init")
-    from frcnn2trt.proof.evidence import Evidence
+    from frcnn2trt.verify.evidence import Evidence
 
     evidence = None if images is None else Evidence.gather(images, annotations, expected)
     prepare_file(out)
@@ -252,7 +253,7 @@ def convert(
     Args:
         config: A YAML file, or what `load_config` returned.
         out: The output folder. Default: build/<config's name>.
-        images: An image or a folder of them, to verify on. Default: built-in pictures.
+        images: An image or a folder of them, to verify on. Default: built-in images.
         baseline: The config or the output folder of a model that this one is to replace.
         force: Run every stage, even if its inputs are unchanged.
         device: The number of the GPU to build for and run on. Default: the current one.
@@ -275,7 +276,7 @@ def convert(
     if isinstance(baseline, str | Path) and Path(baseline).resolve() == folder.path.resolve():
         raise InputError("--baseline is the output folder, which this would replace. Convert into another --out.")
     standard = as_baseline(baseline)
-    from frcnn2trt.proof.evidence import Evidence
+    from frcnn2trt.verify.evidence import Evidence
 
     evidence = Evidence.gather(images, **checks)
     from frcnn2trt.autoconfig.check import verify_prepared

@@ -87,7 +87,7 @@ def predict(
         json_file: A file that also gets the results, as `verify --expected` takes them.
         recursive: Whether to search the folders inside `source` too.
         bit_depth: That of the data in 16-bit files, in place of the config's.
-        tile: True runs each picture in overlapping tiles of the graph's size, and (height, width) in tiles of that.
+        tile: True runs each image in overlapping tiles of the graph's size, and (height, width) in tiles of that.
         overlap: The least share of a tile's side that its neighbour also sees.
         device: The number of the GPU to run on.
         progress: Where progress and notices go. By default notices are warnings.

@@ -14,8 +14,8 @@ from frcnn2trt.base.progress import QUIET, Progress
 from frcnn2trt.spec.config import DEFAULT_MAP_DROP, Config
 
 if TYPE_CHECKING:
-    from frcnn2trt.optimize.slimming.result import Slimming
-    from frcnn2trt.optimize.tuning.result import Tuning
+    from frcnn2trt.optimizer.slimming.result import Slimming
+    from frcnn2trt.optimizer.tuning.result import Tuning
 
 DEFAULT_SLIM_DROP = 0.01
 
@@ -36,7 +36,7 @@ def slim(
 
     Args:
         config: The original's config: its path, or a loaded config, which is then saved beside `write`.
-        images: A folder of at least 8 pictures like those that the model will see, with every class in them.
+        images: A folder of at least 8 images like those that the model will see, with every class in them.
         write: The config to write. The weights go beside it, as `.pth`. Both are written only if there is a `winner`.
         annotations: A COCO file or a folder of Pascal VOC files. Without it, the original's detections are the labels.
         max_map_drop: The most that mAP, mask AP and keypoint AP may each fall, from 0 to 1. The default is 0.01.
@@ -49,7 +49,7 @@ def slim(
         Each width that was tried, the `files` written, and the `winner`: None if nothing narrower holds.
 
     Raises:
-        InputError: The config, the pictures or a limit is wrong, or `write` would replace a file that `slim` did not
+        InputError: The config, the images or a limit is wrong, or `write` would replace a file that `slim` did not
             write.
         UnsupportedModelError: The model has no FPN, or one that is not linear.
     """
@@ -61,11 +61,11 @@ def slim(
         raise InputError(f"This model is slimmed already. Slim its original, {settings.model.slimmed_from}, further.")
     if channels is not None and (max_map_drop, max_class_drop) != (None, None):
         raise InputError("--channels sets the width, and a limit on the loss finds it. Give one or the other.")
-    from frcnn2trt.optimize.losses import Limits
-    from frcnn2trt.optimize.slimming.files import SlimFiles
-    from frcnn2trt.optimize.slimming.run import run_slimming
-    from frcnn2trt.optimize.slimming.widths import MULTIPLE
-    from frcnn2trt.proof.evidence import Evidence
+    from frcnn2trt.optimizer.losses import Limits
+    from frcnn2trt.optimizer.slimming.files import SlimFiles
+    from frcnn2trt.optimizer.slimming.run import run_slimming
+    from frcnn2trt.optimizer.slimming.widths import MULTIPLE
+    from frcnn2trt.verify.evidence import Evidence
 
     if channels is not None and (channels < MULTIPLE or channels % MULTIPLE):
         raise InputError(f"--channels must be a multiple of {MULTIPLE}, for tensor cores, such as 64. Got {channels}.")
@@ -92,7 +92,7 @@ def tune(
 
     Args:
         config: A config's path, or a loaded config.
-        images: A folder of at least 8 pictures.
+        images: A folder of at least 8 images.
         write: The config to write. It is written only if the result has a `winner`.
         annotations: A COCO file or a folder of Pascal VOC files. Without it, the original's detections are the labels.
         max_map_drop: The most that mAP, mask AP and keypoint AP may each fall, from 0 to 1.
@@ -106,7 +106,7 @@ def tune(
         What was tried, and the `winner`: None if nothing is faster within the limits.
 
     Raises:
-        InputError: The config, the pictures or a limit is wrong, or `write` is a file that `tune` did not write.
+        InputError: The config, the images or a limit is wrong, or `write` is a file that `tune` did not write.
         StageError: An export or a build failed.
     """
     require_full_package("tune")
@@ -116,10 +116,10 @@ def tune(
     _refuse_to_replace(path, config, baseline)
     original = None if baseline is None else as_config(baseline)
     from frcnn2trt.engine import cuda
-    from frcnn2trt.optimize.losses import Limits
-    from frcnn2trt.optimize.tuning.result import HEADING
-    from frcnn2trt.optimize.tuning.run import run_tuning
-    from frcnn2trt.proof.evidence import Evidence
+    from frcnn2trt.optimizer.losses import Limits
+    from frcnn2trt.optimizer.tuning.result import HEADING
+    from frcnn2trt.optimizer.tuning.run import run_tuning
+    from frcnn2trt.verify.evidence import Evidence
 
     limits = Limits.of(max_map_drop, max_class_drop)
     evidence = Evidence.gather(images, annotations, max_map_drop=max_map_drop, sigmas=sigmas)

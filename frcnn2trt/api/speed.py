@@ -35,7 +35,7 @@ def benchmark(
     Args:
         config: A config's path, or a loaded one.
         out: The output folder. Default: build/<config's name>.
-        images: An image, or a folder of them. Default: built-in pictures.
+        images: An image, or a folder of them. Default: built-in images.
         batches: The batch sizes to time. Default: the config's min, opt and max.
         runs: Timed runs of each contender.
         profile: Also measure the time and the work of each stage.
@@ -74,7 +74,7 @@ def benchmark_folder(
 
     Args:
         converted: An output folder, or an .onnx file that frcnn2trt exported.
-        images: An image, or a folder of them. Default: built-in pictures.
+        images: An image, or a folder of them. Default: built-in images.
         batches: The batch sizes to time. Default: the graph's min, opt and max.
         runs: Timed runs of the graph, and of the engine.
         profile: Also measure the time and the work of each stage.

@@ -14,9 +14,9 @@ from frcnn2trt.spec.config import DEFAULT_MAP_DROP, Config
 if TYPE_CHECKING:
     from torch import nn
 
-    from frcnn2trt.proof.accuracy import Baseline
-    from frcnn2trt.proof.evidence import Evidence
-    from frcnn2trt.report.report import Report
+    from frcnn2trt.verify.accuracy import Baseline
+    from frcnn2trt.verify.evidence import Evidence
+    from frcnn2trt.verify.report import Report
 
 
 def verify_config(
@@ -42,7 +42,7 @@ def verify_config(
     Args:
         config: A YAML file, or what `load_config` returned.
         out: The output folder, where the verdict is recorded. Default: build/<config's name>.
-        images: An image or a folder of them. Default: built-in pictures.
+        images: An image or a folder of them. Default: built-in images.
         expected: What your own code predicts on `images`, as a file in COCO's results format.
         onnx: A graph to compare in place of the folder's.
         annotations: Ground truth, as a COCO file or a folder of Pascal VOC files.
@@ -67,7 +67,7 @@ def verify_config(
     settings = as_config(config)
     path = output_folder(config, out if onnx is None else ".")
     standard = as_baseline(baseline)
-    from frcnn2trt.proof.evidence import Evidence
+    from frcnn2trt.verify.evidence import Evidence
 
     evidence = Evidence.gather(
         images,
@@ -106,7 +106,7 @@ def verify_folder(
 
     Args:
         converted: An output folder, where the verdict is recorded, or an .onnx file.
-        images: An image file, a folder of them, or images in memory. Default: built-in pictures.
+        images: An image file, a folder of them, or images in memory. Default: built-in images.
         baseline: The output folder, or with torch the config, of a model that this one is to replace.
         device: The number of the GPU that runs the engine. Default: the current one.
         progress: Receives each stage and each notice.
@@ -120,8 +120,8 @@ def verify_folder(
     """
     from frcnn2trt.artefact.folder import Source
     from frcnn2trt.engine.cuda import using_gpu
-    from frcnn2trt.proof import folder
-    from frcnn2trt.proof.evidence import Evidence
+    from frcnn2trt.verify import folder
+    from frcnn2trt.verify.evidence import Evidence
 
     evidence = Evidence.gather(images, **checks)
     source = Source.at(Path(converted))
@@ -144,7 +144,7 @@ def verify_model(
     Args:
         model: The detector, or your own module around it.
         converted: An output folder, where the verdict is recorded, or an .onnx file.
-        images: An image file, a folder of them, or images in memory. Default: built-in pictures.
+        images: An image file, a folder of them, or images in memory. Default: built-in images.
         baseline: The config or the output folder of a model that this one is to replace.
         device: The number of the GPU that runs the engine. Default: the current one.
         progress: Receives each stage and each notice.
@@ -162,9 +162,9 @@ def verify_model(
     from frcnn2trt.engine.cuda import using_gpu
     from frcnn2trt.exporter.assemble import assemble, form_of
     from frcnn2trt.model.build import BuiltModel
-    from frcnn2trt.proof.evidence import Evidence
-    from frcnn2trt.proof.record import record_verdict
-    from frcnn2trt.verify.run import verify_source
+    from frcnn2trt.reference.run import verify_source
+    from frcnn2trt.verify.evidence import Evidence
+    from frcnn2trt.verify.record import record_verdict
 
     evidence = Evidence.gather(images, **checks)
     source = Source.at(Path(converted))
@@ -177,7 +177,7 @@ def verify_model(
 
 
 def _run_baseline(baseline: PathLike | Config | None, evidence: Evidence, progress: Progress) -> Baseline | None:
-    from frcnn2trt.proof.accuracy import folder_as_baseline
+    from frcnn2trt.verify.accuracy import folder_as_baseline
 
     standard = as_baseline(baseline)
     if not isinstance(standard, Config):

@@ -6,7 +6,9 @@ from pydantic import BaseModel
 
 from frcnn2trt.artefact.folder import Folder, Source
 from frcnn2trt.artefact.manifest import Manifest
+from frcnn2trt.base.errors import StageError
 from frcnn2trt.base.files import is_replaceable, refusal, write_text
+from frcnn2trt.base.progress import Progress
 
 _SIGNATURE = rb'\{\s*"graph_sha256"'
 
@@ -15,7 +17,7 @@ class StoredFailure(BaseModel):
     kind: str
     message: str
     artefact: str | None = None
-    # What it takes to clear it: this evidence, on at least so many pictures. Format 2 did not record them.
+    # What it takes to clear it: this evidence, on at least so many images. Format 2 did not record them.
     needs: list[str] | None = None
     images: int | None = None
 
@@ -29,7 +31,7 @@ class Verdict(BaseModel):
     evidence: list[str] = ["images"]  # the options that its runs were given, without their dashes
     proof: str | None = None
     slimming: str | None = None  # for a slimmed model, how it compared with its original
-    smallest_scale: float | None = None  # the most that the model shrinks any picture that it was verified on
+    smallest_scale: float | None = None  # the most that the model shrinks any image that it was verified on
 
 
 def write_verdict(folder: Folder, verdict: Verdict) -> None:
@@ -54,3 +56,13 @@ def read_verdict(folder: Folder, manifest: Manifest) -> Verdict | None:
 
 def verdict_of(source: Source) -> Verdict | None:
     return read_verdict(source.folder, source.artefacts.manifest) if source.folder and source.artefacts else None
+
+
+def refuse_failed(source: Source, ignore_verdict: bool, progress: Progress) -> None:
+    """Raises StageError for a folder that failed its verification."""
+    verdict = verdict_of(source)
+    if verdict and source.folder and not verdict.passed:
+        problem = f"{source.folder.path} failed its verification. {verdict.failures[0].message}"
+        if not ignore_verdict:
+            raise StageError(f"{problem}\nFix that and verify again, or pass --ignore-verdict.")
+        progress.notice(problem)

@@ -1,7 +1,7 @@
 """Verifying a config: its conversion, and whether the config itself is the user's system.
 
 The graph and the eager model share the config, so their agreement says nothing of it. The user's own predictions do.
-Without those, the pictures can still contradict its anchors and its resize limits.
+Without those, the images can still contradict its anchors and its resize limits.
 """
 
 from dataclasses import dataclass, field
@@ -18,13 +18,13 @@ from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.exporter.eager import to_tensor
 from frcnn2trt.exporter.pipeline import Prepared, prepare
 from frcnn2trt.judge.failures import Failure, FailureKind
-from frcnn2trt.proof.accuracy import Baseline, folder_as_baseline
-from frcnn2trt.proof.evidence import Evidence
-from frcnn2trt.proof.record import record_verdict
-from frcnn2trt.report.report import BASELINE, ONNX, Report
+from frcnn2trt.reference.run import model_as_baseline, verify_source
 from frcnn2trt.spec.config import Config
 from frcnn2trt.spec.config_file import inline_yaml, load_config
-from frcnn2trt.verify.run import model_as_baseline, verify_source
+from frcnn2trt.verify.accuracy import Baseline, folder_as_baseline
+from frcnn2trt.verify.evidence import Evidence
+from frcnn2trt.verify.record import record_verdict
+from frcnn2trt.verify.report import BASELINE, ONNX, Report
 
 SEARCH_IMAGES = 8
 _QUICK_IMAGES = 4

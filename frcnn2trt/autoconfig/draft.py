@@ -7,14 +7,14 @@ from typing import Any
 
 from frcnn2trt.base.templates import render
 from frcnn2trt.base.validation import validate
-from frcnn2trt.spec.config import ModelConfig
 from frcnn2trt.spec.config_file import inline_yaml, with_values
+from frcnn2trt.spec.model_config import ModelConfig
 
 # Where a value came from.
 READ = "read"  # in the checkpoint or the user's code
 SOLVED = "solved"  # it reproduces the user's own predictions
-MEASURED = "measured"  # the pictures fit it far better than any other
-ESTIMATED = "estimated"  # the pictures fit it, and would fit its neighbours too
+MEASURED = "measured"  # the images fit it far better than any other
+ESTIMATED = "estimated"  # the images fit it, and would fit its neighbours too
 ASSUMED = "assumed"
 _HINTS = {
     "trust_pickle": "loading this file runs code from it",

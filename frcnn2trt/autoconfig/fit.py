@@ -1,4 +1,4 @@
-"""How well a guess at the settings that weights do not record fits some pictures.
+"""How well a guess at the settings that weights do not record fits some images.
 
 With the right ones the box head agrees with the RPN: it is sure of the best proposals, and hardly moves them.
 """
@@ -23,13 +23,13 @@ from frcnn2trt.model.torchvision.adjust import (
     set_options,
 )
 from frcnn2trt.model.torchvision.describe import describe_model, keeps_size
-from frcnn2trt.spec.config import Anchors
 from frcnn2trt.spec.kinds.kind import Detections
+from frcnn2trt.spec.model_config import Anchors
 from frcnn2trt.static.layers import private_copy
 from frcnn2trt.static.preprocess import blue_first
 from frcnn2trt.static.wrapper import as_levels
 
-_PROPOSALS = 60  # in each picture
+_PROPOSALS = 60  # in each image
 _BEST_PROPOSALS = 20  # by objectness
 _SUREST_PROPOSALS = 5  # by the box head's score
 _PROPOSALS_FOR_MAP = 300
@@ -169,7 +169,7 @@ class Fit:
 KEYS = {
     "sizes": ("anchors.sizes",),
     "ratios": ("anchors.aspect_ratios",),
-    "limits": ("options.min_size", "resize"),  # no picture shows max_size unless it binds
+    "limits": ("options.min_size", "resize"),  # no image shows max_size unless it binds
     "normalisations": ("options.image_mean", "options.image_std", "loader_normalize"),
     "bgr": ("color",),
     "eps": ("batch_norm_eps",),

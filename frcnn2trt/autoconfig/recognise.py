@@ -16,7 +16,7 @@ from frcnn2trt.model.checkpoint.weights import inference_state, used_in_inferenc
 from frcnn2trt.model.narrow import narrow, stored_widths
 from frcnn2trt.model.torchvision.architectures import build_architecture, read_heads
 from frcnn2trt.spec.architectures import ONE_LEVEL_ARCHITECTURES, PYRAMID_ARCHITECTURES, STOCK_WITH_HEADS
-from frcnn2trt.spec.config import ModelConfig
+from frcnn2trt.spec.model_config import ModelConfig
 
 State = dict[str, Tensor]
 

@@ -13,8 +13,8 @@ from frcnn2trt.base.progress import Progress
 from frcnn2trt.exporter.assemble import assemble
 from frcnn2trt.exporter.overrides import prove_harmless
 from frcnn2trt.model.build import build_model
-from frcnn2trt.proof.evidence import Evidence
 from frcnn2trt.spec.config import GraphForm
+from frcnn2trt.verify.evidence import Evidence
 
 _BOXES_ONLY = {"input": {"size": "any"}, "graph": {"leave_out": ["masks", "keypoints"]}}
 

@@ -1,4 +1,4 @@
-"""Finding the anchors' scale and the resize limits from unlabelled pictures, and more from labelled ones."""
+"""Finding the anchors' scale and the resize limits from unlabelled images, and more from labelled ones."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,19 +19,19 @@ _LARGEST_UNRESIZED = 2048
 _ANCHOR_GAIN = 1.15  # in the mean consistency
 _CLEAR_SHORTFALL = 1.5  # as a multiple of the best size's
 _SAME_SHORTFALL = 1.2
-_MOST_SHORTFALL = 0.4  # with more, the model sees nothing that it knows in these pictures
-_MAP_GAIN = 0.03  # a few pictures cannot show less
+_MOST_SHORTFALL = 0.4  # with more, the model sees nothing that it knows in these images
+_MAP_GAIN = 0.03  # a few images cannot show less
 
 
 @dataclass(frozen=True)
 class Conclusion:
     guess: Guess
-    clear: frozenset[str] = field(default_factory=frozenset)  # the fields of it that the pictures bear out
+    clear: frozenset[str] = field(default_factory=frozenset)  # the fields of it that the images bear out
     rival: Guess | None = None  # it fits clearly better, but so do others, so it refutes `guess` and cannot replace it
 
 
 def search_unlabelled(fit: Fit, start: Guess) -> Conclusion:
-    """It keeps `start`'s value wherever the pictures do not clearly prefer another."""
+    """It keeps `start`'s value wherever the images do not clearly prefer another."""
     tried: dict[Limits, Guess] = {}
 
     def best_of(candidates: Sequence[Limits]) -> Guess:
@@ -53,7 +53,7 @@ def search_unlabelled(fit: Fit, start: Guess) -> Conclusion:
         chosen = next((tried[each] for each in usual if shortfall[each].mean() <= _SAME_SHORTFALL * least.mean()), best)
     else:
         chosen = tried[start.limits]
-    # A size is borne out if it fits, and the pictures would have shown a far smaller and a far larger one.
+    # A size is borne out if it fits, and the images would have shown a far smaller and a far larger one.
     extremes = sorted(filter(None, tried))
     fits = shortfall[chosen.limits].mean() <= _SAME_SHORTFALL * least.mean()
     peaked = fits and all(
@@ -90,8 +90,8 @@ def search_labelled(fit: Fit, start: Guess, score: Callable[[Sequence[Guess]], l
         conclusion = search_unlabelled(fit, first)
         if conclusion.rival is None:
             return conclusion
-        own, rivals = score([conclusion.guess, conclusion.rival])
-        return Conclusion(conclusion.rival) if rivals > own + _MAP_GAIN else conclusion
+        own, baselines = score([conclusion.guess, conclusion.rival])
+        return Conclusion(conclusion.rival) if baselines > own + _MAP_GAIN else conclusion
 
     found = search_from(start)
     guess = found.guess
@@ -105,8 +105,10 @@ def search_labelled(fit: Fit, start: Guess, score: Callable[[Sequence[Guess]], l
         before = guess
         guess = best if scores[best] > scores[guess] + _MAP_GAIN else guess
         for name in names:
-            rivals = [value for each, value in scores.items() if getattr(each, name) != getattr(guess, name)]
-            if getattr(guess, name) != getattr(before, name) or (rivals and scores[guess] > max(rivals) + _MAP_GAIN):
+            baselines = [value for each, value in scores.items() if getattr(each, name) != getattr(guess, name)]
+            if getattr(guess, name) != getattr(before, name) or (
+                baselines and scores[guess] > max(baselines) + _MAP_GAIN
+            ):
                 clear.add(name)
         return guess != before
 
@@ -141,7 +143,7 @@ def _best_anchors(fit: Fit, guess: Guess) -> Guess:
 
 
 def _clearly_more(first: np.ndarray, second: np.ndarray, factor: float) -> bool:
-    """By that factor on average, and by more than the pictures differ among themselves. One picture needs twice it."""
+    """By that factor on average, and by more than the images differ among themselves. One image needs twice it."""
     gaps = first - second
     if len(gaps) == 1:
         return bool(first[0] > 2 * factor * second[0])
@@ -149,7 +151,7 @@ def _clearly_more(first: np.ndarray, second: np.ndarray, factor: float) -> bool:
 
 
 def _limits_from(min_size: int) -> tuple[int, int]:
-    """Pictures show `max_size` only where it binds, so it keeps torchvision's proportion."""
+    """Images show `max_size` only where it binds, so it keeps torchvision's proportion."""
     return next((each for each in _USUAL_LIMITS if each and each[0] == min_size), (min_size, min_size * 5 // 3))
 
 

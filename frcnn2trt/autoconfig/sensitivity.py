@@ -13,7 +13,7 @@ from frcnn2trt.model.options import with_options
 from frcnn2trt.model.torchvision.adjust import set_batch_norm_eps
 from frcnn2trt.spec.kinds.kind import Detections, select
 
-_PICTURES = 2
+_IMAGES = 2
 _NOTICEABLE = 0.1  # of the confident detections
 # Two values that people use for each. Whichever the config has, the other is tried.
 _USUAL_VALUES = {
@@ -33,11 +33,11 @@ _TOGETHER = {"options.image_std": "options.image_mean", "anchors.aspect_ratios":
 
 @torch.no_grad()
 def would_change_results(prepared: Prepared, assumed: list[str], images: ImageFiles | None) -> list[str]:
-    """The sizes, anchors and normalisation always would. Thresholds and counts are tried on a few of the pictures."""
+    """The sizes, anchors and normalisation always would. Thresholds and counts are tried on a few of the images."""
     keys = [key for key in assumed if key not in _SELDOM_CHANGED]
     if images and keys:
         contract = prepared.static.contract
-        frames = [each.frame for each in images.spread(_PICTURES).read(contract.pixels)]
+        frames = [each.frame for each in images.spread(_IMAGES).read(contract.pixels)]
         harmless = _harmless(prepared, keys, [to_tensor(frame, contract) for frame in frames])
         keys = [key for key in keys if key not in harmless]
     names = {key: key for key in keys}

@@ -17,8 +17,8 @@ from frcnn2trt.model.checkpoint.contents import Checkpoint, read_checkpoint
 from frcnn2trt.model.torchvision.adjust import get_option
 from frcnn2trt.model.torchvision.architectures import build_architecture
 from frcnn2trt.spec.architectures import ARCHITECTURES, STOCK_ARCHITECTURES
-from frcnn2trt.spec.config import ADJUSTABLE_OPTIONS, ModelConfig
 from frcnn2trt.spec.config_file import inline_yaml
+from frcnn2trt.spec.model_config import ADJUSTABLE_OPTIONS, ModelConfig
 
 # ImageNet's, averaged over its channels.
 _GREY_MEAN = 0.449

@@ -25,7 +25,7 @@ from frcnn2trt.spec.config_file import default_folder, load_config, parse_overri
 def init(
     checkpoint: Annotated[Path | None, typer.Argument(help="Your trained weights.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="CONFIG", help="The file to write. Default: <name>.yaml.")] = None,
-    images: Annotated[Path | None, typer.Option(help="A few of your pictures, to find the settings from.")] = None,
+    images: Annotated[Path | None, typer.Option(help="A few of your images, to find the settings from.")] = None,
     expected: Annotated[
         Path | None, typer.Option(metavar="RESULTS.json", help="Your code's predictions on --images, to solve from.")
     ] = None,

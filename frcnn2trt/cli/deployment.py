@@ -37,7 +37,7 @@ def predict(
     json_file: JsonFile = None,
     recursive: Annotated[bool, typer.Option("--recursive", "-r", help="Search the folders inside too.")] = False,
     bit_depth: Annotated[int | None, typer.Option(min=8, max=16, help="Of the data in 16-bit files.")] = None,
-    tile: Annotated[bool, typer.Option("--tile", help="Run large pictures in overlapping tiles.")] = False,
+    tile: Annotated[bool, typer.Option("--tile", help="Run large images in overlapping tiles.")] = False,
     tile_size: Annotated[
         str | None, typer.Option(metavar="HxW", help="Tile at this size. Default: the graph's.")
     ] = None,
@@ -66,7 +66,7 @@ def predict(
             progress=terminal,
         )
         if done.images:
-            terminal.say(f"Drew {counted(done.images, 'picture')} in {done.drawn}")
+            terminal.say(f"Drew {counted(done.images, 'image')} in {done.drawn}")
             show_files(terminal, [done.results])
         for failure in done.failures:
             terminal.error(failure)

@@ -15,7 +15,7 @@ from frcnn2trt.cli.verification import parse_sigmas
 from frcnn2trt.spec.config import DEFAULT_MAP_DROP
 from frcnn2trt.spec.config_file import load_config
 
-Pictures = Annotated[Path, typer.Option(help="A folder of your pictures: 100 or more, if you can.")]
+Images = Annotated[Path, typer.Option(help="A folder of your images: 100 or more, if you can.")]
 MaxClassDrop = Annotated[
     float | None,
     typer.Option(help="The most AP that any one class may lose. Default: 3 times --max-map-drop, and at least 0.05."),
@@ -24,7 +24,7 @@ MaxClassDrop = Annotated[
 
 def slim(
     config: ConfigFile,
-    images: Annotated[Path, typer.Option(help="A folder of your pictures, with every class: 30 or more, if you can.")],
+    images: Annotated[Path, typer.Option(help="A folder of your images, with every class: 30 or more, if you can.")],
     write: Annotated[Path, typer.Option(metavar="SLIM.yaml", help="The config to write. The weights go beside it.")],
     annotations: Labels = None,
     max_map_drop: Annotated[
@@ -71,7 +71,7 @@ def slim(
 
 def tune(
     config: ConfigFile,
-    images: Pictures,
+    images: Images,
     write: Annotated[Path, typer.Option(metavar="TUNED.yaml", help="The config to write.")],
     annotations: Labels = None,
     max_map_drop: MaxMapDrop = DEFAULT_MAP_DROP,

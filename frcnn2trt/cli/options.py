@@ -14,7 +14,7 @@ Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY.PATH=VALUE", help="Override a config key. Repeatable.")
 ]
 Images = Annotated[
-    Path | None, typer.Option("--images", help="An image, or a folder of them. Default: built-in pictures.")
+    Path | None, typer.Option("--images", help="An image, or a folder of them. Default: built-in images.")
 ]
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the results as JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace what is there.")]

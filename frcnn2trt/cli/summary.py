@@ -11,7 +11,7 @@ from frcnn2trt.spec.config import BACKEND_TITLES
 
 if TYPE_CHECKING:
     from frcnn2trt.api import Converted
-    from frcnn2trt.report.report import Report
+    from frcnn2trt.verify.report import Report
 
 _MOST_LISTED = 10
 
@@ -57,15 +57,15 @@ def show_report(terminal: Terminal, report: "Report") -> None:
     for title, table in report.sections():
         terminal.say(f"\n{title}", "bold")
         terminal.table(table)
-    for name, tally in report.artefacts.items():
+    for name, stats in report.artefacts.items():
         # In FP32 every one deserves a look. In lower precisions a few are expected, and matter only past the limit.
-        listed = tally.listed if report.precision == "fp32" or not report.passed else []
+        listed = stats.listed if report.precision == "fp32" or not report.passed else []
         for each in listed[:_MOST_LISTED]:
             box = ", ".join(f"{value:.1f}" for value in each.box)
             terminal.say(
                 f"{name}, {each.kind}: {each.image}, {report.class_name(each.label)} {each.score:.4f} at [{box}]"
             )
-        if len(tally.listed) > len(listed[:_MOST_LISTED]):
+        if len(stats.listed) > len(listed[:_MOST_LISTED]):
             terminal.say(f"`verify --json` and `--report` list the unmatched {name} detections.")
     for fact in report.facts():
         terminal.say(fact)

@@ -1,1 +1,1 @@
-"""Users' pictures and labels, and drawing on them."""
+"""Users' images and labels, and drawing on them."""

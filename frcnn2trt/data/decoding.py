@@ -24,18 +24,18 @@ from frcnn2trt.spec.sizes import Size
 
 MAX_PIXELS = 80_000_000
 MAX_TILED_PIXELS = 1_000_000_000
-_LARGE_PIXELS = 30_000_000  # from here on, Pillow's copies of a picture cost too much memory
+_LARGE_PIXELS = 30_000_000  # from here on, Pillow's copies of an image cost too much memory
 _LARGE_FORMATS = (JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile, BmpImagePlugin.BmpImageFile)
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-_DARK_16_BIT = 2**12  # a picture that stays below this is more likely 10- or 12-bit data
+_DARK_16_BIT = 2**12  # an image that stays below this is more likely 10- or 12-bit data
 _SUBFILE_TYPE = 254
 _REDUCED_OR_MASK = 0b101
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 
 
 @dataclass(frozen=True)
-class StoredPicture:
-    """Upright samples. `picture[rows, columns]` makes a frame of that part only, so a huge one is never copied."""
+class StoredImage:
+    """Upright samples. `image[rows, columns]` makes a frame of that part only, so a huge one is never copied."""
 
     samples: np.ndarray
     channels: int
@@ -68,8 +68,8 @@ def read_image(path: Path, pixels: Pixels) -> np.ndarray:
     return _read(path, _Request(str(path), pixels))[:, :]
 
 
-def read_for_tiling(path: Path, pixels: Pixels) -> StoredPicture:
-    """Like `read_image`, for pictures of up to MAX_TILED_PIXELS."""
+def read_for_tiling(path: Path, pixels: Pixels) -> StoredImage:
+    """Like `read_image`, for images of up to MAX_TILED_PIXELS."""
     return _read(path, _Request(str(path), pixels, MAX_TILED_PIXELS))
 
 
@@ -82,7 +82,7 @@ def decode_image(data: bytes, pixels: Pixels, name: str) -> np.ndarray:
     return _stored(samples, request)[:, :]
 
 
-def picture_size(path: Path) -> Size:
+def stored_size(path: Path) -> Size:
     """The height and width that `read_image` gives, from the file's header."""
     with _explaining_errors(str(path)):
         if path.suffix.lower() == ".npy":
@@ -121,7 +121,7 @@ def _explaining_errors(name: str, formats: str = "image") -> Iterator[None]:
         raise InputError(f"Cannot read the image {name} ({describe(error)}). {fix}.") from error
 
 
-def _read(path: Path, request: _Request) -> StoredPicture:
+def _read(path: Path, request: _Request) -> StoredImage:
     with _explaining_errors(request.name):
         if path.suffix.lower() == ".npy":
             return _stored(_array_samples(np.load(path, mmap_mode="r"), request), request)
@@ -154,13 +154,13 @@ def _array_samples(array: np.ndarray, request: _Request) -> np.ndarray:
     return samples
 
 
-def _read_tiff(path: Path, request: _Request) -> StoredPicture:
+def _read_tiff(path: Path, request: _Request) -> StoredImage:
     channels = request.pixels.channels
     with tifffile.TiffFile(path) as file:
         tiff = Tiff(file, request.name)
         _check_size(tiff.size, request)
         if tiff.needs_pillow and channels in (1, 3):
-            # Given a path, Pillow maps the file, and then scrambles a picture that has to be turned.
+            # Given a path, Pillow maps the file, and then scrambles a stored that has to be turned.
             with path.open("rb") as stream, Image.open(stream) as image:
                 return _stored(_image_samples(image, path, request), request)
         samples = tiff.samples(channels)
@@ -169,11 +169,11 @@ def _read_tiff(path: Path, request: _Request) -> StoredPicture:
         raise InputError(f"The model takes {channels} channels, but {request.name} has {bands} bands.")
     if 8 < tiff.bits < 16 and request.pixels.bit_depth is None:
         request = request._replace(pixels=request.pixels._replace(bit_depth=tiff.bits))
-    picture = _stored(_upright(samples, tiff.orientation), request)
+    stored = _stored(_upright(samples, tiff.orientation), request)
     if tiff.white_is_zero:
         black = 255 if samples.dtype == np.uint8 else _white(samples, request.pixels)
         np.subtract(black, samples, out=samples)
-    return picture
+    return stored
 
 
 def _fits(bands: int, channels: int) -> bool:
@@ -202,7 +202,7 @@ def _image_samples(image: Image.Image, file: Path | io.BytesIO, request: _Reques
         samples = _deep_colour(file.read_bytes() if isinstance(file, Path) else file.getvalue(), channels)
         return samples if image.format == "TIFF" else _upright(samples, _orientation(image))  # OpenCV turns a TIFF
     image.load()
-    orientation = _orientation(image)  # none is left where Pillow has turned the picture while loading it
+    orientation = _orientation(image)  # none is left where Pillow has turned the image while loading it
     if not is_deep_grey:  # Pillow's own conversion would clip those at 255
         image = (image.convert("RGBA") if image.mode == "P" else image).convert(_MODES[channels])
     return _upright(np.atleast_3d(np.array(image)), orientation)
@@ -279,18 +279,18 @@ def _white(samples: np.ndarray, pixels: Pixels) -> int:
     return 1 if samples.dtype.kind == "f" else 2 ** (pixels.bit_depth or 16) - 1
 
 
-def _stored(samples: np.ndarray, request: _Request) -> StoredPicture:
+def _stored(samples: np.ndarray, request: _Request) -> StoredImage:
     """Refuses values that the model would misread."""
     name, pixels, _ = request
     if samples.dtype == np.uint8:
-        return StoredPicture(samples, pixels.channels, 1)
+        return StoredImage(samples, pixels.channels, 1)
     if samples.dtype.kind not in "uif":
         raise InputError(f"{name} holds {samples.dtype} values. Save it with integers or floats.")
     low, high = float(samples.min()), float(samples.max())
     if not np.isfinite([low, high]).all():
         raise InputError(f"{name} holds NaN or infinity. Fill those pixels as your training did.")
     if pixels.raw:
-        return StoredPicture(samples, pixels.channels, 1)
+        return StoredImage(samples, pixels.channels, 1)
     is_float = samples.dtype.kind == "f"
     white = _white(samples, pixels)
     if low < 0 or high > white:
@@ -301,4 +301,4 @@ def _stored(samples: np.ndarray, request: _Request) -> StoredPicture:
             f"{name} is stored with 16 bits but reaches only {high:g}, so it would read as black. Set input.bit_depth "
             "(for predict, --bit-depth) to 10 or 12 if that is what your camera gives, or to 16 if it is that dark."
         )
-    return StoredPicture(samples, pixels.channels, white)
+    return StoredImage(samples, pixels.channels, white)

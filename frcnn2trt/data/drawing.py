@@ -1,4 +1,4 @@
-"""Detections drawn on their picture."""
+"""Detections drawn on their image."""
 
 import functools
 import math
@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from frcnn2trt.data.decoding import MAX_PIXELS, StoredPicture
+from frcnn2trt.data.decoding import MAX_PIXELS, StoredImage
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections, select
 from frcnn2trt.spec.sizes import Size
@@ -26,24 +26,24 @@ def to_pil(frame: np.ndarray) -> Image.Image:
     return Image.fromarray(_shown(frame, _brightest(frame)))
 
 
-def reduction_of(picture: np.ndarray | StoredPicture) -> int:
+def reduction_of(image: np.ndarray | StoredImage) -> int:
     """The whole factor by which a drawing is made smaller, so that it fits a JPEG file and a viewer opens it."""
-    height, width = picture.shape[:2]
+    height, width = image.shape[:2]
     return math.ceil(max(math.sqrt(height * width / MAX_PIXELS), max(height, width) / _LONGEST_JPEG_SIDE))
 
 
 def draw(
-    picture: np.ndarray | StoredPicture, found: Detections, contract: Contract, tile: Size | None = None
+    image: np.ndarray | StoredImage, found: Detections, contract: Contract, tile: Size | None = None
 ) -> Image.Image:
     """Reduced by `reduction_of`, a strip at a time. Lines and captions are sized for the `tile`, if any."""
-    height, width = picture.shape[:2]
-    factor = reduction_of(picture)
+    height, width = image.shape[:2]
+    factor = reduction_of(image)
     canvas = Image.new("RGB", (math.ceil(width / factor), math.ceil(height / factor)))
     step = max(_STRIP_PIXELS // (width * factor), 1) * factor
     tops = range(0, height, step)
-    brightest = max(_brightest(picture[top : top + step, :]) for top in tops) if contract.raw_pixels else 1
+    brightest = max(_brightest(image[top : top + step, :]) for top in tops) if contract.raw_pixels else 1
     for top in tops:
-        strip = _shown(picture[top : top + step, :], brightest)
+        strip = _shown(image[top : top + step, :], brightest)
         if factor > 1:
             strip = cv2.resize(strip, (canvas.width, math.ceil(len(strip) / factor)), interpolation=cv2.INTER_AREA)
         canvas.paste(Image.fromarray(strip), (0, top // factor))
@@ -74,26 +74,26 @@ def _shown(frame: np.ndarray, brightest: float) -> np.ndarray:
     return np.ascontiguousarray(shown)
 
 
-def _draw_all(picture: Image.Image, found: Detections, contract: Contract, view: int) -> None:
+def _draw_all(image: Image.Image, found: Detections, contract: Contract, view: int) -> None:
     rows = [select(found, index) for index in reversed(range(len(found["scores"])))]  # the best on top
     kinds = contract.kinds
     for one in rows:
         for kind in kinds:
-            kind.draw(picture, one, colour_of(int(one["labels"])), view)
+            kind.draw(image, one, colour_of(int(one["labels"])), view)
     for one in rows:
-        _caption(picture, one, contract.classes, max(10, view // 36))
+        _caption(image, one, contract.classes, max(10, view // 36))
 
 
-def _caption(picture: Image.Image, one: Detections, classes: list[str], size: int) -> None:
+def _caption(image: Image.Image, one: Detections, classes: list[str], size: int) -> None:
     label = int(one["labels"])
     name = " ".join(classes[label].split()) if _font_for(classes[label], size) else f"#{label}"
     font = _font_for(name, size)
     caption = f"{name} {float(one['scores']):.2f}"
     _, _, width, height = font.getbbox(caption)
     left, top = one["boxes"][:2].tolist()
-    x = max(0, min(left, picture.width - width - 4))
+    x = max(0, min(left, image.width - width - 4))
     y = max(0, top - height - 2)
-    pen = ImageDraw.Draw(picture)
+    pen = ImageDraw.Draw(image)
     pen.rectangle((x, y, x + width + 4, y + height + 2), fill=colour_of(label))
     pen.text((x + 2, y), caption, fill="black", font=font)
 

@@ -19,7 +19,7 @@ SUFFIXES = (
 BUILT_IN_COUNT = 5
 
 
-class Picture(NamedTuple):
+class NamedImage(NamedTuple):
     name: str
     frame: np.ndarray  # [H,W,C]
 
@@ -38,8 +38,8 @@ class ImageFiles:
     def notes(self) -> list[str]:
         return [f"Skipped what is not an image file: {first_few(self.skipped, 3)}."] if self.skipped else []
 
-    def read(self, pixels: Pixels) -> Iterator[Picture]:
-        return (Picture(name, read_image(self.root / name, pixels)) for name in self.names)
+    def read(self, pixels: Pixels) -> Iterator[NamedImage]:
+        return (NamedImage(name, read_image(self.root / name, pixels)) for name in self.names)
 
     def named(self, names: Iterable[str]) -> "ImageFiles":
         return ImageFiles(self.root, [self.root / name for name in names], [])
@@ -66,13 +66,13 @@ def find_images(path: Path, recursive: bool = False, leave_out: Path | None = No
     return ImageFiles(path, paths, [entry.name for entry in entries if entry not in chosen])
 
 
-def built_in_pictures(size: tuple[int, int] | None, channels: int, count: int = BUILT_IN_COUNT) -> Iterator[Picture]:
+def built_in_images(size: tuple[int, int] | None, channels: int, count: int = BUILT_IN_COUNT) -> Iterator[NamedImage]:
     """Generated shapes. With no size given they alternate between landscape and portrait."""
     for seed in range(count):
-        picture = draw_shapes(seed, *(size or ((480, 640), (600, 400))[seed % 2])).picture
-        bands = np.dstack([np.asarray(picture), np.asarray(picture.convert("L"))])
+        image = draw_shapes(seed, *(size or ((480, 640), (600, 400))[seed % 2])).image
+        bands = np.dstack([np.asarray(image), np.asarray(image.convert("L"))])
         frame = bands[..., 3:] if channels == 1 else bands[..., np.arange(channels) % 4]
-        yield Picture(f"built-in {seed + 1}", np.ascontiguousarray(frame))
+        yield NamedImage(f"built-in {seed + 1}", np.ascontiguousarray(frame))
 
 
 def _entries(folder: Path, recursive: bool, leave_out: Path | None) -> Iterator[Path]:

@@ -17,7 +17,7 @@ from frcnn2trt.base.files import read_bytes
 from frcnn2trt.base.progress import megabytes
 from frcnn2trt.base.validation import validate
 from frcnn2trt.data.annotations import Annotations, Id, plain_name
-from frcnn2trt.data.decoding import picture_size
+from frcnn2trt.data.decoding import stored_size
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections, select
@@ -48,10 +48,10 @@ class ResultRow(BaseModel):
 
 @dataclass(frozen=True)
 class Results:
-    """A results file's rows for some pictures, each picture's by descending score. Their masks are RLE by now."""
+    """A results file's rows for some images, each image's by descending score. Their masks are RLE by now."""
 
     path: Path
-    rows: dict[str, list[ResultRow]]  # by the picture's name; one that the file is silent about has none
+    rows: dict[str, list[ResultRow]]  # by the image's name; one that the file is silent about has none
     sizes: dict[str, Size]
     category_ids: set[str]  # in the whole file
     has_polygons: bool
@@ -87,15 +87,15 @@ class Results:
 
 
 def read_results(path: Path, images: ImageFiles, annotations: Annotations | None) -> Results:
-    """With `annotations`, only the pictures that they list are taken to be covered."""
+    """With `annotations`, only the images that they list are taken to be covered."""
     if path.is_file() and (size := path.stat().st_size) > MAX_RESULTS_BYTES:
         raise InputError(
             f"{path} is {megabytes(size)}, over the limit of {megabytes(MAX_RESULTS_BYTES)} for a results file. Write "
-            "the predictions for a few dozen pictures."
+            "the predictions for a few dozen images."
         )
     text = read_bytes(path, "results file")
     listed = _listed_rows(path, text)
-    finder = _PictureFinder(images, annotations)
+    finder = _ImageFinder(images, annotations)
     rows: dict[str, list[ResultRow]] = {name: [] for name in images.names if not annotations or annotations.find(name)}
     others = set()
     for number, entry in enumerate(listed, 1):
@@ -105,18 +105,18 @@ def read_results(path: Path, images: ImageFiles, annotations: Annotations | None
             others.add(str(entry.get("file_name") or entry.get("image_id")))
     if not any(rows.values()):
         raise InputError(
-            f"{path} has no row for any of these pictures ({first_few(images.names, 3)}). Its rows are for "
-            f"{first_few(sorted(others), 3)}. Give the pictures that it was made from, and for image ids that are not "
+            f"{path} has no row for any of these images ({first_few(images.names, 3)}). Its rows are for "
+            f"{first_few(sorted(others), 3)}. Give the images that it was made from, and for image ids that are not "
             "the files' names, the dataset's --annotations."
         )
-    sizes = {name: picture_size(images.root / name) for name in rows}
+    sizes = {name: stored_size(images.root / name) for name in rows}
     _check_box_format(path, rows, sizes)
     has_polygons = any(isinstance(row.segmentation, list) for each in rows.values() for row in each)
     for name, each in rows.items():
         each.sort(key=lambda row: -row.score)
         for row in each:
             row.segmentation = _as_rle(row.segmentation, sizes[name], f"{path}: a mask of {name}")
-    notes = [f"{path.name} also has rows for {counted(len(others), 'picture')} not in --images."] if others else []
+    notes = [f"{path.name} also has rows for {counted(len(others), 'image')} not in --images."] if others else []
     categories = {str(entry.get("category_id")).removesuffix(".0") for entry in listed}
     return Results(path, rows, sizes, categories, has_polygons, bool(re.match(OUR_RESULTS, text)), notes)
 
@@ -131,14 +131,14 @@ def _listed_rows(path: Path, text: bytes) -> list[dict[str, Any]]:
         hint = " This one is a dataset's labels, which go with --annotations." if is_dataset else ""
         raise InputError(f"{path} is not a results file. {_FORMAT}{hint}")
     if not data:
-        raise InputError(f"{path} lists no detections, so it proves nothing. Write it from pictures of your objects.")
+        raise InputError(f"{path} lists no detections, so it proves nothing. Write it from images of your objects.")
     if unnamed := [number for number, entry in enumerate(data, 1) if not entry.keys() & {"file_name", "image_id"}]:
-        raise InputError(f"{path}, row {unnamed[0]} does not say which picture it is for. {_FORMAT}")
+        raise InputError(f"{path}, row {unnamed[0]} does not say which image it is for. {_FORMAT}")
     return data
 
 
-class _PictureFinder:
-    """A row's picture is its `file_name`, or its `image_id` in the annotations, or the file whose stem is that id."""
+class _ImageFinder:
+    """A row's image is its `file_name`, or its `image_id` in the annotations, or the file whose stem is that id."""
 
     def __init__(self, images: ImageFiles, annotations: Annotations | None) -> None:
         self._by_name = {plain_name(name): name for name in images.names}
@@ -170,17 +170,17 @@ def _check_box_format(path: Path, rows: dict[str, list[ResultRow]], sizes: dict[
     limits = np.array([sizes[name][::-1] for name, each in rows.items() for _ in each])
     wanted = "COCO's are x, y, width and height, in pixels."
     if boxes.max() <= 1.5:
-        raise InputError(f"The boxes in {path} are all within 0..1. {wanted} Multiply them by each picture's size.")
+        raise InputError(f"The boxes in {path} are all within 0..1. {wanted} Multiply them by each image's size.")
     if (boxes[:, 2:] < 0).any():
         raise InputError(f"Some boxes in {path} have a negative width or height. {wanted}")
-    leave_picture = (boxes[:, :2] + boxes[:, 2:] > 1.02 * limits + 2).any(axis=1).mean() > 0.1
+    leave_image = (boxes[:, :2] + boxes[:, 2:] > 1.02 * limits + 2).any(axis=1).mean() > 0.1
     are_corners = (boxes[:, 2:] >= boxes[:, :2]).all() and (boxes[:, 2:] <= limits + 2).all()
-    if are_corners and leave_picture:
+    if are_corners and leave_image:
         raise InputError(f"The boxes in {path} look like x1, y1, x2, y2. {wanted} Write x1, y1, x2 - x1, y2 - y1.")
-    if leave_picture:
+    if leave_image:
         raise InputError(
-            f"Many boxes in {path} leave their picture. {wanted} They may be centres and sizes, or in the pixels of a "
-            "resized picture, or from other pictures with the same names."
+            f"Many boxes in {path} leave their image. {wanted} They may be centres and sizes, or in the pixels of a "
+            "resized image, or from other images with the same names."
         )
 
 
@@ -197,7 +197,7 @@ def _as_rle(segmentation: Any, size: Size, subject: str) -> dict[str, Any] | Non
             empty = {"size": list(size), "counts": [size[0] * size[1]]}
             encoded = rle.merge(rle.frPyObjects(polygons, *size)) if polygons else rle.frPyObjects(empty, *size)
         elif tuple(segmentation["size"]) != size:
-            raise ValueError(f"its size is {segmentation['size']}, and the picture's is {list(size)}")
+            raise ValueError(f"its size is {segmentation['size']}, and the image's is {list(size)}")
         elif isinstance(segmentation["counts"], str):
             return {"size": list(size), "counts": segmentation["counts"]}
         else:

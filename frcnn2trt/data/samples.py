@@ -1,4 +1,4 @@
-"""Seeded pictures of shapes: the built-in images, and the example detectors' training data."""
+"""Seeded images of shapes: the built-in images, and the example detectors' training data."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ Box = tuple[int, int, int, int]
 
 
 class Scene(NamedTuple):
-    picture: Image.Image
+    image: Image.Image
     boxes: list[Box]  # x1, y1, x2, y2
     labels: list[int]
     masks: np.ndarray  # bool [N,H,W]: what can be seen of each shape
@@ -22,7 +22,7 @@ class Scene(NamedTuple):
 def draw_shapes(seed: int, height: int, width: int) -> Scene:
     rng = np.random.default_rng(seed)
     blotches = Image.fromarray(rng.integers(20, 110, (4, 5, 3), dtype=np.uint8))
-    picture = blotches.resize((width, height), Image.Resampling.BICUBIC)
+    image = blotches.resize((width, height), Image.Resampling.BICUBIC)
     owners = Image.new("L", (width, height))  # the number of the shape on top at each pixel
     boxes: list[Box] = []
     labels: list[int] = []
@@ -36,10 +36,10 @@ def draw_shapes(seed: int, height: int, width: int) -> Scene:
         colour = tuple(rng.permutation([rng.integers(190, 256), *rng.integers(40, 256, 2)]).tolist())
         boxes.append(box)
         labels.append(label)
-        _paint(picture, CLASSES[label], box, colour)
+        _paint(image, CLASSES[label], box, colour)
         _paint(owners, CLASSES[label], box, len(boxes))
     # Flat colour gives exactly tied scores, whose order no runtime defines.
-    noisy = np.asarray(picture, dtype=np.int16) + rng.integers(-6, 7, (height, width, 3), dtype=np.int16)
+    noisy = np.asarray(image, dtype=np.int16) + rng.integers(-6, 7, (height, width, 3), dtype=np.int16)
     return Scene(
         Image.fromarray(noisy.clip(0, 255).astype(np.uint8)),
         boxes,

@@ -20,12 +20,12 @@ def is_tiff(path: Path) -> bool:
 
 
 class Tiff:
-    """The picture in an open file. Thumbnails, overviews and masks are passed over."""
+    """The image in an open file. Thumbnails, overviews and masks are passed over."""
 
     def __init__(self, file: tifffile.TiffFile, name: str) -> None:
         self._name = name
         if not file.series:
-            raise ValueError("it holds no picture")
+            raise ValueError("it holds no image")
         full = [each for each in file.series if not (each.keyframe.is_reduced or each.keyframe.is_mask)]
         self._series = full or file.series[:1]
         self._page = self._series[0].keyframe

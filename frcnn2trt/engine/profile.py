@@ -8,12 +8,12 @@ import onnx
 from frcnn2trt.artefact.manifest import Manifest
 from frcnn2trt.artefact.onnx_file import graph_inputs, read_contract
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.spec.config import Batch, SizeRange
+from frcnn2trt.spec.config import BatchConfig, SizeRange
 from frcnn2trt.spec.contract import Contract, Profile, TensorSpec
 from frcnn2trt.spec.sizes import Sizes
 
 
-def profile_for(model: onnx.ModelProto, sizes: SizeRange | None, batch: Batch | None = None) -> Profile:
+def profile_for(model: onnx.ModelProto, sizes: SizeRange | None, batch: BatchConfig | None = None) -> Profile:
     """Our graphs carry their own batch range and resize limits. Any other needs them given."""
     if contract := read_contract(model):
         if batch and batch.model_dump() != contract.input.batch.model_dump():
@@ -23,7 +23,7 @@ def profile_for(model: onnx.ModelProto, sizes: SizeRange | None, batch: Batch | 
         if sizes and contract.input.size:
             raise InputError("engine.size narrows a graph of any size, but this file's size is fixed. Remove it.")
         return contract.profile(Sizes(sizes.min, sizes.opt, sizes.max) if sizes else None)
-    batch = batch or Batch(min=1, opt=1, max=1)
+    batch = batch or BatchConfig(min=1, opt=1, max=1)
 
     def shape(tensor: TensorSpec, end: str) -> tuple[int, ...]:
         rank = len(tensor.shape)

@@ -19,12 +19,13 @@ from frcnn2trt.engine.installs import mismatch
 from frcnn2trt.engine.profile import profile_for
 from frcnn2trt.engine.targets import loads_on, named_targets, refuse_misread, refuse_unbuildable, rtx_misses
 from frcnn2trt.rules.checks import plugin_operators
-from frcnn2trt.spec.config import Batch, EngineConfig, Section
+from frcnn2trt.spec.config import BatchConfig, EngineConfig
 from frcnn2trt.spec.config_file import with_values
+from frcnn2trt.spec.fields import Section
 
 
 class _FileInput(Section):
-    batch: Batch | None = None
+    batch: BatchConfig | None = None
 
 
 class _FileSettings(Section):
@@ -33,7 +34,7 @@ class _FileSettings(Section):
 
 
 def engine_stage(
-    artefacts: Artefacts, settings: EngineConfig, backend: Backend, progress: Progress, batch: Batch | None = None
+    artefacts: Artefacts, settings: EngineConfig, backend: Backend, progress: Progress, batch: BatchConfig | None = None
 ) -> Artefacts:
     model = onnx.load_model_from_string(artefacts.graph)
     profile = profile_for(model, settings.size, batch)

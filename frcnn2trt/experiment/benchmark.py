@@ -48,7 +48,7 @@ class Contenders:
     not_run: dict[str, str] = field(default_factory=dict)  # with the reason
 
 
-class Rivals:
+class Baselines:
     """What else is timed on the same batches. For a converted model alone, nothing."""
 
     def on_cpu(self, batches: list[Frames]) -> Contenders:
@@ -76,9 +76,11 @@ class Benchmark:
         return json.dumps(dataclasses.asdict(self), indent=2) + "\n"
 
 
-def run_benchmark(source: Source, request: Request, progress: Progress, rivals: Rivals | None = None) -> Benchmark:
+def run_benchmark(
+    source: Source, request: Request, progress: Progress, baselines: Baselines | None = None
+) -> Benchmark:
     contract = source.contract
-    rivals = rivals or Rivals()
+    baselines = baselines or Baselines()
     sizes = request.sizes(contract.input.batch)
     frames = benchmark_frames(request.images, contract)
     host = measure_host_cost(frames[0], contract, request.runs)
@@ -87,7 +89,7 @@ def run_benchmark(source: Source, request: Request, progress: Progress, rivals: 
         inputs = full_batches(frames, size)
         with progress.stage(f"Batch {size}") as stage:
             # In two groups: beside the CPU's long runs, a GPU would drop to its idle clock.
-            for name, others in ((OUR_ONNX, rivals.on_cpu), (ENGINE, rivals.on_gpu)):
+            for name, others in ((OUR_ONNX, baselines.on_cpu), (ENGINE, baselines.on_gpu)):
                 stage.update("preparing")
                 with ExitStack() as stack:
                     group = others(inputs)

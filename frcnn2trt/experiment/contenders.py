@@ -17,10 +17,10 @@ from frcnn2trt.base.progress import Progress
 from frcnn2trt.engine import cuda
 from frcnn2trt.engine.installs import torch_mismatch
 from frcnn2trt.experiment.benchmark import (
+    Baselines,
     Benchmark,
     Contenders,
     Request,
-    Rivals,
     Run,
     run_benchmark,
 )
@@ -49,11 +49,11 @@ def against_pytorch(config: Config, out: Path, request: Request, progress: Progr
     request.sizes(BatchRange(**config.input.batch.model_dump()))  # a wrong one is refused before the export
     backend = pipeline.backend_for(config) if cuda.find_gpu() else None
     prepared, artefacts = pipeline.produce(config, Folder(out), backend, progress)
-    rivals = PyTorchRivals(prepared.built, prepared.static)
-    return run_benchmark(Source.of(Folder(out), artefacts), request, progress, rivals)
+    baselines = PyTorchBaselines(prepared.built, prepared.static)
+    return run_benchmark(Source.of(Folder(out), artefacts), request, progress, baselines)
 
 
-class PyTorchRivals(Rivals):
+class PyTorchBaselines(Baselines):
     """torchvision's own model. Another framework is not installed, so its model is timed in our eager form."""
 
     def __init__(self, built: BuiltModel, static: StaticModel) -> None:

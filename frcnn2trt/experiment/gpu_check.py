@@ -25,8 +25,6 @@ from frcnn2trt.experiment.gpu_inputs import input_problems, same_detections
 from frcnn2trt.exporter import pipeline
 from frcnn2trt.judge.agreement import duplicate_count
 from frcnn2trt.measure.timing import Frames, Timing, benchmark_frames, time_in_turn, whole_batches
-from frcnn2trt.proof.evidence import Evidence
-from frcnn2trt.report.report import Report
 from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.runtime.engine_runner import EngineRunner
 from frcnn2trt.runtime.loading import open_engine
@@ -35,6 +33,8 @@ from frcnn2trt.spec.config import Config
 from frcnn2trt.spec.config_file import load_config
 from frcnn2trt.spec.kinds.kind import Detections
 from frcnn2trt.static.description import DetectionSettings
+from frcnn2trt.verify.evidence import Evidence
+from frcnn2trt.verify.report import Report
 
 _REPEATS = 50
 _CLOSING_SECONDS = 60
@@ -124,14 +124,14 @@ def _run(check: Check, config: Config, folder: Folder, images: Path, progress: P
     check.messages += check.report.failures
     size = config.input.batch.min
     inputs = full_batches(benchmark_frames(images, contract), size)
-    rivals = contenders.PyTorchRivals(prepared.built, prepared.static)
-    check.framework = rivals.title
+    baselines = contenders.PyTorchBaselines(prepared.built, prepared.static)
+    check.framework = baselines.title
     runner = open_engine(source, specialise_at_once=True)
     check.activation_megabytes = runner.activation_bytes / 1e6
     with progress.stage("Time") as stage, whole_batches(runner, contract) as engine:
         graph = whole_batches(OnnxRunner(source.model), contract)
         check.messages += tie_problems(engine, graph, inputs[0][0], prepared.built.description.detections)
-        runs = rivals.on_gpu(inputs).runs | {ENGINE: engine.detect}
+        runs = baselines.on_gpu(inputs).runs | {ENGINE: engine.detect}
         check.timings = {timing.name: timing for timing in time_in_turn(runs, inputs, size, _REPEATS, stage)}
         stage.result = f"{counted(len(runs), 'way')} of running, {_REPEATS} runs of each"
     check.messages += _handover_problems(source, inputs[0][0])
@@ -176,8 +176,8 @@ def tie_problems(engine: Detector, graph: Detector, frame: np.ndarray, settings:
     """Either of two boxes with tied scores may win. The list must still be sorted, suppressed and about as long."""
     tile = frame[: len(frame) // _TILES * _TILES : _TILES, : frame.shape[1] // _TILES * _TILES : _TILES]
     frames = {
-        "a flat picture": np.full_like(frame, frame.mean()),
-        "a tiled picture": np.tile(tile, (_TILES, _TILES, 1)),
+        "a flat image": np.full_like(frame, frame.mean()),
+        "a tiled image": np.tile(tile, (_TILES, _TILES, 1)),
     }
     problems = []
     for name, tied in frames.items():

@@ -1,4 +1,4 @@
-"""For gpu-check: every way of handing a picture to an engine must give what a plain NumPy frame gives."""
+"""For gpu-check: every way of handing an image to an engine must give what a plain NumPy frame gives."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +23,7 @@ _ROUNDED_IOU = 0.9  # where the input or the layers are rounded, two resizes can
 
 class _Way(NamedTuple):
     run: Callable[[], Results]
-    frames: list[np.ndarray]  # the same pictures, on the host
+    frames: list[np.ndarray]  # the same images, on the host
     tile: bool = False
 
 

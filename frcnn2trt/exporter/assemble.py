@@ -11,8 +11,9 @@ from frcnn2trt.base.errors import InputError, UnsupportedModelError, first_few
 from frcnn2trt.base.validation import validate
 from frcnn2trt.exporter.forms import Forms
 from frcnn2trt.exporter.probe import Probe, probe_model
-from frcnn2trt.spec.config import MAX_COUNT, MAX_SIDE, GraphConfig, GraphForm
+from frcnn2trt.spec.config import GraphConfig, GraphForm
 from frcnn2trt.spec.contract import Contract, GraphOptions, InputFormat, class_names, expects_raw_pixels
+from frcnn2trt.spec.fields import MAX_COUNT, MAX_SIDE
 from frcnn2trt.static.description import Description
 from frcnn2trt.static.detections import MatrixScorer, Scoring
 from frcnn2trt.static.keypoints import KeypointHead

@@ -58,7 +58,7 @@ def smallest_traced_side(backbone: nn.Module, contract: Contract) -> int | None:
         try:
             with placeholder_tensors(), calls:
                 backbone(torch.empty(1, contract.channels, *size, dtype=dtype))
-        except Exception:  # the user's layers can raise anything on so small a picture
+        except Exception:  # the user's layers can raise anything on so small an image
             return None
         return calls.names
 

@@ -27,8 +27,8 @@ def export_graph(static: StaticModel, target: Target, progress: Progress) -> onn
         stage.result = f"{traced_nodes:,} nodes, {contract.inputs[0]}"
     if side := smallest_traced_side(static.wrapper.get_submodule("backbone"), contract):
         progress.notice(
-            f"The backbone takes other steps where a resized picture has a side under {side}, and the graph cannot. "
-            "For such pictures, export with a fixed input.size."
+            f"The backbone takes other steps where a resized image has a side under {side}, and the graph cannot. "
+            "For such images, export with a fixed input.size."
         )
     with progress.stage("Simplify") as stage:
         model = simplify(model)

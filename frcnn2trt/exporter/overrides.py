@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from frcnn2trt.base.errors import UnsupportedModelError, describe
-from frcnn2trt.data.images import built_in_pictures
+from frcnn2trt.data.images import built_in_images
 from frcnn2trt.exporter.assemble import assemble
 from frcnn2trt.exporter.eager import EagerRunner, to_tensor
 from frcnn2trt.model.torchvision.describe import describe_model
@@ -29,14 +29,14 @@ def prove_harmless(user: UserModel | None) -> list[str]:
     trial = user.copy()
     core = trial.core
     compared = 0
-    # With no thresholds, any picture gives detections.
+    # With no thresholds, any image gives detections.
     core.roi_heads.score_thresh = core.rpn.score_thresh = 0.0
     core.rpn._post_nms_top_n["testing"] = min(core.rpn._post_nms_top_n["testing"], _MOST_PROPOSALS)
     stock_results = _watch_stock_results(core)
     static = assemble(describe_model(core), GraphForm.model_validate({"input": {"size": "any"}}))
     detector = Detector(EagerRunner(static), static.contract)
     for size in _SIZES:
-        frame = next(built_in_pictures(size, static.contract.channels)).frame
+        frame = next(built_in_images(size, static.contract.channels)).frame
         for pooler in (each for each in core.roi_heads.children() if hasattr(each, "map_levels")):
             pooler.scales = None
         try:
@@ -47,7 +47,7 @@ def prove_harmless(user: UserModel | None) -> list[str]:
         except Exception as error:  # the user's code can raise anything
             problem = f"it cannot be called like torchvision's model ({describe(error)})"
             raise UnsupportedModelError(_refusal(user, subject, problem)) from error
-        # A filter that happens to pass every box of these pictures still makes a new tensor.
+        # A filter that happens to pass every box of these images still makes a new tensor.
         untouched = _are_stock(theirs, stock_results)
         if not len(scores) or not untouched or _unmatched_share(arrays, detector.detect([frame])[0]) > _MOST_UNMATCHED:
             problem = "that changes its detections" if len(scores) else "it detects nothing, so nothing can be compared"

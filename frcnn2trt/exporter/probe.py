@@ -11,7 +11,8 @@ from frcnn2trt.base.errors import InputError, UnsupportedModelError, counted, de
 from frcnn2trt.exporter.fingerprint import Fingerprint
 from frcnn2trt.model.eager import inferred_scales
 from frcnn2trt.model.placeholders import input_channels, placeholder_tensors
-from frcnn2trt.spec.config import MAX_COUNT, GraphForm
+from frcnn2trt.spec.config import GraphForm
+from frcnn2trt.spec.fields import MAX_COUNT
 from frcnn2trt.spec.sizes import Size
 from frcnn2trt.static.description import Description, PoolerSettings, RoiHead
 from frcnn2trt.static.wrapper import as_levels

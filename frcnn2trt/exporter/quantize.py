@@ -32,9 +32,9 @@ class _Feeds(quantization.CalibrationDataReader):
     @staticmethod
     def _read(images: ImageFiles, contract: Contract, stage: Stage) -> Iterator[dict[str, np.ndarray]]:
         size = contract.input.batch.min
-        for number, pictures in enumerate(batches(images.read(contract.pixels), [size])):
+        for number, batch in enumerate(batches(images.read(contract.pixels), [size])):
             stage.update("calibrating", number * size, len(images.paths))
-            yield make_feed([picture.frame for picture in pictures], contract)
+            yield make_feed([image.frame for image in batch], contract)
 
 
 def quantize(model: onnx.ModelProto, contract: Contract, images: ImageFiles, stage: Stage) -> onnx.ModelProto:

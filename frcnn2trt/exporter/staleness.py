@@ -17,7 +17,8 @@ from frcnn2trt.data.images import find_images
 from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.model.build import BuiltModel
 from frcnn2trt.model.checkpoint.weights import inference_state
-from frcnn2trt.spec.config import GRAPH_SHAPING_KEYS, Config, GraphConfig, InputConfig, ModelConfig
+from frcnn2trt.spec.config import Config, GraphConfig, InputConfig
+from frcnn2trt.spec.model_config import GRAPH_SHAPING_KEYS, ModelConfig
 
 _TITLES = {
     "weights": "the weights",

@@ -177,32 +177,27 @@ class Loss(NamedTuple):
         return f"{self.value:+.3f} ± {self.margin:.3f}"
 
 
-class Losses(NamedTuple):
+class LossByLabel(NamedTuple):
     overall: Loss
     by_label: dict[int, Loss]
 
 
-def loss_of(baseline: Scorecard, candidate: Scorecard) -> Loss:
-    """Of the boxes' mAP."""
-    return losses_of(baseline, candidate).overall
-
-
 def losses_of(
     baseline: Scorecard, candidate: Scorecard, task: str = "bbox", ious: slice = slice(None), copies: int = 1
-) -> Losses:
+) -> LossByLabel:
     """By a paired bootstrap over the images, which both have scored in the same order.
 
-    `ious` chooses among COCO's ten IoU thresholds, from 0.5 up. Where each picture was scored `copies` times in a row,
+    `ious` chooses among COCO's ten IoU thresholds, from 0.5 up. Where each image was scored `copies` times in a row,
     its copies are drawn together.
     """
     theirs = baseline.evaluation(task)
     ours = candidate.evaluation(task)
     count = len(theirs.params.imgIds)
     rng = np.random.default_rng(0)
-    pictures = count // copies
+    images = count // copies
     draws = [np.arange(count)]
     for _ in range(_RESAMPLES):
-        draws.append((copies * rng.integers(pictures, size=(pictures, 1)) + np.arange(copies)).ravel())
+        draws.append((copies * rng.integers(images, size=(images, 1)) + np.arange(copies)).ravel())
     gaps = np.array([(_precisions_on(theirs, draw) - _precisions_on(ours, draw))[ious].mean(axis=0) for draw in draws])
 
     def loss(values: np.ndarray) -> Loss:
@@ -210,7 +205,7 @@ def losses_of(
 
     overall = np.ma.masked_invalid(gaps).mean(axis=1).filled(np.nan)
     columns = zip(theirs.params.catIds, gaps.T, strict=True)
-    return Losses(loss(overall), {int(label): loss(each) for label, each in columns if not np.isnan(each[0])})
+    return LossByLabel(loss(overall), {int(label): loss(each) for label, each in columns if not np.isnan(each[0])})
 
 
 def _precisions_on(evaluation: Any, images: np.ndarray) -> np.ndarray:

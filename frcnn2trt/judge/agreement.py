@@ -6,20 +6,20 @@ import numpy as np
 from PIL import Image
 
 from frcnn2trt.data.drawing import to_pil
-from frcnn2trt.judge.matching import MIN_IOU, Pairing, pair_up, without_neighbour
-from frcnn2trt.judge.sources import Recording
-from frcnn2trt.judge.tally import (
+from frcnn2trt.judge.match_stats import (
     DECADES,
     LOST_LOW_SCORES,
     WORST_IMAGES,
     Badness,
-    ClassTally,
+    ClassStats,
     DriftMeter,
-    Example,
-    PartTally,
+    MatchStats,
+    PartStats,
     Sample,
-    Tally,
+    WorstImage,
 )
+from frcnn2trt.judge.matching import MIN_IOU, Pairing, pair_up, without_neighbour
+from frcnn2trt.judge.sources import Recording
 from frcnn2trt.judge.tolerances import Tolerance
 from frcnn2trt.spec.contract import Cutoffs
 from frcnn2trt.spec.kinds.boxes import box_iou, sides
@@ -36,8 +36,8 @@ _IOU_ROUNDING = 1e-3  # room for FP32 in the IoU of rescaled boxes
 
 def compare(
     reference: Recording, ours: Recording, tolerance: Tolerance, cutoffs: Cutoffs, parts: Sequence[Kind] = ()
-) -> Tally:
-    """Any two sources, on the pictures that both have."""
+) -> MatchStats:
+    """Any two sources, on the images that both have."""
     agreement = Agreement(ours.title, tolerance, cutoffs, parts)
     for name, theirs, mine in reference.beside(ours):
         agreement.add(Sample(name, ours.sizes[name], theirs, select(theirs, slice(0))), mine)
@@ -48,7 +48,7 @@ class Agreement:
     """`parts` are the kinds of output that are compared on each matched box, such as masks."""
 
     def __init__(self, runtime: str, tolerance: Tolerance, cutoffs: Cutoffs, parts: Sequence[Kind] = ()) -> None:
-        self._tally = Tally(runtime)
+        self._tally = MatchStats(runtime)
         self._drift = DriftMeter()
         self._tolerance = tolerance
         self._settings = cutoffs
@@ -56,7 +56,7 @@ class Agreement:
 
     def add(self, sample: Sample, ours: Detections) -> int:
         """Returns this image's unmatched count."""
-        tally = self._tally
+        stats = self._tally
         theirs = sample.expected
         name = sample.name
         pairing = pair_up(theirs, ours, self._tolerance)
@@ -65,17 +65,17 @@ class Agreement:
         # One tipped decision can both drop a box and let another in. That counts once.
         unmatched = len(outside) + max(len(missing), len(extra))
 
-        tally.reference += len(theirs["scores"])
-        tally.detections += len(ours["scores"])
-        tally.matched += int(pairing.within.sum())
-        tally.outside_tolerance += len(outside)
-        tally.missing += len(missing)
-        tally.extra += len(extra)
-        tally.borderline += len(pairing.missing) + len(pairing.extra) - len(missing) - len(extra)
-        tally.unmatched += unmatched
-        tally.list_rows(name, "missing", theirs, missing)
-        tally.list_rows(name, "extra", ours, extra)
-        tally.list_rows(name, "outside tolerance", theirs, outside)
+        stats.reference += len(theirs["scores"])
+        stats.detections += len(ours["scores"])
+        stats.matched += int(pairing.within.sum())
+        stats.outside_tolerance += len(outside)
+        stats.missing += len(missing)
+        stats.extra += len(extra)
+        stats.borderline += len(pairing.missing) + len(pairing.extra) - len(missing) - len(extra)
+        stats.unmatched += unmatched
+        stats.list_rows(name, "missing", theirs, missing)
+        stats.list_rows(name, "extra", ours, extra)
+        stats.list_rows(name, "outside tolerance", theirs, outside)
 
         self._count_errors(pairing)
         self._count_by_class(sample, ours, outside, missing, extra)
@@ -86,7 +86,7 @@ class Agreement:
         self._keep_if_worst(sample, ours, Badness(unmatched, float(pairing.box_errors.max(initial=0))))
         return unmatched
 
-    def result(self) -> Tally:
+    def result(self) -> MatchStats:
         self._tally.drift = self._drift.estimates()
         return self._tally
 
@@ -124,7 +124,7 @@ class Agreement:
         lost = _confident_and_alone(select(theirs, gone), ours)
         invented = _confident_and_alone(select(ours, extra), seen)
         for label in {*theirs["labels"].tolist(), *ours["labels"].tolist()}:
-            entry = self._tally.by_label.setdefault(label, ClassTally())
+            entry = self._tally.by_label.setdefault(label, ClassStats())
             of_class = theirs["labels"] == label
             lone = max(of_class[missing].sum(), (ours["labels"][extra] == label).sum())
             entry.reference += int(of_class.sum())
@@ -139,21 +139,21 @@ class Agreement:
         self._tally.below_threshold += int((ours["scores"] < np.float32(self._settings.score_thresh)).sum())
 
     def _note_lowest_scores(self, lost: np.ndarray, ours: Detections) -> None:
-        tally = self._tally
-        tally.lowest_score = min([tally.lowest_score, *ours["scores"].tolist()])
+        stats = self._tally
+        stats.lowest_score = min([stats.lowest_score, *ours["scores"].tolist()])
         if not self._is_full(ours):
             clear = lost[lost > _CLEAR_OF_THRESHOLD * self._settings.score_thresh]
-            tally.lowest_lost = sorted([*tally.lowest_lost, *clear.tolist()])[:LOST_LOW_SCORES]
+            stats.lowest_lost = sorted([*stats.lowest_lost, *clear.tolist()])[:LOST_LOW_SCORES]
 
     def _count_errors(self, pairing: Pairing) -> None:
-        tally = self._tally
+        stats = self._tally
         boxes = pairing.box_errors
         scores = pairing.score_errors
-        tally.worst_box_error = max([tally.worst_box_error, *boxes[pairing.within].tolist()])
-        tally.worst_score_error = max([tally.worst_score_error, *scores[pairing.within].tolist()])
-        tally.worst_paired_box_error = max([tally.worst_paired_box_error, *boxes.tolist()])
-        tally.worst_paired_score_error = max([tally.worst_paired_score_error, *scores.tolist()])
-        for counts, errors in ((tally.box_errors_by_decade, boxes), (tally.score_errors_by_decade, scores)):
+        stats.worst_box_error = max([stats.worst_box_error, *boxes[pairing.within].tolist()])
+        stats.worst_score_error = max([stats.worst_score_error, *scores[pairing.within].tolist()])
+        stats.worst_paired_box_error = max([stats.worst_paired_box_error, *boxes.tolist()])
+        stats.worst_paired_score_error = max([stats.worst_paired_score_error, *scores.tolist()])
+        for counts, errors in ((stats.box_errors_by_decade, boxes), (stats.score_errors_by_decade, scores)):
             for decade in np.digitize(errors, 10.0 ** np.array(DECADES)):
                 counts[decade] += 1
 
@@ -167,7 +167,7 @@ class Agreement:
             errors = errors[:, None] if errors.ndim == 1 else errors
             limit = self._tolerance.parts[kind.name]
             outside = ~(errors <= np.maximum(limit.error, limit.box_share * longer_sides))
-            part = self._tally.parts.setdefault(kind.name, PartTally())
+            part = self._tally.parts.setdefault(kind.name, PartStats())
             part.compared += errors.size
             part.outside += int(outside.sum())
             part.outside_by_part = (outside.sum(axis=0) + (part.outside_by_part or 0)).tolist()
@@ -182,7 +182,7 @@ class Agreement:
         if len(worst) == WORST_IMAGES and badness <= worst[-1].badness:
             return
         thumbnail = None if sample.frame is None else thumbnail_of(sample.frame)
-        example = Example(sample.name, thumbnail, sample.size, sample.expected, ours, badness)
+        example = WorstImage(sample.name, thumbnail, sample.size, sample.expected, ours, badness)
         worst[:] = sorted([*worst, example], key=lambda each: each.badness, reverse=True)[:WORST_IMAGES]
 
 

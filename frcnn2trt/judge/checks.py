@@ -7,7 +7,7 @@ import numpy as np
 
 from frcnn2trt.base.errors import counted, first_few
 from frcnn2trt.judge.failures import Failure, FailureKind
-from frcnn2trt.judge.tally import BOX_MEASURES, LOST_LOW_SCORES, Tally
+from frcnn2trt.judge.match_stats import BOX_MEASURES, LOST_LOW_SCORES, MatchStats
 from frcnn2trt.judge.tolerances import Tolerance, by_chance
 from frcnn2trt.runtime.runner import Outputs
 from frcnn2trt.spec.contract import Contract
@@ -19,40 +19,40 @@ _VANISHED_SHARE = 0.1  # of confident boxes, as a share of the tolerance's unmat
 _PLAIN_DRIFT = 0.01  # a pass is weak where it could not have seen this much
 
 
-def disagreements(artefact: str, tally: Tally, tolerance: Tolerance, classes: list[str]) -> list[Failure]:
-    checks = (_overall(tally, tolerance), _classes(tally, tolerance, classes), _drift(tally, tolerance))
-    problems = [problem for check in (*checks, _cut(tally, tolerance), _parts(tally, tolerance)) for problem in check]
+def disagreements(artefact: str, stats: MatchStats, tolerance: Tolerance, classes: list[str]) -> list[Failure]:
+    checks = (_overall(stats, tolerance), _classes(stats, tolerance, classes), _drift(stats, tolerance))
+    problems = [problem for check in (*checks, _cut(stats, tolerance), _parts(stats, tolerance)) for problem in check]
     return [Failure(kind, f"{artefact}: {message}", artefact) for kind, message in problems]
 
 
-def blind_spots(tally: Tally, tolerance: Tolerance, names_by_label: dict[int, str]) -> list[str]:
+def blind_spots(stats: MatchStats, tolerance: Tolerance, names_by_label: dict[int, str]) -> list[str]:
     """What these images were too few to show."""
     spots = []
-    counts = {label: each.reference for label, each in tally.by_label.items()}
+    counts = {label: each.reference for label, each in stats.by_label.items()}
     enough = _FEW_OF_A_CLASS if tolerance.rounded else 1
     thin = [name for label, name in names_by_label.items() if counts.get(label, 0) < enough]
-    if thin and tally.reference:
+    if thin and stats.reference:
         spots.append(f"Too few detections to judge these classes: {first_few(thin)}.")
-    reach = max((each.high - each.low for name, each in tally.drift.items() if name in BOX_MEASURES), default=math.inf)
-    if tolerance.rounded and tally.reference and reach / 2 + tolerance.box_drift > _PLAIN_DRIFT:
-        spots.append(f"Too few detections ({tally.reference}) to rule out a shift or scale of {_PLAIN_DRIFT:.0%}.")
+    reach = max((each.high - each.low for name, each in stats.drift.items() if name in BOX_MEASURES), default=math.inf)
+    if tolerance.rounded and stats.reference and reach / 2 + tolerance.box_drift > _PLAIN_DRIFT:
+        spots.append(f"Too few detections ({stats.reference}) to rule out a shift or scale of {_PLAIN_DRIFT:.0%}.")
     return spots
 
 
-def _overall(tally: Tally, tolerance: Tolerance) -> Problems:
-    if tally.unmatched > (allowed := tolerance.unmatched_allowed(tally.reference)):
+def _overall(stats: MatchStats, tolerance: Tolerance) -> Problems:
+    if stats.unmatched > (allowed := tolerance.unmatched_allowed(stats.reference)):
         yield (
             FailureKind.UNMATCHED,
-            f"{counted(tally.unmatched, 'detection is', 'detections are')} unmatched, and {allowed:,} may be.",
+            f"{counted(stats.unmatched, 'detection is', 'detections are')} unmatched, and {allowed:,} may be.",
         )
-    elif not tally.matched and (tally.detections or tally.reference):
+    elif not stats.matched and (stats.detections or stats.reference):
         yield FailureKind.UNMATCHED, "no detection matches the reference's."
 
 
-def _classes(tally: Tally, tolerance: Tolerance, classes: list[str]) -> Problems:
+def _classes(stats: MatchStats, tolerance: Tolerance, classes: list[str]) -> Problems:
     wrong = []
     share = tolerance.unmatched_share
-    for label, each in sorted(tally.by_label.items()):
+    for label, each in sorted(stats.by_label.items()):
         name = classes[label] if 0 <= label < len(classes) else f"label {label}"
         may_vanish = by_chance(share * _VANISHED_SHARE * each.confident)
         if each.lost > may_vanish or 0 < each.confident == each.lost:
@@ -65,33 +65,33 @@ def _classes(tally: Tally, tolerance: Tolerance, classes: list[str]) -> Problems
         yield FailureKind.CLASS, f"these classes differ: {first_few(wrong)}."
 
 
-def _drift(tally: Tally, tolerance: Tolerance) -> Problems:
+def _drift(stats: MatchStats, tolerance: Tolerance) -> Problems:
     drifting = [
         f"{name} by {each.median:+.2%}"
-        for name, each in tally.drift.items()
+        for name, each in stats.drift.items()
         if tolerance.rounded and each.exceeds(tolerance.box_drift if name in BOX_MEASURES else tolerance.score_drift)
     ]
     if drifting:
         yield FailureKind.DRIFT, f"detections differ in one direction, which rounding does not: {', '.join(drifting)}."
 
 
-def _cut(tally: Tally, tolerance: Tolerance) -> Problems:
-    if tally.duplicates:
-        yield FailureKind.SUPPRESSION, f"{tally.duplicates} boxes have an IoU above box_nms_thresh with a better one."
-    if tally.below_threshold:
-        yield FailureKind.THRESHOLD, f"{tally.below_threshold} scores are below box_score_thresh."
-    if len(tally.lowest_lost) == LOST_LOW_SCORES and tally.lowest_lost[-1] < tally.lowest_score < 1:
-        yield FailureKind.THRESHOLD, f"no score is below {tally.lowest_score:.2f}, and several of the reference's are."
+def _cut(stats: MatchStats, tolerance: Tolerance) -> Problems:
+    if stats.duplicates:
+        yield FailureKind.SUPPRESSION, f"{stats.duplicates} boxes have an IoU above box_nms_thresh with a better one."
+    if stats.below_threshold:
+        yield FailureKind.THRESHOLD, f"{stats.below_threshold} scores are below box_score_thresh."
+    if len(stats.lowest_lost) == LOST_LOW_SCORES and stats.lowest_lost[-1] < stats.lowest_score < 1:
+        yield FailureKind.THRESHOLD, f"no score is below {stats.lowest_score:.2f}, and several of the reference's are."
     # Rounding tips scores across the cut both ways, and only so many.
-    dropped = tally.faint_lost
-    added = tally.faint_gained
-    share = tolerance.unmatched_share * tally.reference
+    dropped = stats.faint_lost
+    added = stats.faint_gained
+    share = tolerance.unmatched_share * stats.reference
     if abs(dropped - added) > 3 * math.sqrt(dropped + added) + share / 2 or dropped + added > by_chance(2 * share):
         yield FailureKind.THRESHOLD, f"at the score threshold, {dropped} boxes are lost and {added} are gained."
 
 
-def _parts(tally: Tally, tolerance: Tolerance) -> Problems:
-    for name, part in tally.parts.items():
+def _parts(stats: MatchStats, tolerance: Tolerance) -> Problems:
+    for name, part in stats.parts.items():
         expected = tolerance.parts[name].outside_share * part.compared
         worst = max(part.outside_by_part, default=0)
         if part.outside > (allowed := by_chance(expected)):

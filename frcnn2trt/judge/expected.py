@@ -1,7 +1,7 @@
 """Holding a source against a results file that the user's own code wrote.
 
 Such a file is rounded, cut at some score, and often made from pixels that another JPEG decoder gave. This module works
-out those habits from the file, and the tolerance that they call for.
+out those file_rounding from the file, and the tolerance that they call for.
 """
 
 import math
@@ -32,23 +32,23 @@ _FEWEST_NMS_PAIRS = 3
 
 
 @dataclass(frozen=True)
-class Habits:
+class Rounding:
     """How a file was written."""
 
     box_step: float  # what coordinates are rounded to; 0 if they are not
     score_step: float
     cut: float  # it lists nothing below this score
-    longest: int | None  # it lists no more than this for a picture
+    longest: int | None  # it lists no more than this for an image
     has_polygons: bool = False
 
     @staticmethod
-    def of(file: Recording, has_polygons: bool = False) -> "Habits":
+    def of(file: Recording, has_polygons: bool = False) -> "Rounding":
         scores = file.joined("scores")
         score_step = _step_of(scores, _SCORE_STEPS)
         cut = min(math.floor(float(scores.min()) / _CUT_STEP + 1e-4) * _CUT_STEP, _HIGHEST_CUT)
         is_limited = max(len(found["scores"]) for found in file.found.values()) == COCO_LIST_LENGTH
         box_step = _step_of(corner_and_size(file.joined("boxes")), _BOX_STEPS)
-        return Habits(box_step, score_step, round(cut, 2), COCO_LIST_LENGTH if is_limited else None, has_polygons)
+        return Rounding(box_step, score_step, round(cut, 2), COCO_LIST_LENGTH if is_limited else None, has_polygons)
 
     def applied_to(self, recording: Recording) -> Recording:
         """What such a file would list of these detections."""
@@ -60,7 +60,7 @@ class Habits:
         count = min(model.detections_per_img, self.longest or model.detections_per_img)
         return Cutoffs(max(self.cut, model.score_thresh), model.nms_thresh, count)
 
-    def rounding(self, file: Recording) -> Tolerance:
+    def tolerance(self, file: Recording) -> Tolerance:
         """For a file that the same arithmetic made from the same pixels.
 
         A step is allowed whole, because some code truncates. The far corner has two, of the near one and of the size.
@@ -121,8 +121,8 @@ def noise_tolerance(clean: Recording, noisy: Recording, seen: Closeness, cutoffs
         score_drift=0.01 + 2 * noise.score,
         parts={"masks": PartTolerance(0.2, 0.1), "keypoints": PartTolerance(3.0, 0.1, 0.06)},
     )
-    tally = compare(clean, noisy, wide, cutoffs)
-    tipped = (tally.unmatched + 1) / max(tally.reference, 1)
+    stats = compare(clean, noisy, wide, cutoffs)
+    tipped = (stats.unmatched + 1) / max(stats.reference, 1)
     return replace(wide, unmatched_share=0.01 + 1.5 * min(tipped, 0.25) * min(seen.box / max(noise.box, 1e-9), 1))
 
 
@@ -138,9 +138,9 @@ def differences_in_kind(file: Recording, ours: Recording, cutoffs: Cutoffs) -> I
     longest = int(counts[:, 0].max())
     is_longest = counts[:, 0] == longest
     if longest > cutoffs.detections_per_img:
-        yield f"The file has up to {longest} detections a picture. Raise model.options.box_detections_per_img."
+        yield f"The file has up to {longest} detections an image. Raise model.options.box_detections_per_img."
     elif (counts[is_longest, 1] > longest).sum() >= max(3, is_longest.sum() / 2):
-        yield f"The file stops at {longest} detections a picture. Set model.options.box_detections_per_img: {longest}."
+        yield f"The file stops at {longest} detections an image. Set model.options.box_detections_per_img: {longest}."
     theirs = _ious_within_classes(file)
     mine = _ious_within_classes(ours)
     highest = theirs.max(initial=0)
@@ -163,7 +163,7 @@ def likely_causes(file: Recording, ours: Recording, classes: list[str]) -> Itera
     if silent:
         yield (
             f"The file has no rows for {first_few(silent, 3)}, where the model is sure of some objects. If "
-            "your code did not run on those pictures, leave them out of --images."
+            "your code did not run on those images, leave them out of --images."
         )
     pairs = [pair for _, theirs, mine in file.beside(ours) for pair in _labels_of_same_boxes(theirs, mine)]
     wrong = sorted(

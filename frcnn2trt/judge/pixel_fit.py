@@ -30,7 +30,7 @@ class PixelChange(NamedTuple):
         return float((np.abs(self.offset) + np.abs(self.gain) / 4).max())
 
     def as_normalisation(self, mean: list[float], std: list[float]) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and std that do to a picture what the given ones do to the changed picture."""
+        """The mean and std that do to an image what the given ones do to the changed image."""
         return (np.array(mean) - self.offset + self.gain / 2) / (1 + self.gain), np.array(std) / (1 + self.gain)
 
 

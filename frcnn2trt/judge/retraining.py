@@ -1,7 +1,7 @@
 """Whether a model may take a baseline's place: one that was retrained, slimmed or tuned, so its boxes need not match.
 
 AP sees only the order of scores, and an application cuts at one score. So each class is also compared at that working
-score. A check fails only on a change that is both large and more than few pictures would show by chance.
+score. A check fails only on a change that is both large and more than few images would show by chance.
 """
 
 import math
@@ -29,7 +29,7 @@ _MAY_DIFFER = 0.25  # the share of pairs
 
 @dataclass
 class AtWorkingScore:
-    """One class, on one side. Lists have an entry for each picture."""
+    """One class, on one side. Lists have an entry for each image."""
 
     counts: list[int] = field(default_factory=list)
     true_positives: list[int] = field(default_factory=list)  # at an IoU of 0.5, where there is ground truth
@@ -85,7 +85,7 @@ def class_failures(
 
 
 def too_rare(baseline: dict[str, AtWorkingScore]) -> list[str]:
-    """The classes whose loss these pictures could not show."""
+    """The classes whose loss these images could not show."""
     return [name for name, entry in baseline.items() if sum(entry.counts) < _FEWEST_TO_VANISH]
 
 
@@ -135,7 +135,7 @@ def _changes(theirs: AtWorkingScore, ours: AtWorkingScore, allowed: float) -> It
 
 
 def _falls(before: list[int], after: list[int], vanishing: bool = True) -> bool:
-    """By a sign test on what each picture lost and gained. With `vanishing`, losing all of even a few counts too."""
+    """By a sign test on what each image lost and gained. With `vanishing`, losing all of even a few counts too."""
     gaps = np.array(before) - np.array(after)
     lost = int(gaps.clip(min=0).sum())
     gained = int(-gaps.clip(max=0).sum())

@@ -1,6 +1,6 @@
 """Sources of detections: the eager model, ONNX Runtime, an engine, an output folder or a results file.
 
-Whatever the source, the judge sees the same thing: for each picture, detections in that picture's own pixels.
+Whatever the source, the judge sees the same thing: for each image, detections in that image's own pixels.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +11,7 @@ import numpy as np
 from pycocotools import mask as rle
 
 from frcnn2trt.base.progress import Stage
-from frcnn2trt.data.images import Picture
+from frcnn2trt.data.images import NamedImage
 from frcnn2trt.spec.kinds.kind import Detections, Kind, Row
 from frcnn2trt.spec.kinds.masks import Pasting, patch_of
 from frcnn2trt.spec.sizes import Size
@@ -21,7 +21,7 @@ Detect = Callable[[np.ndarray], Detections]  # runs one frame
 
 @dataclass
 class Recording:
-    """What one source found in each picture, by name. Masks are kept as RLE under `segmentation`, which is small."""
+    """What one source found in each image, by name. Masks are kept as RLE under `segmentation`, which is small."""
 
     title: str
     found: dict[str, Detections] = field(default_factory=dict)
@@ -38,14 +38,14 @@ class Recording:
         self.sizes[name] = size
 
     def beside(self, other: "Recording") -> Iterator["Pair"]:
-        """The pictures that both have."""
+        """The images that both have."""
         return (Pair(name, found, other.found[name]) for name, found in self.found.items() if name in other.found)
 
     def changed(self, change: Callable[[Detections], Detections]) -> "Recording":
         return Recording(self.title, {name: change(found) for name, found in self.found.items()}, self.sizes)
 
     def joined(self, key: str) -> np.ndarray:
-        """One key's rows, of all pictures."""
+        """One key's rows, of all images."""
         return np.concatenate([found[key] for found in self.found.values()])
 
     def has(self, key: str) -> bool:
@@ -61,13 +61,13 @@ class Pair(NamedTuple):
 def record(
     title: str,
     detect: Detect,
-    pictures: Iterable[Picture],
+    images: Iterable[NamedImage],
     pasting: Pasting,
     stage: Stage | None = None,
     total: int | None = None,
 ) -> Recording:
     recording = Recording(title)
-    for done, (name, frame) in enumerate(pictures):
+    for done, (name, frame) in enumerate(images):
         if stage:
             stage.update(name, done, total)
         recording.add(name, (frame.shape[0], frame.shape[1]), detect(frame), pasting)

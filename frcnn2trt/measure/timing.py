@@ -11,7 +11,7 @@ import cv2
 import numpy as np
 
 from frcnn2trt.base.progress import Stage
-from frcnn2trt.data.images import built_in_pictures, find_images
+from frcnn2trt.data.images import built_in_images, find_images
 from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.runtime.feed import size_of
 from frcnn2trt.runtime.runner import Runner
@@ -77,9 +77,9 @@ def whole_batches(runner: Runner, contract: Contract) -> Detector:
 def benchmark_frames(images: str | Path | None, contract: Contract) -> Frames:
     """They are resized to one size, because torchvision's export and a CUDA graph each take one shape."""
     if images is None:
-        pictures = built_in_pictures(contract.input.size, contract.channels)
+        named = built_in_images(contract.input.size, contract.channels)
     else:
-        pictures = find_images(Path(images)).read(contract.pixels)
-    frames = [each.frame for each in islice(pictures, _MOST_IMAGES)]
+        named = find_images(Path(images)).read(contract.pixels)
+    frames = [each.frame for each in islice(named, _MOST_IMAGES)]
     size = contract.input.size or size_of(frames[0])
     return [np.atleast_3d(cv2.resize(frame, size[::-1])) for frame in frames]

@@ -22,8 +22,8 @@ from frcnn2trt.model.torchvision.describe import describe_model
 from frcnn2trt.model.torchvision.factory import call_factory
 from frcnn2trt.model.torchvision.support import UserModel, examine, modernise
 from frcnn2trt.spec.architectures import ZERO_EPS_ARCHITECTURES
-from frcnn2trt.spec.config import FRAMEWORK_TITLES, ModelConfig
 from frcnn2trt.spec.contract import BACKGROUND
+from frcnn2trt.spec.model_config import FRAMEWORK_TITLES, ModelConfig
 from frcnn2trt.static.description import Description
 
 _RANDOM_WEIGHTS = "The weights are random, as the config asks. The detections will mean nothing."

@@ -74,7 +74,7 @@ def run_on_features(description: Description, batch: Batch, features: Features, 
     predictions = predict(description, pool(description.boxes.pooler, features, proposals, batch))
     found = detect(description.detections, predictions, proposals, batch.image_sizes)
     _add_masks_and_keypoints(description, found, features, batch)
-    detections = list(map(in_picture, found, batch.image_sizes, sizes))
+    detections = list(map(in_image, found, batch.image_sizes, sizes))
     return Trace(detections, batch, features, maps, proposals, predictions)
 
 
@@ -204,8 +204,8 @@ def decode(coding: BoxCoding, deltas: Tensor, references: Tensor) -> Tensor:
     return ops.box_convert(moved, "cxcywh", "xyxy")
 
 
-def in_picture(found: dict[str, Tensor], resized: Size, size: Size) -> Detections:
-    """As arrays, in the pixels of the picture before it was resized."""
+def in_image(found: dict[str, Tensor], resized: Size, size: Size) -> Detections:
+    """As arrays, in the pixels of the image before it was resized."""
     arrays = {key: values.detach().cpu().numpy().copy() for key, values in found.items()}
     ratio = (torch.tensor(size[::-1]) / torch.tensor(resized[::-1])).numpy()
     arrays["boxes"] *= ratio[[0, 1, 0, 1]]

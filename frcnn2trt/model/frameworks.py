@@ -6,7 +6,7 @@ from frcnn2trt.model.detectron2 import describe as detectron2
 from frcnn2trt.model.imported.weights import Imported
 from frcnn2trt.model.mmdetection import describe as mmdetection
 from frcnn2trt.model.mmdetection.config_file import read_config, read_stored_config
-from frcnn2trt.spec.config import FRAMEWORK_TITLES, ModelConfig
+from frcnn2trt.spec.model_config import FRAMEWORK_TITLES, ModelConfig
 
 
 def read_imported(config: ModelConfig, checkpoint: Checkpoint | None) -> Imported:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from frcnn2trt.base.errors import InputError, suggest
 from frcnn2trt.model.wiring import Channels, cannot_narrow, hidden_layers, in_rpn, pyramid_of
-from frcnn2trt.spec.config import ModelConfig
+from frcnn2trt.spec.model_config import ModelConfig
 
 
 def narrow(model: Any, config: ModelConfig) -> None:

@@ -8,7 +8,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 from frcnn2trt.base.errors import InputError, counted
-from frcnn2trt.spec.config import MAX_CHANNELS
+from frcnn2trt.spec.fields import MAX_CHANNELS
 from frcnn2trt.static.description import Description
 
 

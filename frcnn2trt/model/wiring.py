@@ -126,7 +126,7 @@ def _first_layers(model: nn.Module, part: tuple[str, ...]) -> tuple[str, ...]:
     return readers
 
 
-class _Part(nn.Module):
+class _TracedPart(nn.Module):
     def __init__(self, model: nn.Module, names: tuple[str, ...]) -> None:
         super().__init__()
         self.model = model
@@ -151,7 +151,7 @@ class _Graph:
     """The flow of data through one part of a model."""
 
     def __init__(self, model: nn.Module, names: tuple[str, ...]) -> None:
-        self._root = _Part(model, names)
+        self._root = _TracedPart(model, names)
         try:
             self.nodes = list(_Tracer().trace(self._root).nodes)
         except Exception as error:  # the user's own forward() runs here

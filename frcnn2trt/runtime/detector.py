@@ -27,13 +27,13 @@ from frcnn2trt.spec.sizes import Size
 
 MaskForm = Literal["full", "compact"]
 
-# How much more a picture may be shrunk before a warning: than those that were verified, or else than the graph's size.
+# How much more an image may be shrunk before a warning: than those that were verified, or else than the graph's size.
 _SHRINK_PAST_VERIFIED = 2.5
 _SHRINK_PAST_GRAPH = 3.5
 
 
 class _Input(NamedTuple):
-    frame: Any  # [H,W,C]: a NumPy array, a GpuFrame, or for tiling a StoredPicture
+    frame: Any  # [H,W,C]: a NumPy array, a GpuFrame, or for tiling a StoredImage
     color: str
     tensor_device: Any  # where a tensor's results go, and None for an array
 
@@ -170,13 +170,13 @@ class Detector:
         """Arrays for any input, with compact masks, and without the checks on it or the warnings about it."""
         return [found for _, found in self._run(map(self._input, images))]
 
-    def detect_tiled(self, picture: Any, tiling: Tiling, on_tile: Callable[[int, int], None]) -> Detections:
-        """Like `detect`, for one picture in tiles. `on_tile` is told how many are done, and how many there are."""
-        ((_, found),) = self._run_tiled([self._input(picture)], tiling, on_tile)
+    def detect_tiled(self, image: Any, tiling: Tiling, on_tile: Callable[[int, int], None]) -> Detections:
+        """Like `detect`, for one image in tiles. `on_tile` is told how many are done, and how many there are."""
+        ((_, found),) = self._run_tiled([self._input(image)], tiling, on_tile)
         return found
 
     def warn_if_shrunk(self, size: Size) -> None:
-        """Warn, once, of a picture so large that its small objects are likely to be lost."""
+        """Warn, once, of an image so large that its small objects are likely to be lost."""
         if self._has_warned_of_shrinking:
             return
         if self._verified_scale:
@@ -190,7 +190,7 @@ class Detector:
             self._has_warned_of_shrinking = True
             others = "those that the model was verified on" if self._verified_scale else "one of the model's own size"
             self.progress.notice(
-                f"A picture of {size[0]}×{size[1]} is shrunk {excess:.0f} times as much as {others}, so small objects "
+                f"An image of {size[0]}×{size[1]} is shrunk {excess:.0f} times as much as {others}, so small objects "
                 "may be missed. --tile, or in Python tile=True, keeps its detail."
             )
 
@@ -250,7 +250,7 @@ class Detector:
             yield found if each.tensor_device is None else as_tensors(found, each.tensor_device)
 
     def _input(self, image: Any) -> _Input:
-        """A picture stays on a GPU if an engine is there to take it."""
+        """An image stays on a GPU if an engine is there to take it."""
         if is_tensor(image):
             frame = as_gpu_frame(image) if image.is_cuda and self.runner.on_gpu else as_frame(image)
             return _Input(frame, "rgb", image.device)
@@ -271,14 +271,14 @@ class Detector:
     def _run_tiled(
         self, inputs: Iterable[_Input], tiling: Tiling, on_tile: Callable[[int, int], None] | None = None
     ) -> Iterator[tuple[_Input, Detections]]:
-        """The tiles of all the pictures form one sequence, so that only the last batch can be short."""
+        """The tiles of all the images form one sequence, so that only the last batch can be short."""
         unfinished: deque[tuple[_Input, Grid]] = deque()
 
         def tiles() -> Iterator[_Input]:
-            for picture in inputs:
-                grid = Grid.over(picture.size, tiling)
-                unfinished.append((picture, grid))
-                yield from (picture._replace(frame=tile) for tile in grid.cut(picture.frame))
+            for image in inputs:
+                grid = Grid.over(image.size, tiling)
+                unfinished.append((image, grid))
+                yield from (image._replace(frame=tile) for tile in grid.cut(image.frame))
 
         size = self.contract.input.size
         if size and size[0] * tiling.size[1] != size[1] * tiling.size[0]:
@@ -286,12 +286,12 @@ class Detector:
         per_tile: list[Detections] = []
         for _, found in self._run(tiles(), padded_size([tiling.size], self.contract)):
             per_tile.append(found)
-            picture, grid = unfinished[0]
+            image, grid = unfinished[0]
             if on_tile:
                 on_tile(len(per_tile), len(grid))
             if len(per_tile) == len(grid):
                 unfinished.popleft()
-                yield picture, merge_tiles(per_tile, grid, self.contract.kinds)
+                yield image, merge_tiles(per_tile, grid, self.contract.kinds)
                 per_tile = []
 
     def _run(self, inputs: Iterable[_Input], padded: Size | None = None) -> Iterator[tuple[_Input, Detections]]:

@@ -27,7 +27,7 @@ def graph_size(size: Size, contract: Contract) -> Size:
 
 
 def scale_of(size: Size, contract: Contract) -> float:
-    """The factor by which a picture has been scaled when the backbone sees it. Stretched, the smaller of two."""
+    """The factor by which an image has been scaled when the backbone sees it. Stretched, the smaller of two."""
     seen = contract.resize.resized(contract.input.size or size)
     return min(seen[0] / size[0], seen[1] / size[1])
 

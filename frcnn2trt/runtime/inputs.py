@@ -15,7 +15,7 @@ from frcnn2trt.spec.sizes import Size
 
 MinScore = float | Mapping[str, float]
 
-_BRIGHTEST_SCALED = 16  # far past 0..1 and any normalised picture, and far below 255
+_BRIGHTEST_SCALED = 16  # far past 0..1 and any normalised image, and far below 255
 _SAMPLE_STEP = 8
 
 

@@ -1,10 +1,10 @@
-"""From each tile's detections to the picture's.
+"""From each tile's detections to the image's.
 
 NMS over all tiles would drop real neighbours, and keep the fragments of objects that a tile's edge has cut. So the
 detections of neighbouring tiles are matched one to one, and each set of matches becomes one object. Two detections
 from the same tile are never merged: the model's own NMS has already judged them.
 
-N counts the detections of all tiles, and G the objects. Boxes are x1, y1, x2, y2 in the picture's pixels.
+N counts the detections of all tiles, and G the objects. Boxes are x1, y1, x2, y2 in the image's pixels.
 """
 
 from collections.abc import Sequence
@@ -53,7 +53,7 @@ def merge_tiles(per_tile: Sequence[Detections], grid: Grid, kinds: Sequence[Kind
 
     # What the tile nearest to it did not find is a fragment, or a false alarm at another tile's edge.
     is_owner = (grid.owners(_centres(extents))[objects] == tiles) | (grid.owners(_centres(found["boxes"])) == tiles)
-    limits = np.array(grid.picture[::-1], np.float32)
+    limits = np.array(grid.image[::-1], np.float32)
     is_in_padding = (_centres(boxes) - limits).max(axis=1) > 0
     kept = np.unique(objects[is_owner & ~is_in_padding[objects]])
     kept = kept[np.argsort(-scores[kept], kind="stable")]
@@ -144,9 +144,9 @@ def _scores(found: Detections, objects: np.ndarray, count: int) -> np.ndarray:
 
 
 def _clearance(boxes: np.ndarray, windows: np.ndarray, grid: Grid) -> np.ndarray:
-    """From each box to the nearest edge of its window, negative past it. The picture's own border cuts nothing."""
+    """From each box to the nearest edge of its window, negative past it. The image's own border cuts nothing."""
     gaps = np.hstack([boxes[:, :2] - windows[:, :2], windows[:, 2:] - boxes[:, 2:]])
-    is_border = np.hstack([windows[:, :2] <= 0, windows[:, 2:] >= grid.picture[::-1]])
+    is_border = np.hstack([windows[:, :2] <= 0, windows[:, 2:] >= grid.image[::-1]])
     return np.where(is_border, np.inf, gaps).min(axis=1)
 
 

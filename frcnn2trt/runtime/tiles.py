@@ -1,4 +1,4 @@
-"""Cutting a picture into overlapping tiles."""
+"""Cutting an image into overlapping tiles."""
 
 import math
 from collections.abc import Iterator
@@ -46,25 +46,25 @@ def tiling_of(tile: Tile, overlap: float | None, contract: Contract) -> Tiling |
 
 @dataclass(frozen=True)
 class Grid:
-    """Where a picture's tiles lie. They are spread evenly from edge to edge, and numbered row by row."""
+    """Where an image's tiles lie. They are spread evenly from edge to edge, and numbered row by row."""
 
-    picture: Size
+    image: Size
     tile: Size
     tops: np.ndarray
     lefts: np.ndarray
 
     @staticmethod
-    def over(picture: Size, tiling: Tiling) -> "Grid":
-        tops = _starts(picture[0], tiling.size[0], tiling.overlap)
-        lefts = _starts(picture[1], tiling.size[1], tiling.overlap)
-        return Grid(picture, tiling.size, tops, lefts)
+    def over(image: Size, tiling: Tiling) -> "Grid":
+        tops = _starts(image[0], tiling.size[0], tiling.overlap)
+        lefts = _starts(image[1], tiling.size[1], tiling.overlap)
+        return Grid(image, tiling.size, tops, lefts)
 
     def __len__(self) -> int:
         return len(self.tops) * len(self.lefts)
 
     @property
     def windows(self) -> np.ndarray:
-        """Each tile as x1, y1, x2, y2 in the picture: [T,4]."""
+        """Each tile as x1, y1, x2, y2 in the image: [T,4]."""
         corners = np.stack(np.meshgrid(self.lefts, self.tops), axis=2).reshape(-1, 2)
         return np.hstack([corners, corners + self.tile[::-1]])
 

@@ -88,7 +88,7 @@ class _Step(_Backend):
 
 
 class Decode(_Step):
-    """Encoded files -> the graph's inputs, and each picture's own size."""
+    """Encoded files -> the graph's inputs, and each image's own size."""
 
     def run(self, inputs: Tensors) -> Tensors:
         files = inputs[IMAGE].ravel().tolist()
@@ -104,12 +104,12 @@ class Decode(_Step):
         padded = padded_size(sizes, contract)
         low, _, high = (shape[2:] for shape in self._range)
         if not contract.input.size and not all(a <= side <= b for a, side, b in zip(low, padded, high, strict=True)):
-            raise InputError(f"Resized and padded, these pictures are {list(padded)}. The model takes {low} to {high}.")
+            raise InputError(f"Resized and padded, these images are {list(padded)}. The model takes {low} to {high}.")
         return make_feed(frames, contract, padded) | {FRAME_SIZES: np.array(sizes, np.int32)}
 
 
 class Restore(_Step):
-    """The graph's outputs -> the same in each picture's own pixels."""
+    """The graph's outputs -> the same in each image's own pixels."""
 
     def run(self, inputs: Tensors) -> Tensors:
         sizes = inputs[FRAME_SIZES]

@@ -50,7 +50,7 @@ def graph_model(name: str, contract: Contract, form: TritonFormat, profile: Prof
 
 
 def ensemble_around(name: str, contract: Contract) -> Ensemble:
-    """It decodes files for the model `name`, and maps the results back to each picture's pixels."""
+    """It decodes files for the model `name`, and maps the results back to each image's pixels."""
     image = TensorSpec(IMAGE, "bytes", ("files", 1))
     sizes = TensorSpec(FRAME_SIZES, "int32", ("files", 2))
     raw = [each._replace(name=RAW + each.name) for each in contract.outputs]

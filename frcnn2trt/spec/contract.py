@@ -47,13 +47,16 @@ class BatchRange(BaseModel, frozen=True):
         return str(self.max) if self.fixed else f"{self.min} to {self.max}"
 
 
-class InputFormat(BaseModel, frozen=True):
+class InputFormat(Extensible, frozen=True):
+    newer_keys = ("stretch",)
+
     size: Annotated[Size | None, BeforeValidator(lambda size: None if size == "any" else size)]
     batch: BatchRange
     dtype: str
     layout: str
     color: str
     bit_depth: int | None = None
+    stretch: bool = False  # an image of another aspect ratio is stretched to `size`, and not refused
 
 
 class GraphOptions(BaseModel, frozen=True, extra="allow"):
@@ -71,7 +74,7 @@ class Cutoffs(NamedTuple):
 
 
 class Pixels(NamedTuple):
-    """How a picture's samples become the model's floats."""
+    """How an image's samples become the model's floats."""
 
     channels: int
     raw: bool = False  # the model takes integers as they are stored, not scaled to 0..1
@@ -156,7 +159,7 @@ class Contract(Extensible, frozen=True):
 
 
 def expects_raw_pixels(mean: list[float], std: list[float]) -> bool:
-    """No pictures in 0..1 have such statistics."""
+    """No images in 0..1 have such statistics."""
     return max(mean) > 2 or min(std) > 2
 
 

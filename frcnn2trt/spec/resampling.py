@@ -1,4 +1,4 @@
-"""Pillow's and OpenCV's bilinear resizes of 8-bit pictures, as whole-number arithmetic that a graph can hold.
+"""Pillow's and OpenCV's bilinear resizes of 8-bit images, as whole-number arithmetic that a graph can hold.
 
 Both libraries resize one axis at a time with fixed-point weights, so these give their very pixels.
 """
@@ -58,7 +58,7 @@ def _terms(images: Any, taps: Taps, axis: int, take: Callable[[Any, int, Any], A
 
 
 def _pillow_taps(old: int, new: int) -> Taps:
-    """A triangle that widens as the picture shrinks, which is Pillow's antialiasing."""
+    """A triangle that widens as the image shrinks, which is Pillow's antialiasing."""
     scale = old / new
     reach = max(scale, 1.0)
     centres = (np.arange(new) + 0.5) * scale

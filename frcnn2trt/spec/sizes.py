@@ -1,4 +1,4 @@
-"""The size to which a model resizes and pads a picture. Sizes are height, width."""
+"""The size to which a model resizes and pads an image. Sizes are height, width."""
 
 import math
 from typing import Literal, NamedTuple
@@ -31,7 +31,7 @@ class Resize(Extensible, frozen=True):
     method: ResizeMethod = "float"
 
     def unresized(self) -> "Resize":
-        """The same padding, for a model that keeps each picture's size."""
+        """The same padding, for a model that keeps each image's size."""
         limits = {"min_size": UNRESIZED_LIMIT, "max_size": UNRESIZED_LIMIT}
         return self.model_copy(update=limits | {"fixed_size": None, "keeps_size": True})
 
@@ -63,7 +63,7 @@ class Resize(Extensible, frozen=True):
 
     @property
     def usual(self) -> Size:
-        """What a 3:4 landscape picture becomes."""
+        """What a 3:4 landscape image becomes."""
         return self.resized((768, 1024) if self.keeps_size else (3, 4))
 
     def padded_range(self) -> Sizes:

@@ -1,1 +1,1 @@
-"""Comparing a converted model with the eager model that it came from, stage by stage."""
+"""The parts of a verification that need no torch: the evidence, your predictions, a baseline, and the record."""

@@ -29,7 +29,8 @@ from frcnn2trt.model.imported.weights import their_names
 from frcnn2trt.model.mmdetection import describe as mmdetection
 from frcnn2trt.model.mmdetection.config_file import read_config, read_stored_config
 from frcnn2trt.runtime.detector import Detector
-from frcnn2trt.spec.config import ModelConfig, Target
+from frcnn2trt.spec.config import Target
+from frcnn2trt.spec.model_config import ModelConfig
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]

@@ -25,8 +25,8 @@ def load(path, weights=""):
     return config
 
 
-def detections(predictor, picture):
-    found = predictor(picture)["instances"]
+def detections(predictor, image):
+    found = predictor(image)["instances"]
     results = {"boxes": found.pred_boxes.tensor, "scores": found.scores, "labels": found.pred_classes}
     results |= {key: found.get(f"pred_{key}") for key in ("masks", "keypoints") if found.has(f"pred_{key}")}
     return inside.arrays(results)
@@ -41,9 +41,9 @@ def record(folder):
     config = load(EXAMPLE / "config.yaml", EXAMPLE / "model_final.pth")
     predictor = DefaultPredictor(config)
 
-    def predict(picture):
-        resized = predictor.aug.get_transform(picture).apply_image(picture)
-        return detections(predictor, picture) | {"resized": resized}
+    def predict(image):
+        resized = predictor.aug.get_transform(image).apply_image(image)
+        return detections(predictor, image) | {"resized": resized}
 
     inside.save_recording(folder / "recording.npz", predict)
     register_coco_instances("shapes", {}, str(inside.ANNOTATIONS), str(inside.IMAGES))
@@ -63,13 +63,13 @@ def weights(*paths):
 def stages(path):
     """Seed a model, save it beside its config in the zoo's format, and give what each stage computes."""
     predictor = DefaultPredictor(load(path))
-    model, picture = predictor.model, inside.pictures()["shapes_1"]
-    inside.seed_weights(model, lambda: predictor(picture), GAINS)
+    model, image = predictor.model, inside.images()["shapes_1"]
+    inside.seed_weights(model, lambda: predictor(image), GAINS)
     saved = {"model": inside.arrays(model.state_dict()), "__author__": "Detectron2 Model Zoo"}
     path.with_suffix(".pkl").write_bytes(pickle.dumps(saved, protocol=2))
     heads = model.roi_heads
     seen = inside.watch({"backbone": model.backbone, "pooler": heads.box_pooler, "predictor": heads.box_predictor})
-    found = detections(predictor, picture)
+    found = detections(predictor, image)
     return inside.arrays(
         {
             "batch": seen["backbone"][0][0],

@@ -31,8 +31,8 @@ def build(path):
         return init_detector(config, device="cpu", **options)
 
 
-def detections(model, picture):
-    result = inference_detector(model, picture)
+def detections(model, image):
+    result = inference_detector(model, image)
     if not IS_VERSION_2:
         found = result.pred_instances
         masks = {"masks": found.masks} if "masks" in found else {}
@@ -57,8 +57,8 @@ def record(folder):
     model = init_detector(copy.deepcopy(config), str(CHECKPOINT), device="cpu")
     resize = Resize(scale=config.test_dataloader.dataset.pipeline[1].scale, keep_ratio=True)
 
-    def predict(picture):
-        return detections(model, picture) | {"resized": resize({"img": picture})["img"]}
+    def predict(image):
+        return detections(model, image) | {"resized": resize({"img": image})["img"]}
 
     inside.save_recording(folder / "recording.npz", predict)
     with tempfile.TemporaryDirectory() as scratch:
@@ -97,8 +97,8 @@ def weights(*paths):
 
 def stages(path):
     """Seed a model, save it beside its config as training would, and give what each stage computes."""
-    model, picture = build(path), inside.pictures()["shapes_1"]
-    inside.seed_weights(model, lambda: inference_detector(model, picture), GAINS)
+    model, image = build(path), inside.images()["shapes_1"]
+    inside.seed_weights(model, lambda: inference_detector(model, image), GAINS)
     meta = {"config" if IS_VERSION_2 else "cfg": Config.fromfile(str(path)).pretty_text}
     saved = {"meta": meta, "state_dict": model.state_dict()}
     torch.save(saved, path.with_suffix(".pth"), _use_new_zipfile_serialization=not IS_VERSION_2)
@@ -106,7 +106,7 @@ def stages(path):
     seen = inside.watch({"backbone": model.backbone, "neck": model.neck, "head": heads.bbox_head})
     rois = []  # the first call's, since the mask head may share this extractor
     heads.bbox_roi_extractor.register_forward_pre_hook(lambda _, inputs: rois.append(inputs[1]))
-    found = detections(model, picture)
+    found = detections(model, image)
     return inside.arrays(
         {
             "batch": seen["backbone"][0][0],

@@ -12,10 +12,10 @@ from torch import nn
 EXAMPLES = Path(__file__).parents[2] / "examples"
 IMAGES = EXAMPLES / "shapes" / "images"
 ANNOTATIONS = EXAMPLES / "shapes" / "annotations.json"
-WITH_RESIZED = ("shapes_1", "tall", "small")  # the pictures whose resized pixels are recorded too
+WITH_RESIZED = ("shapes_1", "tall", "small")  # the images whose resized pixels are recorded too
 
 
-def pictures():
+def sample_images():
     """BGR, by name. Three have other shapes, so that they are shrunk more, held by the longer side, and enlarged."""
     named = {path.stem: cv2.imread(str(path)) for path in sorted(IMAGES.iterdir())}
     return named | {
@@ -26,10 +26,10 @@ def pictures():
 
 
 def save_recording(path, predict):
-    """`predict` gives a picture's arrays by name."""
+    """`predict` gives an image's arrays by name."""
     arrays = {}
-    for name, picture in pictures().items():
-        found = predict(np.ascontiguousarray(picture))
+    for name, image in sample_images().items():
+        found = predict(np.ascontiguousarray(image))
         arrays |= {f"{name}/{key}": value for key, value in found.items() if key != "resized" or name in WITH_RESIZED}
     np.savez_compressed(path, **arrays)
 

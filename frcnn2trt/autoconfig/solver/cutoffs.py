@@ -58,7 +58,7 @@ class CutoffSearch:
         self._solve_threshold(lowest)
 
     def share_matched(self) -> float:
-        """Of the longer list in each picture."""
+        """Of the longer list in each image."""
         matched, total = self._count(self.options)
         return matched / total
 
@@ -81,7 +81,7 @@ class CutoffSearch:
             for theirs, mine in zip(self._expected, ours, strict=True)
             if len(theirs["scores"]) == longest
         ]
-        # One picture's list may be a little shorter than ours by chance.
+        # One image's list may be a little shorter than ours by chance.
         looks_like_a_limit = len(surplus) > 1 or longest % 10 == 0
         if looks_like_a_limit and sum(max(each, 0) for each in surplus) >= _FEWEST_GAINED and np.median(surplus) > 0:
             self.confirmed.add(name)
@@ -125,5 +125,5 @@ class CutoffSearch:
                 pooled = eager.pool(model.boxes.pooler, run.features, proposals, run.batch)
                 self._heads[key] = (eager.predict(model, pooled), proposals)
             (found,) = eager.detect(model.detections, *self._heads[key], run.batch.image_sizes)
-            results.append(eager.in_picture(found, run.batch.image_sizes[0], example.size))
+            results.append(eager.in_image(found, run.batch.image_sizes[0], example.size))
         return results

@@ -16,7 +16,7 @@ from torchvision.ops import box_iou
 
 from frcnn2trt.autoconfig.solver.settings import Inputs, Settings
 from frcnn2trt.base.progress import Stage
-from frcnn2trt.judge.expected import Habits
+from frcnn2trt.judge.expected import Rounding
 from frcnn2trt.model import eager
 from frcnn2trt.model.torchvision.adjust import set_batch_norm_eps
 from frcnn2trt.spec.kinds.boxes import sides
@@ -24,7 +24,7 @@ from frcnn2trt.spec.kinds.kind import Detections, select
 from frcnn2trt.static.description import Description
 from frcnn2trt.static.wrapper import as_levels
 
-_TARGETS = 16  # in each picture
+_TARGETS = 16  # in each image
 _PROPOSALS = 1000  # no fewer than the user's are likely to be, so that theirs are among ours
 _NEARBY_IOU = 0.3  # of a proposal with a detection that it may have become
 _NEARBY_PROPOSALS = 24  # for each target
@@ -54,7 +54,7 @@ class BackbonePass:
 class Distances:
     """It remembers every result, and the backbone's for the last inputs, so other anchors or pooling cost little."""
 
-    def __init__(self, model: Description, examples: Sequence[Example], habits: Habits, stage: Stage) -> None:
+    def __init__(self, model: Description, examples: Sequence[Example], file_rounding: Rounding, stage: Stage) -> None:
         self.model = model.without_heads().copy()
         self.examples = examples
         self._backbone_passes = 0
@@ -62,36 +62,36 @@ class Distances:
         self._own_eps = {layer: layer.eps for layer in self.model.layers.modules() if hasattr(layer, "eps")}
         self._targets = [_targets_of(each.expected) for each in examples]
         self.target_counts = [len(each["scores"]) for each in self._targets]
-        self._floors = [_rounding_error(each, habits) for each in self._targets]
+        self._floors = [_rounding_error(each, file_rounding) for each in self._targets]
         self._residuals: dict[tuple[Settings, int], np.ndarray] = {}
         self._last_inputs: Inputs | None = None
         self._last_passes: dict[int, BackbonePass] = {}
 
-    def __call__(self, settings: Settings, pictures: Sequence[int]) -> float:
+    def __call__(self, settings: Settings, images: Sequence[int]) -> float:
         """The typical error as a multiple of what the file's rounding leaves, so about 1 for the right settings.
 
         It is a geometric mean, which rewards the detections that come out exact and forgives a few that are far off.
         """
-        return float(np.exp(self._log_errors(settings, pictures).mean()))
+        return float(np.exp(self._log_errors(settings, images).mean()))
 
     def is_clearly_nearer(self, settings: Settings, other: Settings) -> bool:
-        """On all pictures: by half, or by less but so evenly over the targets that it is no chance."""
-        pictures = range(len(self.examples))
-        gains = self._log_errors(other, pictures) - self._log_errors(settings, pictures)
+        """On all images: by half, or by less but so evenly over the targets that it is no chance."""
+        images = range(len(self.examples))
+        gains = self._log_errors(other, images) - self._log_errors(settings, images)
         is_no_chance = gains.mean() > _CERTAINTY * gains.std() / math.sqrt(len(gains))
         return bool(gains.mean() > math.log(2) or (gains.mean() > _SMALLEST_GAIN and is_no_chance))
 
-    def _log_errors(self, settings: Settings, pictures: Sequence[int]) -> np.ndarray:
-        errors = np.nan_to_num(np.abs(self.residuals(settings, pictures)).mean(axis=1), nan=_FAR)
-        floors = np.concatenate([self._floors[index] for index in pictures])
+    def _log_errors(self, settings: Settings, images: Sequence[int]) -> np.ndarray:
+        errors = np.nan_to_num(np.abs(self.residuals(settings, images)).mean(axis=1), nan=_FAR)
+        floors = np.concatenate([self._floors[index] for index in images])
         return np.log(np.maximum(errors / floors, 1))
 
-    def residuals(self, settings: Settings, pictures: Sequence[int]) -> np.ndarray:
+    def residuals(self, settings: Settings, images: Sequence[int]) -> np.ndarray:
         """For each target [N,5]: the errors of its four sides, relative to its size, and of its score. NaN if lost."""
-        for index in pictures:
+        for index in images:
             if (settings, index) not in self._residuals:
                 self._residuals[settings, index] = self._nearest(settings, index)
-        return np.concatenate([self._residuals[settings, index] for index in pictures])
+        return np.concatenate([self._residuals[settings, index] for index in images])
 
     def pixels_apart(self, settings: Settings) -> float:
         """The median over all targets of the largest error of a side. A lost target counts as its whole size."""
@@ -148,7 +148,7 @@ def _targets_of(expected: Detections) -> Detections:
     return select(expected, slice(_TARGETS))
 
 
-def _rounding_error(targets: Detections, habits: Habits) -> np.ndarray:
+def _rounding_error(targets: Detections, file_rounding: Rounding) -> np.ndarray:
     """Each target's mean error with the right settings. Rounding moves a value by a quarter of a step on average."""
     longer_sides = sides(targets["boxes"]).max(axis=1, initial=1)
-    return (4 * habits.box_step / longer_sides + habits.score_step) / 5 / 4 + _FP32_ERROR
+    return (4 * file_rounding.box_step / longer_sides + file_rounding.score_step) / 5 / 4 + _FP32_ERROR

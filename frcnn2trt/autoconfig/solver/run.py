@@ -13,16 +13,16 @@ from frcnn2trt.autoconfig.solver.settings import Settings
 from frcnn2trt.base.errors import counted
 from frcnn2trt.base.progress import Progress, Stage
 from frcnn2trt.exporter.eager import to_tensor
-from frcnn2trt.judge.expected import Habits
+from frcnn2trt.judge.expected import Rounding
 from frcnn2trt.judge.tolerances import TOLERANCES, Tolerance
 from frcnn2trt.model.build import BuiltModel
-from frcnn2trt.proof.evidence import Evidence
-from frcnn2trt.proof.expected import as_recording
-from frcnn2trt.spec.config import ModelConfig
 from frcnn2trt.spec.contract import Contract
+from frcnn2trt.spec.model_config import ModelConfig
 from frcnn2trt.static.wrapper import as_levels
+from frcnn2trt.verify.evidence import Evidence
+from frcnn2trt.verify.expected import as_recording
 
-_MOST_PICTURES = 8
+_MOST_IMAGES = 8
 _REPRODUCED = 0.97  # of the detections, where the file is exact
 _REPRODUCED_THROUGH_NOISE = 0.8
 _TRUNCATED = 2  # times as far as rounding: whole pixels are often cut off, and not rounded
@@ -50,10 +50,10 @@ class _Problem:
         with_rows = evidence.files.named(name for name, found in file.found.items() if len(found["scores"]))
         examples = [
             Example(name, to_tensor(frame, contract), file.found[name])
-            for name, frame in with_rows.spread(_MOST_PICTURES).read(contract.pixels)
+            for name, frame in with_rows.spread(_MOST_IMAGES).read(contract.pixels)
         ]
-        habits = Habits.of(file)
-        distances = Distances(built.description, examples, habits, stage)
+        file_rounding = Rounding.of(file)
+        distances = Distances(built.description, examples, file_rounding, stage)
         with torch.no_grad():
             blank = torch.zeros(
                 1, contract.channels, *contract.resize.padded(contract.resize.resized(examples[0].size))
@@ -61,7 +61,9 @@ class _Problem:
             level_names = list(as_levels(distances.model.backbone(blank)))
         start = Settings.of(built, contract.channels, level_names)
         search = Search(distances, start, level_names, _adjustable(built, config))
-        return _Problem(distances, start, search, level_names, habits.rounding(file), habits.box_step == 1)
+        return _Problem(
+            distances, start, search, level_names, file_rounding.tolerance(file), file_rounding.box_step == 1
+        )
 
 
 def solve_settings(
@@ -78,8 +80,8 @@ def solve_settings(
         cutoffs.solve()
         share = cutoffs.share_matched()
         within = "to within its rounding" if is_exact else f"to within {tolerance.box_share:.0%} of their size"
-        pictures = counted(len(problem.distances.examples), "picture")
-        stage.result = f"{share:.1%} of the detections in {pictures} match the file, {within}"
+        images = counted(len(problem.distances.examples), "image")
+        stage.result = f"{share:.1%} of the detections in {images} match the file, {within}"
     values = settings.config_values(problem.start, problem.level_names)
     values |= {f"options.{name}": value for name, value in cutoffs.options.items() if value != cutoffs.own[name]}
     shown = {*_ALWAYS_SHOWN, *_size_keys_shown(settings, problem), *(f"options.{name}" for name in cutoffs.confirmed)}
@@ -110,10 +112,10 @@ def _adjustable(built: BuiltModel, config: ModelConfig) -> set[str]:
 
 
 def _size_keys_shown(settings: Settings, problem: _Problem) -> set[str]:
-    """A limit is shown only by a picture on which it binds."""
+    """A limit is shown only by an image on which it binds."""
     resize = settings.inputs.resize
     sizes = {each.size for each in problem.distances.examples}
-    if resize.keeps_size:  # with one size of picture, a min_size that equals its short side would do as well
+    if resize.keeps_size:  # with one size of image, a min_size that equals its short side would do as well
         return {"resize"} if len({min(size) for size in sizes}) > 1 else set()
     by_short_side = {resize.min_size / min(size) <= resize.max_size / max(size) for size in sizes}
     return {"resize", *("options.min_size" if each else "options.max_size" for each in by_short_side)}
@@ -147,5 +149,5 @@ def _shortcoming(share: float, is_exact: bool, problem: _Problem) -> str:
         )
     return (
         f"No settings that were tried reproduce the file. With the nearest, {nearness}. Check that it is from this "
-        "checkpoint and these pictures. If your code crops or pads them, pass the pictures that the model saw."
+        "checkpoint and these images. If your code crops or pads them, pass the images that the model saw."
     )

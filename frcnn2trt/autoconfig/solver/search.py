@@ -42,7 +42,7 @@ class Search:
         self._distances = distances
         self._level_names = level_names
         self._adjustable = adjustable
-        # The squarest pictures come first, because max_size is least likely to bind on them.
+        # The squarest images come first, because max_size is least likely to bind on them.
         examples = distances.examples
         self._elongations = [max(each.size) / min(each.size) for each in examples]
         counts = [len(each.expected["scores"]) for each in examples]
@@ -93,12 +93,12 @@ class Search:
             if not self.is_exact:
                 step()
 
-    def _offer(self, candidates: Iterable[Settings], pictures: Sequence[int], gain: float = _CLEAR_GAIN) -> bool:
+    def _offer(self, candidates: Iterable[Settings], images: Sequence[int], gain: float = _CLEAR_GAIN) -> bool:
         """Take the nearest if it is a gain. Of equals, the first."""
         before = self.best
-        to_beat = gain * self._distances(before, pictures)
+        to_beat = gain * self._distances(before, images)
         for candidate in candidates:
-            if (distance := self._distances(candidate, pictures)) < to_beat:
+            if (distance := self._distances(candidate, images)) < to_beat:
                 self.best = candidate
                 to_beat = distance
                 if distance <= EXACT:
@@ -115,7 +115,7 @@ class Search:
         self._offer((each for sized in sizes for each in self._with_usual_pixels(sized, colours=False)), self._few)
 
     def _coarse_size(self) -> None:
-        """Larger anchors make up for a larger picture, so each size is tried with several."""
+        """Larger anchors make up for a larger image, so each size is tried with several."""
         sizes = [self.best, *(self.best.with_limits(*each) for each in _USUAL_LIMITS), *map(self._sized, _COARSE_SIZES)]
         scales = _USUAL_SCALES if "anchors" in self._adjustable else (1,)
         self._offer((each.with_anchors_scaled(scale) for each in sizes for scale in scales), self._few, gain=0.95)
@@ -145,8 +145,8 @@ class Search:
 
     def _offer_sizes_near(self, side: int) -> None:
         before = self.best
-        picture = self._distances.examples[self._few[0]].size
-        long_side = round(side * max(picture) / min(picture))
+        image = self._distances.examples[self._few[0]].size
+        long_side = round(side * max(image) / min(image))
         # Where max_size binds, the long side is the whole number. People choose round numbers, so those come first.
         bound = [before.with_limits(self._unbound_min_size(each), each) for each in range(long_side - 2, long_side + 3)]
         nearby = [*map(self._sized, sorted(range(side - 2, side + 3), key=_roughness)), *bound]
@@ -157,7 +157,7 @@ class Search:
         self,
         side: int,
         settings_at: Callable[[int], Settings],
-        pictures: Sequence[int],
+        images: Sequence[int],
         first_step: int = 0,
         smallest: int = _SMALLEST_SIZE,
     ) -> int:
@@ -165,14 +165,14 @@ class Search:
         step = first_step or max(side // 8, 1)
         while step:
             sides = [side, max(side - step, smallest), min(side + step, 2 * UNRESIZED_LIMIT)]
-            nearest = min(sides, key=lambda each: self._distances(settings_at(each), pictures))
+            nearest = min(sides, key=lambda each: self._distances(settings_at(each), images))
             if nearest == side:
                 step //= 2
             side = nearest
         return side
 
     def _sized(self, min_size: int) -> Settings:
-        """With a max_size that binds on none of these pictures: the first config's, or torchvision's proportion."""
+        """With a max_size that binds on none of these images: the first config's, or torchvision's proportion."""
         needed = math.ceil(min_size * max(self._elongations)) + 1
         own = self._start.inputs.resize
         keeps_own = not own.keeps_size and own.max_size >= needed
@@ -184,7 +184,7 @@ class Search:
         return own if own * self._elongations[self._few[0]] > max_size else max_size
 
     def _max_size(self) -> None:
-        """Only a picture longer than the others can show it."""
+        """Only an image longer than the others can show it."""
         resize = self.best.inputs.resize
         longest = [self._longest]
         if resize.keeps_size or resize.fixed_size or self._longest in self._many:
@@ -202,7 +202,7 @@ class Search:
         self._offer([limited(self._descend(first, limited, longest))], longest, gain=0.5)
 
     def _square(self) -> None:
-        """Many data loaders stretch every picture to a square."""
+        """Many data loaders stretch every image to a square."""
         resize = self.best.inputs.resize
         area = math.prod(resize.resized(self._distances.examples[self._few[0]].size))
         squares = [
@@ -266,7 +266,7 @@ class Search:
         if "batch_norm_eps" in self._adjustable:
             self._offer([self.best.with_inputs(batch_norm_eps=eps) for eps in (0.0, 1e-5, 1e-3)], self._few, gain=0.7)
 
-    # What comes after the backbone. These share one pass through it, so they are compared on more pictures.
+    # What comes after the backbone. These share one pass through it, so they are compared on more images.
 
     def _anchors(self) -> None:
         if "anchors" not in self._adjustable:
@@ -312,7 +312,7 @@ class Search:
 
 
 def _enough(order: list[int], counts: list[int], wanted: int) -> list[int]:
-    """The first pictures, until they have that many targets."""
+    """The first images, until they have that many targets."""
     totals = np.cumsum([counts[index] for index in order])
     return order[: int(np.searchsorted(totals, wanted)) + 1]
 

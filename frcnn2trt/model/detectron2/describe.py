@@ -15,7 +15,7 @@ from frcnn2trt.model.detectron2.names import CAUSES, NOT_WEIGHTS, layer_names
 from frcnn2trt.model.imported import layers
 from frcnn2trt.model.imported.keys import Deviations, FourPositives, Keys, LayerCount, Means, SamplingRatio
 from frcnn2trt.model.imported.weights import Imported
-from frcnn2trt.spec.config import Count, PoolSize, Positives, Share, Whole, Widths
+from frcnn2trt.spec.fields import Count, PoolSize, Positives, Share, Whole, Widths
 from frcnn2trt.spec.sizes import Resize
 from frcnn2trt.static.description import (
     BoxCoding,

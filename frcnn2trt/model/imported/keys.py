@@ -10,8 +10,8 @@ from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
 from frcnn2trt.base.errors import InputError, UnsupportedModelError, first_few
 from frcnn2trt.base.files import read_bytes
-from frcnn2trt.spec.config import Positive, Whole
 from frcnn2trt.spec.config_file import MAX_CONFIG_BYTES
+from frcnn2trt.spec.fields import Positive, Whole
 
 LayerCount = Annotated[Whole, Field(ge=0, le=64)]
 SamplingRatio = Annotated[Whole, Field(le=16)]

@@ -16,7 +16,7 @@ from frcnn2trt.model.imported.weights import Imported
 from frcnn2trt.model.mmdetection.names import CAUSES, NOT_WEIGHTS, layer_names
 from frcnn2trt.model.mmdetection.pipeline import read_preprocessing
 from frcnn2trt.model.mmdetection.sections import first_set, type_of
-from frcnn2trt.spec.config import Count, PoolSize, Positive, Positives, Share, Whole, Widths
+from frcnn2trt.spec.fields import Count, PoolSize, Positive, Positives, Share, Whole, Widths
 from frcnn2trt.static.description import (
     BoxCoding,
     Description,

@@ -1,11 +1,11 @@
-"""How MMDetection prepares a picture: by its test pipeline, and since 3.0 by the model's data preprocessor."""
+"""How MMDetection prepares an image: by its test pipeline, and since 3.0 by the model's data preprocessor."""
 
 from typing import Any
 
 from frcnn2trt.model.imported import layers
 from frcnn2trt.model.imported.keys import Deviations, Keys, Means
 from frcnn2trt.model.mmdetection.sections import type_of
-from frcnn2trt.spec.config import Count, Side
+from frcnn2trt.spec.fields import Count, Side
 from frcnn2trt.spec.sizes import Resize
 from frcnn2trt.static.description import Preprocessing
 

@@ -15,7 +15,7 @@ from frcnn2trt.base.errors import InputError
 from frcnn2trt.model.options import checked_levels
 from frcnn2trt.model.placeholders import input_channels, placeholder_tensors
 from frcnn2trt.model.torchvision.describe import LevelFilter, describe_model, keeps_size, normalises
-from frcnn2trt.spec.config import Anchors, ModelConfig
+from frcnn2trt.spec.model_config import Anchors, ModelConfig
 from frcnn2trt.static.layers import private_copy
 from frcnn2trt.static.preprocess import blue_first
 from frcnn2trt.static.wrapper import as_levels

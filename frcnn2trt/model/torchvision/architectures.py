@@ -19,7 +19,7 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from frcnn2trt.base.errors import InputError, StageError, describe
 from frcnn2trt.spec.architectures import ONE_LEVEL_ARCHITECTURES, RESNETS, STOCK_ARCHITECTURES, ZERO_EPS_ARCHITECTURES
-from frcnn2trt.spec.config import ModelConfig, Pooler
+from frcnn2trt.spec.model_config import ModelConfig, Pooler
 
 COCO_CLASS_COUNT = 91
 

@@ -16,7 +16,7 @@ from frcnn2trt.base.errors import InputError, describe, suggest
 from frcnn2trt.base.files import sha256
 from frcnn2trt.model.torchvision.adjust import set_options
 from frcnn2trt.model.torchvision.support import UserModel, examine
-from frcnn2trt.spec.config import ADJUSTABLE_OPTIONS, Options
+from frcnn2trt.spec.model_config import ADJUSTABLE_OPTIONS, Options
 
 
 class FactoryResult(NamedTuple):

@@ -1,4 +1,4 @@
-"""Running a converted model over image files: drawn pictures, and results in COCO format."""
+"""Running a converted model over image files: drawn images, and results in COCO format."""
 
 import functools
 import json
@@ -20,7 +20,7 @@ from frcnn2trt.data.results import coco_fields
 from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.runtime.feed import size_of
 from frcnn2trt.runtime.inputs import above
-from frcnn2trt.runtime.predict.outputs import RESULTS_NAME, Predicted, claim_pictures, save_drawing
+from frcnn2trt.runtime.predict.outputs import RESULTS_NAME, Predicted, claim_images, save_drawing
 from frcnn2trt.runtime.tiles import Tiling
 from frcnn2trt.spec.contract import Contract, Pixels
 from frcnn2trt.spec.kinds.kind import Detections
@@ -28,7 +28,7 @@ from frcnn2trt.spec.kinds.kind import Detections
 
 class _Detected(NamedTuple):
     name: str
-    picture: Any  # a frame, or a StoredPicture
+    image: Any  # a frame, or a StoredImage
     found: Detections
 
 
@@ -47,7 +47,7 @@ def predict_images(
     tile = tiling.size if tiling else None
     done = Predicted(out, out / RESULTS_NAME)
     image_ids, category_ids = _ids(images.names, contract, annotations)
-    targets = claim_pictures(images, out)
+    targets = claim_images(images, out)
     for note in images.notes:
         progress.notice(note)
     with progress.stage("Predict") as stage, partial_files(out) as partial, explaining_write_errors(done.results):
@@ -57,19 +57,19 @@ def predict_images(
             detected = _whole(detector, images, pixels, stage, done.failures)
         with partial(".json").open("wb") as results:
             results.write(b"[")
-            for name, picture, found in detected:
-                size = size_of(picture)
-                if (factor := reduction_of(picture)) > 1:
+            for name, image, found in detected:
+                size = size_of(image)
+                if (factor := reduction_of(image)) > 1:
                     progress.notice(f"{name} is drawn at 1/{factor} of its size. The results are in its own pixels.")
                 with explaining_write_errors(targets[name]):
-                    save_drawing(draw(picture, above(found, thresholds), contract, tile), partial(".jpg"))
+                    save_drawing(draw(image, above(found, thresholds), contract, tile), partial(".jpg"))
                 put_in_place(partial(".jpg"), targets[name])
                 for label, fields in coco_fields(found, size, contract):
                     record = {"image_id": image_ids[name], "file_name": name, "category_id": category_ids[label]}
                     results.write((",\n" if done.detections else "\n").encode() + json.dumps(record | fields).encode())
                     done.detections += 1
                 done.images += 1
-                del picture  # or a huge one would still be held while the next is read
+                del image  # or a huge one would still be held while the next is read
             results.write(b"\n]\n")
         if done.images:
             put_in_place(partial(".json"), done.results)
@@ -118,12 +118,12 @@ def _in_tiles(
     for name, path in zip(images.names, images.paths, strict=True):
         stage.update(name)
         try:
-            picture = read_for_tiling(path, pixels)
+            image = read_for_tiling(path, pixels)
         except InputError as error:
             failures.append(str(error))
             continue
-        yield _Detected(name, picture, detector.detect_tiled(picture, tiling, functools.partial(stage.update, name)))
-        del picture
+        yield _Detected(name, image, detector.detect_tiled(image, tiling, functools.partial(stage.update, name)))
+        del image
 
 
 def _ids(names: list[str], contract: Contract, annotations: Annotations | None) -> tuple[dict[str, Id], dict[int, Id]]:

@@ -33,7 +33,7 @@ _JPEG_COLOUR_ERROR = 60  # levels, on a line of two pixels
 class Predicted:
     """What `predict` wrote, and what it could not read. With no `images` it wrote nothing."""
 
-    drawn: Path  # the folder of pictures, or the video
+    drawn: Path  # the folder of images, or the video
     results: Path
     images: int = 0
     detections: int = 0
@@ -42,21 +42,21 @@ class Predicted:
     dropped: int = 0  # frames of a live source that came too fast
 
 
-def save_drawing(picture: Image.Image, path: Path) -> None:
+def save_drawing(image: Image.Image, path: Path) -> None:
     """Editors keep a JPEG's comment, so ours also holds a hash of all that follows it."""
     file = io.BytesIO()
     blank = _MARK + b" " + b"0" * _HASH_LENGTH
-    picture.save(file, "JPEG", quality=_QUALITY, comment=blank)
+    image.save(file, "JPEG", quality=_QUALITY, comment=blank)
     head, _, rest = file.getvalue().partition(blank)
     path.write_bytes(head + _MARK + b" " + sha256(rest).encode() + rest)
 
 
-def claim_pictures(images: ImageFiles, out: Path) -> dict[str, Path]:
+def claim_images(images: ImageFiles, out: Path) -> dict[str, Path]:
     """Where each image's drawing goes, once it is sure that nobody's file is there or at the results' place."""
     targets = {name: out / drawn for name, drawn in _drawn_names(images.names).items()}
     inputs = {path.resolve() for path in images.paths}
     if out.resolve() == images.root.resolve() or any(target.resolve() in inputs for target in targets.values()):
-        raise InputError(f"{out} holds the images, and the drawn pictures would replace them. {_ELSEWHERE}.")
+        raise InputError(f"{out} holds the images, and the drawn images would replace them. {_ELSEWHERE}.")
     if not is_replaceable(out / RESULTS_NAME, OUR_RESULTS):
         raise refusal(out / RESULTS_NAME, _ELSEWHERE)
     unmarked = [path for path in targets.values() if not _is_free_or_marked(path)]
@@ -114,7 +114,7 @@ def _drawn_names(names: list[str]) -> dict[str, str]:
 def _is_free_or_marked(path: Path) -> bool:
     if not is_replaceable(path, b"\xff\xd8.*" + _MARK):
         return False
-    rest = read_bytes(path, "picture").partition(_MARK)[2] if path.exists() else b""
+    rest = read_bytes(path, "image").partition(_MARK)[2] if path.exists() else b""
     if not rest.startswith(b" "):  # the second release wrote no hash
         return True
     return rest[1 : 1 + _HASH_LENGTH] == sha256(rest[1 + _HASH_LENGTH :]).encode()
@@ -137,13 +137,13 @@ def _is_unmarked_drawing(path: Path, row: dict[str, Any]) -> bool:
     Image.new("RGB", (1, 1)).save(sample, "JPEG", quality=_QUALITY)
     if not is_replaceable(path, re.escape(sample.getvalue().partition(b"\xff\xc0")[0])):
         return False
-    with suppress(OSError, ValueError, KeyError, TypeError, IndexError), Image.open(path) as picture:
+    with suppress(OSError, ValueError, KeyError, TypeError, IndexError), Image.open(path) as image:
         x, y, width, height = row["bbox"]
         left = int(x)
         top = int(y)
         right = int(x + width)
         bottom = int(y + height)
-        pixels = np.asarray(picture)
+        pixels = np.asarray(image)
         outline = [pixels[top, left:right], pixels[bottom - 1, left:right]]
         outline += [pixels[top:bottom, left], pixels[top:bottom, right - 1]]
         errors = np.abs(np.concatenate(outline).astype(int) - colour_of(row["category_id"])).max(axis=1)

@@ -36,8 +36,8 @@ class Boxes(Kind):
         """The largest of the four coordinates' errors, in pixels."""
         return np.abs(theirs["boxes"] - ours["boxes"]).max(axis=-1)
 
-    def draw(self, picture: Image.Image, one: Detections, colour: Colour, view: int) -> None:
-        ImageDraw.Draw(picture).rectangle(one["boxes"].tolist(), outline=colour, width=max(2, view // 300))
+    def draw(self, image: Image.Image, one: Detections, colour: Colour, view: int) -> None:
+        ImageDraw.Draw(image).rectangle(one["boxes"].tolist(), outline=colour, width=max(2, view // 300))
 
     def coco(self, one: Detections, size: tuple[int, int]) -> dict[str, Any]:
         bbox = [round(value, 3) for value in corner_and_size(one["boxes"]).tolist()]

@@ -48,8 +48,8 @@ class Keypoints(Kind):
         errors = np.abs(theirs["keypoints"] - ours["keypoints"])[..., :2].max(axis=2)
         return np.where(theirs["keypoints"][..., 2] == 0, 0, errors)
 
-    def draw(self, picture: Image.Image, one: Detections, colour: Colour, view: int) -> None:
-        pen = ImageDraw.Draw(picture)
+    def draw(self, image: Image.Image, one: Detections, colour: Colour, view: int) -> None:
+        pen = ImageDraw.Draw(image)
         radius = max(2, view // 160)
         for x, y, _ in one["keypoints"][one["keypoints_scores"] > _VISIBLE_FROM[self.scores]].tolist():
             pen.ellipse((x - radius, y - radius, x + radius, y + radius), fill="white", outline="black")

@@ -51,8 +51,8 @@ class Kind(ABC):
     def errors(self, theirs: Detections, ours: Detections) -> np.ndarray:
         """How far apart the same rows of two results are: [N], or [N,parts]."""
 
-    def draw(self, picture: Image.Image, one: Detections, colour: Colour, view: int) -> None:
-        """`one` is a single detection, without the N axis. Marks are sized for a picture `view` pixels across."""
+    def draw(self, image: Image.Image, one: Detections, colour: Colour, view: int) -> None:
+        """`one` is a single detection, without the N axis. Marks are sized for an image `view` pixels across."""
         return
 
     def coco(self, one: Detections, size: tuple[int, int]) -> dict[str, Any]:

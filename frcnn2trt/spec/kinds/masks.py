@@ -27,7 +27,7 @@ class Patch(NamedTuple):
     left: int
 
     def encoded(self, size: tuple[int, int]) -> dict[str, Any]:
-        """As COCO's RLE for a picture of `size`, without ever holding a mask that large."""
+        """As COCO's RLE for an image of `size`, without ever holding a mask that large."""
         height, width = size
         columns = np.pad(self.probabilities > INSIDE, ((1, 1), (0, 0))).T  # COCO counts down each column
         column, row = np.nonzero(columns[:, 1:] != columns[:, :-1])
@@ -64,11 +64,11 @@ class Masks(Kind):
         """The largest difference in probability."""
         return np.abs(theirs["box_masks"] - ours["box_masks"]).max(axis=(1, 2), initial=0)
 
-    def draw(self, picture: Image.Image, one: Detections, colour: Colour, view: int) -> None:
-        patch = patch_of(one["box_masks"], one["boxes"], (picture.height, picture.width), self.pasting)
+    def draw(self, image: Image.Image, one: Detections, colour: Colour, view: int) -> None:
+        patch = patch_of(one["box_masks"], one["boxes"], (image.height, image.width), self.pasting)
         if patch.probabilities.size:
             stencil = Image.fromarray((patch.probabilities > INSIDE).astype(np.uint8) * _OPACITY)
-            picture.paste(colour, (patch.left, patch.top), stencil)
+            image.paste(colour, (patch.left, patch.top), stencil)
 
     def coco(self, one: Detections, size: tuple[int, int]) -> dict[str, Any]:
         if "segmentation" in one:  # it has been encoded already
@@ -83,8 +83,8 @@ def paste_masks(
 
     Args:
         box_masks: float32 [N,M,M], the probabilities within each box.
-        boxes: float32 [N,4], as x1, y1, x2, y2 in the picture's pixels.
-        size: The picture's height and width.
+        boxes: float32 [N,4], as x1, y1, x2, y2 in the image's pixels.
+        size: The image's height and width.
         pasting: "padded" for a torchvision model, and "sampled" for one from detectron2 or MMDetection.
             `detector.contract.mask_pasting` has the right one.
 
@@ -102,7 +102,7 @@ def paste_masks(
 
 
 def patch_of(box_mask: np.ndarray, box: np.ndarray, size: tuple[int, int], pasting: Pasting = "padded") -> Patch:
-    """One compact mask in the pixels of a picture of `size`."""
+    """One compact mask in the pixels of an image of `size`."""
     return _padded_patch(box_mask, box, size) if pasting == "padded" else _sampled_patch(box_mask, box, size)
 
 

@@ -1,1 +1,0 @@
-"""`slim`: narrower layers for the same detector, from unlabelled pictures."""

@@ -1,0 +1,1 @@
+"""`slim`: narrower layers for the same detector, from unlabelled images."""

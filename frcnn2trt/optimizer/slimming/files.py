@@ -1,0 +1,111 @@
+"""The weights and the config that `slim` writes."""
+
+import io
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.base.files import is_replaceable, prepare_file, refusal, write_files
+from frcnn2trt.exporter.pipeline import Prepared
+from frcnn2trt.model.build import build_model, checkpoint_of
+from frcnn2trt.model.checkpoint.contents import read_checkpoint
+from frcnn2trt.model.checkpoint.weights import inference_state
+from frcnn2trt.model.narrow import narrow
+from frcnn2trt.model.torchvision.support import examine, modernise
+from frcnn2trt.optimizer.config_text import changed, config_text
+from frcnn2trt.spec.config import Config
+from frcnn2trt.spec.model_config import ModelConfig
+from frcnn2trt.static.description import Description
+
+HEADING = "# Slimmed by frcnn2trt."
+_ORIGINAL_HEADING = "# Kept by frcnn2trt."
+_MARK = "slimmed by frcnn2trt"  # the checkpoint's first entry, so it lies within the file's first bytes
+_WIDTH_KEYS = ("fpn_channels", "rpn_channels", "hidden_channels")
+
+
+@dataclass(frozen=True)
+class SlimModel:
+    values: dict[str, Any]  # the config keys that differ from the original's, but for the paths
+    weights: bytes
+
+    @staticmethod
+    def of(original: Prepared, narrowed: Description, widths: dict[str, Any]) -> "SlimModel":
+        """`widths` are keys of the config's `model` section."""
+        config = original.config
+        built = original.built
+        values = {f"model.{key}": value for key, value in widths.items()}
+        values |= {"model.weights_key": None, "model.classes": built.classes}
+        if config.model.weights_name and any(getattr(layer, "eps", None) == 0 for layer in built.model.modules()):
+            values["model.batch_norm_eps"] = 0  # torchvision set it, because of the weights' name
+        new = inference_state(narrowed.layers)
+        state = {key: new.get(key, old).cpu().contiguous() for key, old in inference_state(built.model).items()}
+        if not (config.model.architecture or config.model.factory or config.model.framework):
+            contents = {"model": _whole_model(changed(config, values).model, config.model, state)}
+        else:
+            contents = checkpoint_of(config.model, state)
+        file = io.BytesIO()
+        torch.save({"made_by": _MARK} | contents, file)
+        return SlimModel(values, file.getvalue())
+
+    def rebuilt(self, original: Config) -> Description:
+        """As every later command will build it."""
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "slim.pth")
+            write_files({path: self.weights})
+            return build_model(changed(original, self.values | {"model.weights": str(path)}).model).description
+
+
+def _whole_model(slim: ModelConfig, original: ModelConfig, state: dict[str, Tensor]) -> nn.Module:
+    """A pickle is its own architecture. It is read again, since the built model has the config's settings in it."""
+    assert original.checkpoint is not None
+    whole = read_checkpoint(original.checkpoint, original.weights_key, trust_pickle=True).whole_model
+    assert whole is not None
+    modernise(whole)
+    core = examine(whole.cpu().float().eval()).core
+    with torch.random.fork_rng(devices=[]):
+        narrow(core, slim)
+    for key, value in inference_state(core).items():
+        value.copy_(state[key])
+    return whole
+
+
+class SlimFiles:
+    """Made before any work: it refuses to replace any file but those of an earlier `slim`."""
+
+    def __init__(self, path: Path, original: Config, original_path: Path | None) -> None:
+        """An original that is in no file, such as one with overrides, is saved too, to be verified against."""
+        prepare_file(path)
+        self.config = path
+        self.weights = path.with_suffix(".pth")
+        self.original = original_path or path.with_suffix(".original.yaml")
+        self._settings = original
+        self._saves_original = original_path is None
+        if self.weights == path:
+            raise InputError(f"--write names the config, such as {path.stem}.yaml. The weights go beside it.")
+        if original.model.checkpoint and original.model.checkpoint.resolve() == self.weights.resolve():
+            raise InputError(f"The new weights would replace the original's, {self.weights}. Choose another --write.")
+        signatures = {path: HEADING, self.weights: f"PK.*{_MARK}"}
+        if self._saves_original:
+            signatures[self.original] = _ORIGINAL_HEADING
+        for each, signature in signatures.items():
+            if not is_replaceable(each, signature.encode()):
+                raise refusal(each, "Choose another name for --write")
+
+    def write(self, model: SlimModel, summary: list[str]) -> list[Path]:
+        folder = self.config.parent
+        paths = {"model.weights": str(self.weights.absolute()), "model.slimmed_from": str(self.original.absolute())}
+        comments = {f"model.{key}": "slimmed" for key in _WIDTH_KEYS}
+        comments["model.slimmed_from"] = "`verify`, `convert` and `tune` measure against it"
+        text = config_text(changed(self._settings, model.values | paths), folder, HEADING, summary, comments)
+        contents = {self.weights: model.weights}
+        if self._saves_original:
+            about = [f"This is the config that {self.config.name} was slimmed from."]
+            contents[self.original] = config_text(self._settings, folder, _ORIGINAL_HEADING, about, {}).encode()
+        contents[self.config] = text.encode()
+        write_files(contents)
+        return list(contents)

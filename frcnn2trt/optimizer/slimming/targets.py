@@ -1,0 +1,174 @@
+"""What the original model says about an image, and how far another model is from saying the same.
+
+R is proposals, D detections, N classes of objects, and A all anchors of all levels.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from frcnn2trt.judge.agreement import CONFIDENT
+from frcnn2trt.model import eager
+from frcnn2trt.model.eager import Batch, Features, RpnMaps
+from frcnn2trt.static.description import Description, RoiHead
+from frcnn2trt.static.wrapper import as_levels
+
+_PROPOSALS_KEPT = 320
+_PROPOSALS_PER_STEP = 128
+_DETECTIONS_KEPT = 16
+_DETECTIONS_PER_STEP = 8
+_BACKGROUND_ODDS = 0.05  # of being drawn, against a proposal that is surely an object of a common class
+_RPN_WEIGHT = 0.5
+# An edge that is off by a tenth of the box's side counts as much as a wrong class.
+_EDGE_WEIGHTS = (10.0, 10.0, 5.0, 5.0)
+_RPN_EDGE_SHARE = 0.2  # the box head corrects a proposal's edges
+
+
+@dataclass(frozen=True)
+class NarrowingTarget:
+    """One image as the backbone reads it, and the original's answers."""
+
+    batch: Batch
+    objectness: Tensor  # [A] logits
+    anchor_deltas: Tensor  # [A,4]
+    proposals: Tensor  # [R,4]
+    logits: Tensor  # [R,N+1]
+    deltas: Tensor  # [R,4*(N+1)], [R,4*N] or [R,4]
+    detections: dict[str, Tensor]
+    head_outputs: dict[str, Tensor]  # [D,...] logits of masks and of keypoints
+
+
+@torch.no_grad()
+def target_of(original: Description, batch: Batch, generator: torch.Generator) -> NarrowingTarget:
+    features = as_levels(original.backbone(batch.tensors))
+    maps = eager.rpn_maps(original, features)
+    (ranked,) = eager.propose(original.proposals, maps, batch)
+    # The best, and some of the rest, which are mostly background.
+    proposals = [ranked[_draw(1 / torch.arange(1, len(ranked) + 1, device=ranked.device), _PROPOSALS_KEPT, generator)]]
+    predictions = eager.predict(original, eager.pool(original.boxes.pooler, features, proposals, batch))
+    (found,) = eager.detect(original.detections, predictions, proposals, batch.image_sizes)
+    # Masks and heatmaps are large, so only some are kept. A class with few detections keeps them all.
+    odds = found["scores"] / (found["labels"][:, None] == found["labels"]).sum(dim=1)
+    kept = _draw(odds, _DETECTIONS_KEPT, generator)
+    found = {key: values[kept] for key, values in found.items()}
+    heads = {name: head for name, head in original.roi_heads.items() if name != "boxes" and len(kept)}
+    outputs = {name: _head_logits(name, head, features, found, batch) for name, head in heads.items()}
+    return NarrowingTarget(
+        batch, *_by_anchor(maps), proposals[0], predictions.logits, predictions.deltas, found, outputs
+    )
+
+
+def covering_classes(targets: Sequence[NarrowingTarget], count: int) -> list[NarrowingTarget]:
+    """`count` of them, each chosen for the classes that those before it show least."""
+    left = [(each, set(each.detections["labels"][each.detections["scores"] >= CONFIDENT].tolist())) for each in targets]
+    seen = Counter[int]()
+    chosen: list[NarrowingTarget] = []
+    while left and len(chosen) < count:
+        worth = [sum(1 / (1 + seen[label]) for label in labels) for _, labels in left]
+        target, labels = left.pop(worth.index(max(worth)))
+        chosen.append(target)
+        seen.update(labels)
+    return chosen
+
+
+class Errors:
+    """A model's weighted differences from targets. Their sum of squares is the loss that distillation lowers.
+
+    Probabilities are compared by their square roots, which to second order is the Kullback-Leibler divergence. Rare
+    classes are drawn more often than common ones, so that the mean does not decide.
+    """
+
+    def __init__(self, original: Description, targets: Sequence[NarrowingTarget]) -> None:
+        self._settings = original.detections
+        mass = sum(self._scores(each.logits).square().sum(dim=0) for each in targets)
+        assert isinstance(mass, Tensor)
+        self._class_odds = (mass.max() / mass.clamp(min=mass.max() / 100 + 1e-9)).sqrt()
+        self._objects = sum(float(each.objectness.sigmoid().sum()) for each in targets) / len(targets) + 1
+        edges = torch.tensor(_EDGE_WEIGHTS, device=mass.device)
+        self._edges = edges / edges.new_tensor(original.detections.coding.weights)
+        self._anchor_edges = _RPN_EDGE_SHARE * edges / edges.new_tensor(original.proposals.coding.weights)
+
+    def __call__(
+        self, model: Description, features: Features, target: NarrowingTarget, generator: torch.Generator
+    ) -> Tensor:
+        errors = self._of_rpn(eager.rpn_maps(model, features), target)
+        if len(target.proposals):
+            errors += self._of_boxes(model, features, target, generator)
+        if target.head_outputs:
+            errors += self._of_heads(model, features, target, generator)
+        return torch.cat([each.flatten() for each in errors])
+
+    def _scores(self, logits: Tensor) -> Tensor:
+        return logits.softmax(dim=1)[:, self._settings.foreground]
+
+    def _of_rpn(self, maps: RpnMaps, target: NarrowingTarget) -> list[Tensor]:
+        objectness, deltas = _by_anchor(maps)
+        scale = (_RPN_WEIGHT / self._objects) ** 0.5
+        is_object = (target.objectness.sigmoid()[:, None]).sqrt()
+        return [
+            scale * (_angle(objectness) - _angle(target.objectness)),
+            scale * is_object * self._anchor_edges * (deltas - target.anchor_deltas),
+        ]
+
+    def _of_boxes(
+        self, model: Description, features: Features, target: NarrowingTarget, generator: torch.Generator
+    ) -> list[Tensor]:
+        scores = self._scores(target.logits)
+        rows = _draw(_BACKGROUND_ODDS + scores @ self._class_odds, _PROPOSALS_PER_STEP, generator)
+        pooled = eager.pool(model.boxes.pooler, features, [target.proposals[rows]], target.batch)
+        predictions = eager.predict(model, pooled)
+        gaps = (predictions.deltas - target.deltas[rows]).unflatten(1, (-1, 4))
+        weights = scores[rows].sum(dim=1, keepdim=True) if gaps.shape[1] == 1 else scores[rows]
+        gaps = gaps[:, -weights.shape[1] :]  # without the background's, which come first if there are any
+        scale = len(rows) ** -0.5
+        return [
+            scale * (_roots(predictions.logits) - _roots(target.logits[rows])),
+            scale * weights[..., None].sqrt() * self._edges * gaps,
+        ]
+
+    def _of_heads(
+        self, model: Description, features: Features, target: NarrowingTarget, generator: torch.Generator
+    ) -> list[Tensor]:
+        rows = _draw(target.detections["scores"], _DETECTIONS_PER_STEP, generator)
+        found = {key: values[rows] for key, values in target.detections.items()}
+        errors = []
+        for name, wanted in target.head_outputs.items():
+            logits = _head_logits(name, model.roi_heads[name], features, found, target.batch)
+            if name == "masks":
+                errors.append((_angle(logits) - _angle(wanted[rows])) * (4 / logits.numel()) ** 0.5)
+            else:
+                errors.append((_roots(logits) - _roots(wanted[rows])) * (4 * logits[..., 0].numel()) ** -0.5)
+        return errors
+
+
+def _draw(odds: Tensor, count: int, generator: torch.Generator) -> Tensor:
+    """The indices of at most `count`, without replacement."""
+    if len(odds) <= count:
+        return torch.arange(len(odds), device=odds.device)
+    return torch.multinomial(odds.cpu() + 1e-12, count, generator=generator).to(odds.device)
+
+
+def _by_anchor(maps: RpnMaps) -> tuple[Tensor, Tensor]:
+    objectness = torch.cat([each.flatten() for each in maps.objectness])
+    deltas = torch.cat([each[0].unflatten(0, (-1, 4)).movedim(1, -1).flatten(0, -2) for each in maps.deltas])
+    return objectness, deltas
+
+
+def _head_logits(name: str, head: RoiHead, features: Features, found: dict[str, Tensor], batch: Batch) -> Tensor:
+    """Each detection's mask [D,cells], or its heatmaps [D,keypoints,cells]."""
+    logits = head.predictor(head.head(eager.pool(head.pooler, features, [found["boxes"]], batch))).flatten(2)
+    if name == "masks":
+        return logits[torch.arange(len(logits)), found["labels"] if logits.shape[1] > 1 else 0]
+    return logits
+
+
+def _roots(logits: Tensor) -> Tensor:
+    return 2 * (logits.log_softmax(dim=-1) / 2).exp()
+
+
+def _angle(logits: Tensor) -> Tensor:
+    """The counterpart of `_roots` for a sigmoid: twice the arcsine of its root, less a constant."""
+    return 2 * (logits / 4).tanh().atan()

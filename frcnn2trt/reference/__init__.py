@@ -1,0 +1,1 @@
+"""Comparing a converted model with the eager model that it came from, stage by stage."""

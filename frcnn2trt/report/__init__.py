@@ -1,1 +1,0 @@
-"""A verification's result as text, JSON and HTML."""

@@ -1,0 +1,88 @@
+"""What a verification is given, checked before any heavy work."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.data.annotations import Dataset, labelled, read_annotations
+from frcnn2trt.data.images import BUILT_IN_COUNT, ImageFiles, NamedImage, built_in_images, find_images
+from frcnn2trt.data.results import Results, read_results
+from frcnn2trt.runtime.inputs import checked_images
+from frcnn2trt.runtime.tensors import as_frame
+from frcnn2trt.spec.config import DEFAULT_MAP_DROP
+from frcnn2trt.spec.contract import Contract
+
+
+@dataclass(frozen=True)
+class Evidence:
+    images: ImageFiles | list[Any] | None  # None stands for the built-in images
+    dataset: Dataset | None = None
+    max_map_drop: float = DEFAULT_MAP_DROP
+    min_map: float | None = None
+    require_engine: bool = False
+    sigmas: Sequence[float] | None = None
+    notes: list[str] = field(default_factory=list)
+    expected: Results | None = None
+    min_score: float | None = None  # the working score, for a baseline
+    max_class_drop: float | None = None
+
+    def __post_init__(self) -> None:
+        limits = {
+            "--max-map-drop": self.max_map_drop,
+            "--max-class-drop": self.max_class_drop,
+            "--min-map": self.min_map,
+            "--min-score": self.min_score,
+        }
+        for name, value in limits.items():
+            if value is not None and not 0 <= value <= 1:
+                raise InputError(f"{name} is from 0 to 1 (0.005 is half a point), not {value}.")
+        if self.min_map is not None and self.dataset is None:
+            raise InputError("--min-map needs labels to measure against. Pass --images and --annotations.")
+
+    @staticmethod
+    def gather(
+        images: str | Path | Iterable[Any] | None,
+        annotations: str | Path | None = None,
+        expected: str | Path | None = None,
+        **limits: Any,
+    ) -> "Evidence":
+        if not isinstance(images, str | Path):
+            if annotations is not None or expected is not None:
+                raise InputError(
+                    "--annotations and --expected need the image files that they describe. Pass --images too."
+                )
+            if images is not None:
+                return Evidence(list(checked_images(images)), **limits)
+            note = "No --images were given, so built-in images of shapes are used. Your own images prove more."
+            return Evidence(None, notes=[note], **limits)
+        files = find_images(Path(images))
+        truth = None if annotations is None else read_annotations(Path(annotations))
+        dataset = labelled(files, truth) if truth else None
+        results = None if expected is None else read_results(Path(expected), files, truth)
+        notes = [note for each in (files, dataset, results) if each for note in each.notes]
+        return Evidence(files, dataset, notes=notes, expected=results, **limits)
+
+    @property
+    def files(self) -> ImageFiles | None:
+        return self.images if isinstance(self.images, ImageFiles) else None
+
+    @property
+    def has_ground_truth(self) -> bool:
+        """Some annotations only list images and categories, as those of a test split do."""
+        return self.dataset is not None and not (self.expected and not self.dataset.annotations.file.annotations)
+
+    @property
+    def count(self) -> int:
+        if self.images is None:
+            return BUILT_IN_COUNT
+        return len(self.images.paths if isinstance(self.images, ImageFiles) else self.images)
+
+    def read(self, contract: Contract) -> Iterator[NamedImage]:
+        if self.images is None:
+            return built_in_images(contract.input.size, contract.channels)
+        if isinstance(self.images, ImageFiles):
+            return self.images.read(contract.pixels)
+        images = enumerate(checked_images(self.images, contract.channels))
+        return (NamedImage(f"image {index}", as_frame(each)) for index, each in images)

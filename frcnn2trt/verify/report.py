@@ -1,0 +1,204 @@
+"""The result of a verification. It needs no torch."""
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from enum import Enum
+from itertools import groupby
+
+from frcnn2trt.base.errors import counted
+from frcnn2trt.judge.accuracy import Accuracy
+from frcnn2trt.judge.failures import Failure
+from frcnn2trt.judge.match_stats import MatchStats
+from frcnn2trt.judge.retraining import AtWorkingScore
+from frcnn2trt.judge.tolerances import Tolerance
+from frcnn2trt.verify import tables
+from frcnn2trt.verify.page import render_page
+
+# The names of the sides that a report compares.
+TORCHVISION = "torchvision"
+MODEL = "model"  # another framework's, rebuilt in PyTorch
+ONNX = "onnx"
+ROUNDED = "onnx_rounded"
+ENGINE = "engine"
+BASELINE = "baseline"
+
+
+class Proof(str, Enum):
+    """What the converted model was shown to match, from the weakest to the strongest."""
+
+    GRAPH = "graph"
+    REBUILT = "rebuilt"
+    CODE = "code"
+    PREDICTIONS = "predictions"
+
+
+@dataclass
+class AgainstPredictions:
+    """The comparison with the user's own results file."""
+
+    file: str
+    sides: dict[str, MatchStats]
+    tolerances: dict[str, Tolerance]  # by side: the file's own, plus that of the side's precision
+    inferred: list[str]  # how the file was written
+    is_exact: bool  # the most exact side agrees with it to within its rounding
+
+
+@dataclass
+class AgainstBaseline:
+    min_score: float
+    classes: dict[str, dict[str, AtWorkingScore]]  # by side, then by class
+    replaces_matching: bool  # it has the same weights, so accuracy decides and matching boxes does not
+
+
+@dataclass
+class Budget:
+    name: str
+    available: int
+    limit: int  # of the setting; 0 where there is none to raise
+    used: int = 0
+
+    @property
+    def exceeded(self) -> bool:
+        return self.used > self.available
+
+    @property
+    def advice(self) -> str:
+        value = self.used | 1 if self.name.endswith("rounds") else self.used
+        value = -(-value // 8) * 8 if self.name.endswith("cells") else value  # large batches are summed in equal chunks
+        fix = f"Set {self.name}: {value} or more" if value <= self.limit else "Raise the model's box_score_thresh"
+        return f"A budget is exceeded: {self.name} is {self.available}, and these images need {self.used}. {fix}."
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    stage: str | None
+    message: str
+
+
+@dataclass
+class Report:
+    """The result of a verification.
+
+    Attributes:
+        passed: Whether `failures` is empty.
+        proof: What a pass shows that the converted model matches.
+        failures: Sentences, each with a `kind` and the `artefact` at fault.
+        caveats: What even a pass does not show.
+        artefacts: How each side that was run agrees with `reference`.
+        accuracy: With ground truth or a baseline, the mAP of each side.
+        expected: With a results file, how each side agrees with it.
+        baseline: With a baseline, each class at the working score.
+    """
+
+    precision: str
+    tolerance: Tolerance
+    classes: list[str]
+    artefacts: dict[str, MatchStats]  # "onnx"; in FP16 "onnx_rounded"; and "engine" if it ran
+    why_no_engine: str | None
+    budgets: list[Budget]
+    notes: list[str]
+    images: int = 0
+    reference_detections: int = 0
+    fp16_peak: tuple[str, float] | None = None  # the layer and its largest magnitude
+    int8_clipping: tuple[str, float] | None = None  # the activation that loses most to its range, and that share
+    accuracy: dict[str, Accuracy] = field(default_factory=dict)  # of any baseline, the reference and each artefact
+    failures: list[Failure] = field(default_factory=list)
+    caveats: list[str] = field(default_factory=list)  # what even a pass does not show
+    diagnosis: Diagnosis | None = None
+    reference: str = TORCHVISION
+    proof: Proof = Proof.CODE
+    expected: AgainstPredictions | None = None
+    baseline: AgainstBaseline | None = None
+    stretched: int = 0  # images that were not of the graph's fixed size
+    smallest_scale: float | None = None  # the most that the model shrinks any of these images
+    slimming: str | None = None  # for a slimmed model, how it compares with its original
+    stronger_command: str = "frcnn2trt verify CONFIG --images YOUR_IMAGES --expected RESULTS.json"
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    @property
+    def has_reservations(self) -> bool:
+        """A pass comes with caveats, or with only a rebuilt model as its proof."""
+        return bool(self.caveats) or self.proof == Proof.REBUILT
+
+    @property
+    def unmatched_allowed(self) -> int:
+        return self.tolerance.unmatched_allowed(self.reference_detections)
+
+    def class_name(self, label: int) -> str:
+        return self.classes[label] if 0 <= label < len(self.classes) else f"label {label}"
+
+    def conclusion(self) -> str:
+        """The verdict in a sentence, with the proof that it has."""
+        if not self.passed:
+            return "Verification FAILED."
+        passed = "Verification passed, within the limits named above" if self.caveats else "Verification passed"
+        by_accuracy = self.baseline is not None and self.baseline.replaces_matching
+        if self.proof == Proof.PREDICTIONS:
+            return f"{passed}: it matches your predictions."
+        if self.proof == Proof.CODE:
+            return f"{passed}: it {'keeps the accuracy of' if by_accuracy else 'matches'} your own code."
+        if self.proof == Proof.GRAPH:
+            shown = (
+                "the engine matches its ONNX graph" if ENGINE in self.artefacts else "it keeps the baseline's accuracy"
+            )
+            return f"{passed}: {shown}."
+        return (
+            f"{passed}, but only against a model rebuilt from the weights, which may not be what your code runs. "
+            f"To prove that it is, save your code's predictions and run: {self.stronger_command}"
+        )
+
+    def headline(self) -> str:
+        detections = counted(self.reference_detections, f"{self.reference} detection")
+        return f"{counted(self.images, 'image')}, {detections}"
+
+    def sections(self) -> list[tuple[str, tables.Table]]:
+        """Every table that it has, with a title, for the terminal and the page alike."""
+        sections = [(f"Agreement with {self.reference_title}", self.agreement_table())]
+        if expected := self.expected:
+            for tolerance, names in groupby(expected.sides, expected.tolerances.__getitem__):
+                table = tables.agreement_table({name: expected.sides[name] for name in names}, tolerance)
+                sections.append((f"Agreement with your predictions, {expected.file}", table))
+        sections.append(("Accuracy", self.accuracy_table()))
+        if self.baseline:
+            title = f"Each class, from a score of {self.baseline.min_score:g} up"
+            sections.append((title, tables.working_score_table(self.baseline.classes)))
+        return [(title, table) for title, table in sections if table]
+
+    @property
+    def reference_title(self) -> str:
+        return {MODEL: "the model", ONNX: "the ONNX graph"}.get(self.reference, self.reference)
+
+    def agreement_table(self) -> tables.Table:
+        """A heading row, and the figures of each side against the reference."""
+        return tables.agreement_table(self.artefacts, self.tolerance)
+
+    def accuracy_table(self) -> tables.Table:
+        return tables.accuracy_table(self.accuracy)
+
+    def facts(self) -> list[str]:
+        """What ran, and how close it came to each limit."""
+        facts = [f"{name}: {stats.runtime}." for name, stats in self.artefacts.items()]
+        if self.why_no_engine:
+            facts.append(f"Only the ONNX file was run, not an engine, because {self.why_no_engine}.")
+        if self.baseline and self.baseline.replaces_matching:
+            facts.append("Accuracy against the baseline decides the verdict. The matching of boxes does not.")
+        if self.budgets:
+            used = ", ".join(f"{each.name} {each.used} of {each.available}" for each in self.budgets)
+            facts.append(f"Budgets used: {used}.")
+        facts += self.expected.inferred if self.expected else []
+        return facts + tables.range_facts(self.fp16_peak, self.int8_clipping)
+
+    def to_html(self) -> str:
+        """One page that needs no other file."""
+        return render_page(self)
+
+    def to_json(self) -> str:
+        """Every figure, with `passed` first and each failure's kind under `failure_details`."""
+        data = dataclasses.asdict(self, dict_factory=lambda items: {key: each for key, each in items if key != "worst"})
+        head = {"passed": self.passed, "unmatched_allowed": self.unmatched_allowed}
+        tail = {"conclusion": self.conclusion(), "failure_details": [each.details() for each in self.failures]}
+        return json.dumps(head | data | tail, indent=2) + "\n"
