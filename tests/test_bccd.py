@@ -30,7 +30,7 @@ from frcnn2trt.model.build import build_model
 from frcnn2trt.model.torchvision.architectures import add_heads
 from frcnn2trt.reference.run import model_as_baseline
 from frcnn2trt.spec.model_config import KeypointHeadConfig, MaskHeadConfig
-from frcnn2trt.verify.accuracy import Scoring
+from frcnn2trt.verify.accuracy import GroundTruth
 from frcnn2trt.verify.evidence import Evidence
 
 CONFIG, IMAGES, ANNOTATIONS = BCCD / "config.yaml", BCCD / "images", BCCD / "annotations.json"
@@ -101,7 +101,7 @@ def test_init_finds_settings_from_eight_unlabelled_images(tmp_path):
     prepared = prepare(frcnn2trt.load_config(tmp_path / "m.yaml"), QUIET)
     evidence = Evidence.gather(IMAGES, ANNOTATIONS)
     found = model_as_baseline(prepared, evidence.files, QUIET)
-    assert Scoring.of(evidence, found.contract, None).scorecard(found.recording).map() >= 0.563
+    assert GroundTruth.of(evidence, found.contract, None).scorecard(found.recording).map() >= 0.563
 
 
 def test_the_lazy_path_fails_with_the_right_values_and_the_right_config_is_left_alone(tmp_path):

@@ -29,7 +29,7 @@ from frcnn2trt.model.wiring import Channels, Writer, hidden_layers, pyramid_of
 from frcnn2trt.optimizer import drawn_labels
 from frcnn2trt.optimizer.losses import Change, Limits, Losses
 from frcnn2trt.optimizer.slimming import algebra, narrowing, run
-from frcnn2trt.optimizer.slimming.result import Trial
+from frcnn2trt.optimizer.slimming.result import TriedWidth
 from frcnn2trt.optimizer.slimming.statistics import Moments
 from frcnn2trt.optimizer.slimming.targets import Errors, target_of
 from frcnn2trt.optimizer.slimming.widths import widths_to_try
@@ -123,7 +123,7 @@ def test_the_search_gives_the_narrowest_width_that_holds_on_both_sets_of_images(
         return Losses([Change("mAP", None, 0.5, Loss(0 if holds else 0.1, 0))], 10)
 
     def trial(self, width):
-        return self.made.setdefault(width, Trial({"fpn_channels": width}, width, losses(width >= 48)))
+        return self.made.setdefault(width, TriedWidth({"fpn_channels": width}, width, losses(width >= 48)))
 
     def confirmed(self, width):
         self.made[width].confirming = losses(width >= 96)
@@ -142,10 +142,10 @@ def test_a_near_miss_is_worth_confirming_but_must_then_hold_on_all_images():
         return Losses([Change("mAP", None, 0.5, Loss(value, 0.02))], 10)
 
     limits = Limits(0.01, 0.05)
-    assert not Trial({}, 1, losses(0.025)).may_hold(limits)
-    assert Trial({}, 1, losses(0.015)).may_hold(limits)
-    assert Trial({}, 1, losses(0.015), losses(0), losses(0.008)).excess(limits) is None
-    assert Trial({}, 1, losses(0.015), losses(0.009), losses(0.013)).excess(limits) == "loses 0.013 mAP"
+    assert not TriedWidth({}, 1, losses(0.025)).may_hold(limits)
+    assert TriedWidth({}, 1, losses(0.015)).may_hold(limits)
+    assert TriedWidth({}, 1, losses(0.015), losses(0), losses(0.008)).excess(limits) is None
+    assert TriedWidth({}, 1, losses(0.015), losses(0.009), losses(0.013)).excess(limits) == "loses 0.013 mAP"
 
 
 def test_distillation_brings_the_narrow_model_closer_on_images_that_it_never_saw(monkeypatch):
