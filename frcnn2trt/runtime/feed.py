@@ -10,15 +10,34 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from frcnn2trt.base.errors import InputError
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections, Kind
-from frcnn2trt.spec.sizes import ResizeMethod, Size
+from frcnn2trt.spec.sizes import ResizeMethod, Size, same_aspect_ratio
 
 Feed = dict[str, Any]
 
 
 def size_of(frame: Any) -> Size:
     return frame.shape[0], frame.shape[1]
+
+
+def check_shape(size: Size, contract: Contract, name: str | None = None) -> None:
+    """Raises InputError for an image that a fixed-size graph could take only in a form that the model never sees."""
+    fixed = contract.input.size
+    if fixed is None or size == fixed or contract.stretches:
+        return
+    if not same_aspect_ratio(size, fixed):
+        problem = "stretching it to another aspect ratio"
+    elif contract.resize.keeps_size:
+        problem = "resizing it, which this model never does,"
+    else:
+        return
+    raise InputError(
+        f"{name or 'An image'} is {size[0]}×{size[1]}, but the graph takes {fixed[0]}×{fixed[1]}, and {problem} would "
+        "change its detections. Convert with `input.size: any`. Or, if your own code stretches images to that size, "
+        "set `input.stretch: true` (for predict, --stretch; for load, stretch=True)."
+    )
 
 
 def graph_size(size: Size, contract: Contract) -> Size:
@@ -45,9 +64,10 @@ def channel_order(channels: int, swap: bool) -> list[int]:
 
 
 def fit_to_graph(frame: np.ndarray, contract: Contract) -> np.ndarray:
-    """The frame that a fixed-size graph will see: stretched to its size, and rounded if it takes bytes."""
+    """The frame that a fixed-size graph will see: resized to its size, and rounded if it takes bytes."""
     if contract.input.size is None:
         return frame
+    check_shape(size_of(frame), contract)
     planes = np.empty((contract.channels, *contract.input.size), contract.input.dtype)
     _fill(planes, frame, channel_order(contract.channels, swap=False), contract)
     return planes.transpose(1, 2, 0)
@@ -56,6 +76,8 @@ def fit_to_graph(frame: np.ndarray, contract: Contract) -> np.ndarray:
 def make_feed(frames: Sequence[np.ndarray], contract: Contract, padded: Size | None = None, color: str = "rgb") -> Feed:
     """One batch. A list that is too short is filled with copies of its last frame."""
     wanted = contract.input
+    for frame in frames:
+        check_shape(size_of(frame), contract)
     frames = [*frames, *[frames[-1]] * (wanted.batch.min - len(frames))]
     order = channel_order(contract.channels, swap=color != wanted.color)
     sizes = [graph_size(size_of(frame), contract) for frame in frames]

@@ -14,7 +14,7 @@ import numpy as np
 
 from frcnn2trt.base.errors import InputError, describe
 from frcnn2trt.engine.cuda import DeviceArray
-from frcnn2trt.runtime.feed import Feed, channel_order, graph_size
+from frcnn2trt.runtime.feed import Feed, channel_order, check_shape, graph_size, size_of
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections
 from frcnn2trt.spec.resampling import Taps, resample, taps_for
@@ -111,8 +111,10 @@ def device_feed(frames: Sequence[GpuFrame], contract: Contract, padded: Size, co
     """What `make_feed` gives, made on the GPU that holds all the frames."""
     wanted = contract.input
     library = frames[0].library
+    for frame in frames:
+        check_shape(size_of(frame), contract)
     frames = [*frames, *[frames[-1]] * (wanted.batch.min - len(frames))]
-    sizes = [graph_size((each.shape[0], each.shape[1]), contract) for each in frames]
+    sizes = [graph_size(size_of(each), contract) for each in frames]
     order = channel_order(contract.channels, swap=color != wanted.color)
     shape = (*padded, contract.channels) if wanted.layout == "nhwc" else (contract.channels, *padded)
     with frames[0].array.device:

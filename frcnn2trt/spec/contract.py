@@ -115,6 +115,24 @@ class Contract(Extensible, frozen=True):
     def pixels(self) -> Pixels:
         return Pixels(self.channels, self.raw_pixels, self.input.bit_depth)
 
+    @property
+    def stretches(self) -> bool:
+        """Whether the user's system stretches every image to one size, in their own code or in the model."""
+        return self.input.stretch or self.resize.fixed_size is not None
+
+    @property
+    def pads_each_alone(self) -> bool:
+        """detectron2 and MMDetection predict one image at a time, while torchvision pads a list to its largest.
+
+        No stored graph names its framework, but only those two count their labels from 0.
+        """
+        return self.first_label == 0
+
+    def with_stretch(self) -> "Contract":
+        if self.input.size is None:
+            raise InputError("This graph takes any size, so it has none to stretch to. Leave --stretch (stretch=) out.")
+        return self.model_copy(update={"input": self.input.model_copy(update={"stretch": True})})
+
     def with_needed_version(self) -> "Contract":
         needs_2 = self.raw_pixels or self.resize.keeps_size or self.input.bit_depth or len(self.kinds) > 1
         needs_3 = self.resize.method != "float" or set(self.newer_keys) & set(self.model_dump())

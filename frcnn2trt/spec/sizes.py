@@ -14,6 +14,11 @@ Size = tuple[int, int]
 ResizeMethod = Literal["float", "pillow", "opencv"]
 
 
+def same_aspect_ratio(one: Size, other: Size) -> bool:
+    """Whether scaling one of them gives the other, to within the pixel that rounding a side can cost."""
+    return abs(one[0] * other[1] - one[1] * other[0]) <= max(*one, *other)
+
+
 class Sizes(NamedTuple):
     min: Size
     opt: Size
