@@ -5,7 +5,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 from unicodedata import normalize
 
 from pydantic import BaseModel, BeforeValidator, FiniteFloat
@@ -14,10 +14,10 @@ from frcnn2trt.base.errors import InputError, first_few
 from frcnn2trt.base.files import read_bytes
 from frcnn2trt.base.validation import validate
 from frcnn2trt.data.images import ImageFiles
+from frcnn2trt.data.labels import Category, LabelMap, map_categories, map_names
+from frcnn2trt.data.labels import Id as Id
 from frcnn2trt.data.voc import read_voc
-from frcnn2trt.spec.contract import Contract, are_named
-
-Id = int | str
+from frcnn2trt.spec.contract import Contract
 
 
 class CocoImage(BaseModel):
@@ -40,6 +40,7 @@ class CocoBox(BaseModel):
 class CocoCategory(BaseModel, coerce_numbers_to_str=True):
     id: Id
     name: str
+    supercategory: Any = None
 
 
 class CocoFile(BaseModel):
@@ -48,16 +49,11 @@ class CocoFile(BaseModel):
     categories: list[CocoCategory]
 
 
-class LabelMap(NamedTuple):
-    labels: dict[Id, int]  # the model's, for each category
-    note: str | None  # if that is not simply by id with the same names
-
-
 class Annotations:
-    def __init__(self, path: Path, file: CocoFile, by_stem: bool = False) -> None:
+    def __init__(self, path: Path, file: CocoFile, has_ids: bool = True) -> None:
         self.path = path
         self.file = file
-        self._by_stem = by_stem
+        self.has_ids = has_ids  # Pascal VOC has none, so its numbers are ours and mean nothing to the user
         names = [plain_name(image.file_name) for image in self.file.images]
         if repeated := _repeated(names):
             raise InputError(f"{path} lists {first_few(repeated)} more than once. Images are found by name alone.")
@@ -75,7 +71,7 @@ class Annotations:
                 setattr(box, key, ids[str(getattr(box, key))])
 
     def find(self, name: str) -> CocoImage | None:
-        return self._images.get(plain_name(PureWindowsPath(name).stem if self._by_stem else name))
+        return self._images.get(plain_name(name if self.has_ids else PureWindowsPath(name).stem))
 
     def box_format_problem(self) -> str | None:
         """A sign that the boxes are not COCO's x, y, width and height in pixels."""
@@ -88,48 +84,31 @@ class Annotations:
             return "Many annotated boxes leave their image. They may be x1, y1, x2, y2; COCO's are x, y, width, height."
         return None
 
-    def labels_by_category(self, contract: Contract) -> LabelMap:
-        """By name. For a model with no class names, as its framework numbers a dataset's categories."""
+    @property
+    def categories(self) -> list[Category]:
         used = {box.category_id for box in self.file.annotations}
-        needed = [category for category in self.file.categories if category.id in used]
-        numbers = {str(label): label for label in contract.names_by_label}
-        labels = {name.strip().casefold(): label for label, name in contract.names_by_label.items()}
-        # Categories with boxes go last, so that they win over unused ones of the same name.
-        named = [each for each in [*self.file.categories, *needed] if each.name.strip().casefold() in labels]
-        if all(category in named for category in needed) and named:
-            mapping = {each.id: labels[each.name.strip().casefold()] for each in named}
-            moved = [
-                f"{each.name} {each.id} -> {mapping[each.id]}"
-                for each in needed
-                if numbers.get(str(each.id)) != mapping[each.id]
-            ]
-            note = f"Category ids are mapped to labels by name: {first_few(moved)}."
-            return LabelMap(mapping, note if moved and not self._by_stem else None)
-        if not are_named(contract.classes) and not self._by_stem:
-            ids_fit = set(map(str, used)) <= set(numbers)
-            if len(self.file.categories) == len(numbers) and (contract.first_label == 0 or not ids_fit):
-                note = "The model has no class names, so its labels are taken to follow the order of the category ids."
-                ids = [each.id for each in self.categories_by_id()]
-                return LabelMap(dict(zip(ids, numbers.values(), strict=True)), note)
-            if ids_fit and contract.first_label:
-                note = "The model has no class names, so category ids are taken to be its labels."
-                by_text = {str(each.id): each.id for each in self.file.categories}
-                return LabelMap({by_text.get(text, label): label for text, label in numbers.items()}, note)
-        unknown = [f"{category.name} ({category.id})" for category in needed if category not in named]
-        raise InputError(
-            f"{self.path} has categories that the model does not name: {first_few(unknown)}. The model's classes are "
-            f"{first_few(list(contract.names_by_label.values()), 10)}. Set model.classes to the file's names, in the "
-            "order of the model's labels."
-        )
+        return [
+            Category(each.id, each.name, each.id in used or not self._is_placeholder(each))
+            for each in self.file.categories
+        ]
 
-    def categories_by_id(self) -> list[CocoCategory]:
-        return sorted(self.file.categories, key=lambda each: (len(str(each.id)), str(each.id)))
+    def labels_by_category(self, contract: Contract) -> LabelMap:
+        used = {box.category_id for box in self.file.annotations}
+        return (map_categories if self.has_ids else map_names)(self.categories, contract, str(self.path), used)
+
+    def _is_placeholder(self, category: CocoCategory) -> bool:
+        """labelme lists the background with id 0, and Roboflow the parent of all the classes."""
+        if str(category.id) != "0":
+            return False
+        parents = {str(each.supercategory) for each in self.file.categories if each is not category}
+        is_parent = parents == {category.name} and category.supercategory != category.name
+        return is_parent or category.name.strip("_ ").casefold() == "background"
 
 
 def read_annotations(path: Path) -> Annotations:
     """A COCO file, or a folder of Pascal VOC files."""
     if path.is_dir():
-        return Annotations(path, validate(CocoFile, read_voc(path), str(path)), by_stem=True)
+        return Annotations(path, validate(CocoFile, read_voc(path), str(path)), has_ids=False)
     formats = "Annotations are a COCO .json file, or a folder of Pascal VOC .xml files."
     try:
         data = json.loads(read_bytes(path, "annotations"))
