@@ -16,7 +16,7 @@ model:
     box_nms_thresh: 0.5
     box_detections_per_img: 100
 input:
-  size: [720, 1280]  # height, width of your frames; or any
+  size: any  # or [height, width], which is faster if all your images have one size
   batch: {min: 1, opt: 1, max: 8}  # or one number
 precision: fp16  # or fp32, or int8 with calibration.images
 engine:
