@@ -28,6 +28,7 @@ _TITLES = {
     "settings": "the model's settings",
 }
 _PACKAGE = Path(__file__).parent.parent
+_LIBRARIES = ("torch", "torchvision", "frcnn2trt")  # a new release of these leaves a model the same
 _GRAPH_MAKING_LAYERS = ("spec", "artefact", "data", "runtime", "static", "model", "exporter")
 
 
@@ -102,7 +103,7 @@ def weights_hash(built: BuiltModel) -> str:
 def _defining_files(built: BuiltModel) -> list[Path]:
     """Those that define the factory and any layers of the user's own."""
     owners = {type(layer).__module__ for layer in built.model.modules()} | {getattr(built.factory, "__module__", "")}
-    modules = [sys.modules.get(name) for name in owners if name.split(".")[0] not in ("torch", "torchvision")]
+    modules = [sys.modules.get(name) for name in owners if name.split(".")[0] not in _LIBRARIES]
     return [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
 
 
@@ -121,7 +122,7 @@ def _settings_hash(built: BuiltModel) -> str:
     # torchvision fills its scales in at its first call, so they say nothing of the model.
     scales: dict[str, Any] = {"scales": None} if built.user else {}
     poolers = [_fields(dataclasses.replace(head.pooler, **scales)) for head in model.roi_heads.values()]
-    settings = {
+    settings: dict[str, Any] = {
         "image_mean": model.preprocessing.mean,
         "image_std": model.preprocessing.std,
         # The config's key stands for the levels.
@@ -129,6 +130,10 @@ def _settings_hash(built: BuiltModel) -> str:
         "pooler": poolers[0],
         "detections": _fields(model.detections),
     }
+    if model.earlier_stages:
+        settings["cascade"] = [model.stages_average, *(_fields(stage.coding) for stage in model.earlier_stages)]
+    if model.mask_scale != 1:
+        settings["mask_threshold"] = model.mask_threshold
     epsilons = [layer.eps for layer in built.model.modules() if hasattr(layer, "eps")]
     return sha256(json.dumps([settings, sizes, epsilons, *poolers[1:]], default=float).encode())
 

@@ -38,6 +38,7 @@ class BuiltModel:
     factory: Any = None
     imported_files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    guesses: list[str] = field(default_factory=list)  # what only the user or their predictions can settle, and how
 
     @staticmethod
     def of(model: nn.Module) -> "BuiltModel":

@@ -26,6 +26,8 @@ from frcnn2trt.static.description import (
     PoolerSettings,
     Preprocessing,
     ProposalSettings,
+    RoiHead,
+    SoftNms,
 )
 from frcnn2trt.static.detections import MIN_SIDES
 from frcnn2trt.static.layers import Predictions
@@ -47,6 +49,13 @@ class RpnMaps(NamedTuple):
     deltas: list[Tensor]  # [B,4A,H,W]
 
 
+class BoxStage(NamedTuple):
+    """What one box head was given, and what it said."""
+
+    boxes: list[Tensor]  # each image's [R,4]
+    predictions: Predictions
+
+
 @dataclass(frozen=True)
 class Trace:
     """One call of a model: its detections in the given images' pixels, and what its stages computed on the way."""
@@ -55,8 +64,13 @@ class Trace:
     images: Batch
     features: Features
     rpn: RpnMaps
-    proposals: list[Tensor]
+    proposals: list[Tensor]  # the boxes that the deltas move: in a cascade, those that its last stage was given
     predictions: Predictions  # for all images' proposals, one after another
+    earlier_stages: Sequence[BoxStage] = ()
+
+    def pooled_boxes(self, image: int) -> Tensor:
+        """Those of all box stages."""
+        return torch.cat([*(stage.boxes[image] for stage in self.earlier_stages), self.proposals[image]])
 
 
 @torch.no_grad()
@@ -70,12 +84,12 @@ def run(description: Description, images: Sequence[Tensor]) -> Trace:
 def run_on_features(description: Description, batch: Batch, features: Features, sizes: Sequence[Size]) -> Trace:
     """Every stage after the backbone. `sizes` are those of the images before resizing."""
     maps = rpn_maps(description, features)
-    proposals = propose(description.proposals, maps, batch)
-    predictions = predict(description, pool(description.boxes.pooler, features, proposals, batch))
+    *earlier, last = box_stages(description, features, propose(description.proposals, maps, batch), batch)
+    predictions, proposals = averaged(description, [*earlier, last]), last.boxes
     found = detect(description.detections, predictions, proposals, batch.image_sizes)
     _add_masks_and_keypoints(description, found, features, batch)
     detections = list(map(in_image, found, batch.image_sizes, sizes))
-    return Trace(detections, batch, features, maps, proposals, predictions)
+    return Trace(detections, batch, features, maps, proposals, predictions, earlier)
 
 
 def preprocess(settings: Preprocessing, images: Sequence[Tensor]) -> Batch:
@@ -134,7 +148,7 @@ def pool(settings: PoolerSettings, features: Features, boxes: list[Tensor], batc
             pooled[own] = ops.roi_align(
                 level_map, rois[own], settings.output_size, scale, settings.sampling_ratio, settings.aligned
             )
-    return pooled
+    return pooled[..., :: settings.bin_step, :: settings.bin_step]
 
 
 def inferred_scales(maps: Sequence[Tensor], image_height: int) -> list[float]:
@@ -143,9 +157,50 @@ def inferred_scales(maps: Sequence[Tensor], image_height: int) -> list[float]:
 
 
 def predict(description: Description, pooled: Tensor) -> Predictions:
-    hidden = description.boxes.head(pooled)
-    logits, deltas = description.boxes.predictor(hidden)
+    """Of the last box stage alone."""
+    return predictions_of(description.boxes, pooled)
+
+
+def predictions_of(head: RoiHead, pooled: Tensor) -> Predictions:
+    hidden = head.head(pooled)
+    logits, deltas = head.predictor(hidden)
     return Predictions(logits, deltas, hidden.flatten(1))
+
+
+def score_proposals(
+    description: Description, features: Features, proposals: list[Tensor], batch: Batch
+) -> tuple[Predictions, list[Tensor]]:
+    """All box stages. It gives what `detect` takes: the predictions, and the boxes that their deltas move."""
+    stages = box_stages(description, features, proposals, batch)
+    return averaged(description, stages), stages[-1].boxes
+
+
+def box_stages(description: Description, features: Features, proposals: list[Tensor], batch: Batch) -> list[BoxStage]:
+    """One for a Faster R-CNN. In a cascade, each is given the boxes that the one before it moved."""
+
+    def run_stage(head: RoiHead, boxes: list[Tensor]) -> BoxStage:
+        return BoxStage(boxes, predictions_of(head, pool(head.pooler, features, boxes, batch)))
+
+    stages = []
+    for earlier in description.earlier_stages:
+        stages.append(run_stage(earlier.boxes, proposals))
+        logits, deltas, _ = stages[-1].predictions
+        deltas = deltas.unflatten(1, (-1, 4))
+        best = logits[:, description.detections.foreground].argmax(dim=1) if deltas.shape[1] > 1 else 0
+        moved = decode(earlier.coding, deltas[torch.arange(len(deltas)), best], torch.cat(proposals))
+        proposals = list(map(ops.clip_boxes_to_image, moved.split(list(map(len, proposals))), batch.image_sizes))
+    return [*stages, run_stage(description.boxes, proposals)]
+
+
+def averaged(description: Description, stages: Sequence[BoxStage]) -> Predictions:
+    """The last stage's predictions, with logits whose softmax is the score of all stages together."""
+    last = stages[-1].predictions
+    if len(stages) == 1:
+        return last
+    logits = torch.stack([stage.predictions.logits for stage in stages])
+    if description.stages_average == "logits":
+        return last._replace(logits=logits.mean(dim=0))
+    return last._replace(logits=logits.log_softmax(dim=2).logsumexp(dim=0) - math.log(len(stages)))
 
 
 def refine(
@@ -170,28 +225,50 @@ def detect(
         is_whole = _has_sides(boxes, MIN_SIDES[settings.drop_empty])
         valid = (scores > settings.score_thresh) & (is_whole | (settings.drop_empty != "before_nms"))
         rows, columns = valid.nonzero(as_tuple=True)
-        # Not batched_nms, which moves each class's boxes far apart and so rounds them.
-        survivors = [rows.new_zeros(0)]
-        for column in columns.unique():
-            members = (columns == column).nonzero()[:, 0]
-            survivors.append(
-                members[ops.nms(boxes[rows[members], column], scores[rows[members], column], settings.nms_thresh)]
-            )
-        kept = torch.cat(survivors)
-        kept = kept[
-            scores[rows[kept], columns[kept]].argsort(descending=True, stable=True)[: settings.detections_per_img]
-        ]
-        kept = kept[is_whole[rows[kept], columns[kept]]]
+        candidates = boxes[rows, columns], scores[rows, columns], columns
+        if settings.soft_nms:
+            kept, kept_scores = _soft_nms(settings, settings.soft_nms, *candidates)
+        else:
+            kept, kept_scores = _greedy_nms(settings, *candidates)
         pair = rows[kept], columns[kept]
-        results.append(
-            {
-                "boxes": boxes[pair],
-                "labels": pair[1] + settings.first_label,
-                "scores": scores[pair],
-                "proposals": pair[0],
-            }
-        )
+        found = {
+            "boxes": boxes[pair],
+            "labels": pair[1] + settings.first_label,
+            "scores": kept_scores,
+            "proposals": pair[0],
+        }
+        results.append({key: values[is_whole[pair]] for key, values in found.items()})
     return results
+
+
+def _greedy_nms(settings: DetectionSettings, boxes: Tensor, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices of the best survivors, and their scores."""
+    # Not batched_nms, which moves each class's boxes far apart and so rounds them.
+    survivors = [labels.new_zeros(0)]
+    for label in labels.unique():
+        members = (labels == label).nonzero()[:, 0]
+        survivors.append(members[ops.nms(boxes[members], scores[members], settings.nms_thresh)])
+    kept = torch.cat(survivors)
+    kept = kept[scores[kept].argsort(descending=True, stable=True)[: settings.detections_per_img]]
+    return kept, scores[kept]
+
+
+def _soft_nms(
+    settings: DetectionSettings, soft: SoftNms, boxes: Tensor, scores: Tensor, labels: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The same, with lowered scores. Boxes are kept in falling order of those, so it stops once the list is full."""
+    scores = scores.clone()
+    is_open = torch.ones_like(scores, dtype=torch.bool)
+    kept: list[int] = []
+    while len(kept) < settings.detections_per_img and is_open.any():
+        kept.append(best := int(scores.where(is_open, -1).argmax()))
+        is_open[best] = False
+        iou = ops.box_iou(boxes[best, None], boxes)[0].nan_to_num()
+        decay = (-(iou**2) / soft.sigma).exp() if soft.method == "gaussian" else 1 - iou * (iou >= settings.nms_thresh)
+        scores *= decay.where(is_open & (labels == labels[best]), 1)
+        is_open &= scores >= soft.min_score
+    indices = labels.new_tensor(kept)
+    return indices, scores[indices]
 
 
 def decode(coding: BoxCoding, deltas: Tensor, references: Tensor) -> Tensor:
@@ -236,16 +313,23 @@ def _has_sides(boxes: Tensor, shortest: float) -> Tensor:
     return (boxes[..., 2:] - boxes[..., :2] >= shortest).all(dim=-1)
 
 
+def mask_logits(head: RoiHead, pooled: Tensor, labels: Tensor) -> Tensor:
+    """Each detection's, for its own class: [N,M,M]."""
+    logits = head.predictor(head.head(pooled))
+    return logits[torch.arange(len(logits)), labels if logits.shape[1] > 1 else 0]
+
+
 def _add_masks_and_keypoints(
     description: Description, found: list[dict[str, Tensor]], features: Features, batch: Batch
 ) -> None:
     boxes = [each["boxes"] for each in found]
     counts = list(map(len, boxes))
-    if head := description.masks:
-        logits = head.predictor(head.head(pool(head.pooler, features, boxes, batch)))
-        for each, own in zip(found, logits.split(counts), strict=True):
-            channel = each["labels"] if own.shape[1] > 1 else 0
-            each["box_masks"] = own[torch.arange(len(own)), channel].sigmoid()
+    if description.masks:
+        pooled = pool(description.masks.pooler, features, boxes, batch)
+        labels = torch.cat([each["labels"] for each in found])
+        masks = torch.stack([mask_logits(head, pooled, labels).sigmoid() for head in description.mask_heads])
+        for each, own in zip(found, (masks.mean(dim=0) * description.mask_scale).split(counts), strict=True):
+            each["box_masks"] = own
     if head := description.keypoints:
         heatmaps = head.predictor(head.head(pool(head.pooler, features, boxes, batch)))
         for each, own in zip(found, heatmaps.split(counts), strict=True):

@@ -1,7 +1,7 @@
 """Every node is named `stage/...`, so that profiles, INT8 and diagnoses can tell the stages apart."""
 
 STAGES = (
-    *("preprocess", "backbone", "proposals", "pooling", "box_head", "detections"),
+    *("preprocess", "backbone", "proposals", "pooling", "cascade", "box_head", "detections"),
     *("mask_pooling", "masks", "keypoint_pooling", "keypoints"),
 )
 
@@ -9,6 +9,7 @@ STAGES = (
 BATCH = "preprocess/batch"
 PROPOSALS = "proposals/boxes"
 LIVE = "proposals/live"
+MOVED = "cascade/boxes"  # what the last stage of a cascade is given
 POOLED = "pooling/pooled"
 LOGITS = "box_head/logits"
 DELTAS = "box_head/deltas"

@@ -11,7 +11,7 @@ from torch import nn
 
 from frcnn2trt.spec.contract import Cutoffs
 from frcnn2trt.spec.kinds.keypoints import KeypointScores
-from frcnn2trt.spec.kinds.masks import Pasting
+from frcnn2trt.spec.kinds.masks import INSIDE, Pasting
 from frcnn2trt.spec.sizes import Resize
 from frcnn2trt.static.layers import private_copy
 
@@ -66,6 +66,26 @@ class PoolerSettings:
     canonical_level: int
     scales: list[float] | None = None  # of the maps; None to infer them from the image's height
     aligned: bool = False  # a cell's value lies at its centre, and a box may be smaller than a cell
+    bin_step: int = 1  # only bins 0, bin_step, 2 * bin_step and so on of each axis are kept
+
+    @property
+    def kept_bins(self) -> tuple[int, int]:
+        """The height and width of what is pooled from a box."""
+        height, width = (-(-bins // self.bin_step) for bins in self.output_size)
+        return height, width
+
+
+@dataclass(frozen=True)
+class SoftNms:
+    """The best open box is kept, and lowers the scores of the open boxes of its class by their IoU with it.
+
+    "linear" multiplies by 1 - IoU where the IoU is at least `nms_thresh`, and "gaussian" by exp(-IoU² / sigma).
+    `score_thresh` applies to the scores before that, and `min_score` after it.
+    """
+
+    method: Literal["linear", "gaussian"]
+    sigma: float
+    min_score: float  # a box under it is dropped, unless it is the image's best
 
 
 @dataclass(frozen=True)
@@ -78,6 +98,7 @@ class DetectionSettings:
     background: Literal["first", "last"] = "first"
     class_agnostic: bool = False  # all classes share one set of deltas
     drop_empty: Literal["before_nms", "after_top_k", "never"] = "before_nms"
+    soft_nms: SoftNms | None = None
 
     @property
     def cutoffs(self) -> Cutoffs:
@@ -103,17 +124,41 @@ class RoiHead:
 
 
 @dataclass(frozen=True)
+class EarlierStage:
+    """A cascade's stage before its last. It moves each box by the deltas of its best class, and clips it.
+
+    All stages pool alike. A detection's mask is the mean of those of the stages that have one.
+    """
+
+    boxes: RoiHead
+    coding: BoxCoding
+    masks: RoiHead | None = None
+
+
+@dataclass(frozen=True)
 class Description:
     preprocessing: Preprocessing
     backbone: nn.Module  # a batch [B,C,H,W] -> feature maps by name, the finest first
     rpn_head: nn.Module  # a list of maps -> a list of objectness logits, and a list of deltas
     proposals: ProposalSettings
-    boxes: RoiHead  # gives logits and deltas
+    boxes: RoiHead  # gives logits and deltas; of a cascade, the last stage
     detections: DetectionSettings
     masks: RoiHead | None = None  # gives a map of logits for each label, or one for all
     keypoints: RoiHead | None = None  # gives a heatmap for each keypoint
     mask_pasting: Pasting = "padded"
     keypoint_scores: KeypointScores = "logit"
+    earlier_stages: tuple[EarlierStage, ...] = ()
+    stages_average: Literal["logits", "probabilities"] = "logits"  # what a cascade's score is the mean of
+    mask_threshold: float = INSIDE
+
+    @property
+    def mask_scale(self) -> float:
+        """Pasting is linear, so masks times this are cut at the usual 0.5 just where the model cuts its own."""
+        return INSIDE / self.mask_threshold
+
+    @property
+    def mask_heads(self) -> list[RoiHead]:
+        return [head for stage in (*self.earlier_stages, self) if (head := stage.masks)]
 
     @property
     def roi_heads(self) -> dict[str, RoiHead]:
@@ -122,12 +167,20 @@ class Description:
         return {name: head for name, head in heads.items() if head}
 
     @property
+    def heads_by_prefix(self) -> dict[str, RoiHead]:
+        """Those of all stages, by how their layers' names begin: box1, mask1, box2 and so on, and box for the last."""
+        heads: dict[str, RoiHead | None] = {}
+        for number, stage in enumerate(self.earlier_stages, 1):
+            heads |= {f"box{number}": stage.boxes, f"mask{number}": stage.masks}
+        heads |= {"box": self.boxes, "mask": self.masks, "keypoint": self.keypoints}
+        return {prefix: head for prefix, head in heads.items() if head}
+
+    @property
     def layers(self) -> nn.ModuleDict:
         """Every trained layer, under the names that torchvision gives them."""
         in_roi_heads: dict[str, nn.Module] = {}
-        for prefix, each in (("box", self.boxes), ("mask", self.masks), ("keypoint", self.keypoints)):
-            if each:
-                in_roi_heads |= {f"{prefix}_head": each.head, f"{prefix}_predictor": each.predictor}
+        for prefix, each in self.heads_by_prefix.items():
+            in_roi_heads |= {f"{prefix}_head": each.head, f"{prefix}_predictor": each.predictor}
         rpn = nn.ModuleDict({"head": self.rpn_head})
         return nn.ModuleDict({"backbone": self.backbone, "rpn": rpn, "roi_heads": nn.ModuleDict(in_roi_heads)})
 
@@ -138,13 +191,18 @@ class Description:
             head = layers.get_submodule(f"roi_heads.{prefix}_head")
             return RoiHead(own.pooler, head, layers.get_submodule(f"roi_heads.{prefix}_predictor"))
 
+        heads = {prefix: roi_head(prefix, own) for prefix, own in self.heads_by_prefix.items()}
         return replace(
             self,
             backbone=layers.get_submodule("backbone"),
             rpn_head=layers.get_submodule("rpn.head"),
-            boxes=roi_head("box", self.boxes),
-            masks=self.masks and roi_head("mask", self.masks),
-            keypoints=self.keypoints and roi_head("keypoint", self.keypoints),
+            boxes=heads["box"],
+            masks=heads.get("mask"),
+            keypoints=heads.get("keypoint"),
+            earlier_stages=tuple(
+                EarlierStage(heads[f"box{number}"], stage.coding, heads.get(f"mask{number}"))
+                for number, stage in enumerate(self.earlier_stages, 1)
+            ),
         )
 
     def copy(self) -> "Description":
@@ -153,4 +211,5 @@ class Description:
 
     def without_heads(self) -> "Description":
         """It gives boxes only."""
-        return replace(self, masks=None, keypoints=None)
+        earlier = tuple(replace(stage, masks=None) for stage in self.earlier_stages)
+        return replace(self, masks=None, keypoints=None, earlier_stages=earlier)
