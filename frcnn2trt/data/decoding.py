@@ -28,6 +28,7 @@ _LARGE_PIXELS = 30_000_000  # from here on, Pillow's copies of an image cost too
 _LARGE_FORMATS = (JpegImagePlugin.JpegImageFile, PngImagePlugin.PngImageFile, BmpImagePlugin.BmpImageFile)
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _DARK_16_BIT = 2**12  # an image that stays below this is more likely 10- or 12-bit data
+_TURNING = range(2, 9)  # of the EXIF orientations
 _SUBFILE_TYPE = 254
 _REDUCED_OR_MASK = 0b101
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)
@@ -82,6 +83,14 @@ def decode_image(data: bytes, pixels: Pixels, name: str) -> np.ndarray:
     return _stored(samples, request)[:, :]
 
 
+def read_pillow(image: Image.Image, pixels: Pixels) -> np.ndarray:
+    """Like `read_image`, for an image that the caller holds. Of an animation, it takes the current frame."""
+    request = _Request(str(getattr(image, "filename", "") or "given"), pixels)
+    with _explaining_errors(request.name):
+        _check_image(image, request)
+        return _stored(_loaded_samples(image, pixels.channels), request)[:, :]
+
+
 def stored_size(path: Path) -> Size:
     """The height and width that `read_image` gives, from the file's header."""
     with _explaining_errors(str(path)):
@@ -95,6 +104,18 @@ def stored_size(path: Path) -> Size:
                 return _upright_size(tiff.size, tiff.orientation)
         with _open(path) as image:
             return _upright_size((image.height, image.width), _orientation(image))
+
+
+def is_turned(path: Path) -> bool:
+    """Whether `read_image` turns or mirrors it for its EXIF orientation, which PIL's `Image.open` alone does not."""
+    with _explaining_errors(str(path)):
+        if path.suffix.lower() == ".npy":
+            return False
+        if is_tiff(path):
+            with tifffile.TiffFile(path) as file:
+                return Tiff(file, str(path)).orientation in _TURNING
+        with _open(path) as image:
+            return _orientation(image) in _TURNING
 
 
 def opencv_name(path: Path) -> Any:
@@ -182,28 +203,39 @@ def _fits(bands: int, channels: int) -> bool:
 
 def _image_samples(image: Image.Image, file: Path | io.BytesIO, request: _Request) -> np.ndarray:
     """Upright, from a file that Pillow has opened."""
-    name = request.name
     channels = request.pixels.channels
-    _check_size((image.height, image.width), request)
+    _check_image(image, request)
     if (pages := _page_count(image)) > 1:
-        raise InputError(f"{name} has {pages} pages or frames. Save each as a file of its own.")
-    if channels not in (1, 3) and image.mode != _MODES.get(channels):
-        raise InputError(
-            f"The model takes {channels} channels, but {name} is {image.mode}. Give RGBA for four, "
-            "or a TIFF or .npy file with that many bands."
-        )
-    is_deep_grey = image.mode.startswith(("I", "F"))
+        raise InputError(f"{request.name} has {pages} pages or frames. Save each as a file of its own.")
     tiles: list[Any] = vars(image).get("tile") or []
     is_16_bit = bool(tiles) and ";16" in str(tiles[0][3])
     is_large = image.width * image.height > _LARGE_PIXELS and isinstance(image, _LARGE_FORMATS)
     if is_large and isinstance(file, Path) and channels in (1, 3):
         return _large_samples(image, file, np.uint16 if is_16_bit and image.format == "PNG" else np.uint8)
-    if is_16_bit and not is_deep_grey and image.format != "BMP":
+    if is_16_bit and not _is_deep_grey(image) and image.format != "BMP":
         samples = _deep_colour(file.read_bytes() if isinstance(file, Path) else file.getvalue(), channels)
         return samples if image.format == "TIFF" else _upright(samples, _orientation(image))  # OpenCV turns a TIFF
+    return _loaded_samples(image, channels)
+
+
+def _check_image(image: Image.Image, request: _Request) -> None:
+    channels = request.pixels.channels
+    _check_size((image.height, image.width), request)
+    if channels not in (1, 3) and image.mode != _MODES.get(channels):
+        raise InputError(
+            f"The model takes {channels} channels, but the image {request.name} is {image.mode}. Give RGBA for four, "
+            "or a TIFF or .npy file with that many bands."
+        )
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _loaded_samples(image: Image.Image, channels: int) -> np.ndarray:
     image.load()
     orientation = _orientation(image)  # none is left where Pillow has turned the image while loading it
-    if not is_deep_grey:  # Pillow's own conversion would clip those at 255
+    if not _is_deep_grey(image):  # Pillow's own conversion would clip those at 255
         image = (image.convert("RGBA") if image.mode == "P" else image).convert(_MODES[channels])
     return _upright(np.atleast_3d(np.array(image)), orientation)
 
