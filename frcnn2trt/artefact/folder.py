@@ -9,25 +9,18 @@ from pathlib import Path
 
 import filelock
 import onnx
+from google.protobuf.message import DecodeError
 
 from frcnn2trt.artefact.manifest import FORMAT_VERSION, GraphRecord, Manifest, migrated, tensor_records
-from frcnn2trt.artefact.onnx_file import graph_inputs, graph_outputs, read_contract, read_onnx
+from frcnn2trt.artefact.onnx_file import PRODUCER, graph_inputs, graph_outputs, read_contract, read_onnx
 from frcnn2trt.base.errors import InputError, StageError
-from frcnn2trt.base.files import (
-    PARTIAL_SUFFIX,
-    explaining_write_errors,
-    is_replaceable,
-    prepare_folder,
-    read_bytes,
-    refusal,
-    sha256,
-    write_files,
-)
+from frcnn2trt.base.files import PARTIAL_SUFFIX, explaining_write_errors, prepare_folder, read_bytes, sha256
 from frcnn2trt.base.libraries import library_versions
+from frcnn2trt.base.ownership import claim, is_ours, refusal, was_written, write_ours
+from frcnn2trt.base.progress import QUIET, Progress
 from frcnn2trt.spec.contract import Contract
 
-_MANIFEST_SIGNATURE = rb'\{\s*"format_version": \d+,\s*"config"'
-_GRAPH_SIGNATURE = rb"\x08.\x12\x09frcnn2trt"  # ONNX starts with its version and its producer
+_ELSEWHERE = "Move it, or choose another --out"
 
 
 class StaleError(InputError):
@@ -104,36 +97,70 @@ class Folder:
         finally:
             lock.release()
 
-    def publish(self, new: Artefacts, old: Artefacts | None) -> None:
+    def publish(self, new: Artefacts, old: Artefacts | None, progress: Progress = QUIET) -> None:
         """model.json goes last: until then, its hashes refuse any file that has already been replaced."""
         contents = {}
         had_engine = self.holds_our_engine()
         if not self.graph_path.is_file() or self.graph_path.read_bytes() != new.graph:
+            self._keep_edited_graph(progress)
             contents[self.graph_path] = new.graph
         if new.engine is not None and (old is None or old.manifest.engine != new.manifest.engine):
             contents[self.engine_path] = new.engine
-        write_files(contents | {self.manifest_path: new.manifest.to_bytes()})
+        write_ours(contents | {self.manifest_path: new.manifest.to_bytes()}, "model")
         if new.engine is None and had_engine:
             self.engine_path.unlink(missing_ok=True)
         if contents:
             self.runtime_cache_path.unlink(missing_ok=True)
 
+    def write_verdict(self, text: str) -> None:
+        if _is_json(self.verdict_path):  # anything else of that name, in our folder, is ours and damaged
+            claim(self.verdict_path, "verdict", "Move it")
+        write_ours({self.verdict_path: text}, "verdict")
+
     def holds_our_engine(self) -> bool:
-        """Even a damaged one. An engine that model.json does not mention is somebody else's."""
-        if not (self.engine_path.exists() and self.manifest_path.is_file()):
+        """Even a damaged one. An engine that neither model.json nor the ledger mentions is somebody else's."""
+        if not self.engine_path.exists():
             return False
-        return b'"engine": null' not in self.manifest_path.read_bytes()
+        if manifest := self._manifest_if_intact():
+            return manifest.engine is not None or is_ours(self.engine_path, "model")
+        if was_written(self.manifest_path):
+            return is_ours(self.engine_path, "model")
+        return self.manifest_path.is_file() and b'"engine": null' not in self.manifest_path.read_bytes()
 
     def _refuse_others_files(self, with_engine: bool, graph: bytes | None) -> None:
-        fix = "Choose another --out"
-        if not is_replaceable(self.manifest_path, _MANIFEST_SIGNATURE):
-            raise refusal(self.manifest_path, fix)
+        manifest = self._manifest_if_intact()
+        is_damaged = was_written(self.manifest_path) and not _is_json(self.manifest_path)
+        if not (manifest or is_damaged):
+            claim(self.manifest_path, "model", _ELSEWHERE)
         if with_engine and self.engine_path.exists() and not self.holds_our_engine():
-            raise refusal(self.engine_path, fix)
-        if not is_replaceable(self.graph_path, _GRAPH_SIGNATURE) and read_bytes(self.graph_path, "file") != graph:
-            listed = self.read_if_intact()
-            if listed is None or listed.manifest.graph.found_in_place:
-                raise refusal(self.graph_path, fix)
+            raise refusal(self.engine_path, _ELSEWHERE)
+        if self._holds_unknown_graph() and read_bytes(self.graph_path, "file") != graph:
+            producer = _producer_of(self.graph_path)
+            if manifest and manifest.graph.found_in_place:
+                raise refusal(self.graph_path, _ELSEWHERE)
+            if producer != PRODUCER and not (producer is None and self.manifest_path.exists()):
+                claim(self.graph_path, "model", _ELSEWHERE)
+
+    def _holds_unknown_graph(self) -> bool:
+        if not self.graph_path.exists() or is_ours(self.graph_path, "model"):
+            return False
+        listed = self.read_if_intact()
+        return listed is None or listed.manifest.graph.found_in_place
+
+    def _keep_edited_graph(self, progress: Progress) -> None:
+        """An edit cannot be told from damage that leaves the file readable, so it is neither refused nor lost."""
+        if self._holds_unknown_graph() and _producer_of(self.graph_path) is not None:
+            kept = self.path / f"edited-{sha256(self.graph_path.read_bytes())[:8]}.onnx"
+            with explaining_write_errors(kept):
+                self.graph_path.replace(kept)
+            progress.notice(
+                f"{self.graph_path} was not the file that frcnn2trt wrote there. It is kept as {kept.name}."
+            )
+
+    def _manifest_if_intact(self) -> Manifest | None:
+        with suppress(StaleError):
+            return self._read_manifest()
+        return None
 
     def _read_manifest(self) -> Manifest:
         if not self.manifest_path.is_file():
@@ -177,6 +204,21 @@ class Source:
         if contract := read_contract(self.model):
             return contract
         raise InputError("This graph was not exported by frcnn2trt, so its inputs and outputs are unknown.")
+
+
+def _is_json(path: Path) -> bool:
+    with suppress(OSError, ValueError):
+        json.loads(path.read_bytes())
+        return True
+    return False
+
+
+def _producer_of(path: Path) -> str | None:
+    """None if it holds no graph."""
+    with suppress(DecodeError):
+        model = onnx.load_model_from_string(read_bytes(path, "file"))
+        return model.producer_name if model.graph.node else None
+    return None
 
 
 def is_onnx_file(path: Path) -> bool:

@@ -14,6 +14,8 @@ from frcnn2trt.base.files import read_bytes
 from frcnn2trt.base.version import __version__
 from frcnn2trt.spec.contract import METADATA_KEY, NEWEST_VERSION, Contract, TensorSpec, expects_raw_pixels
 
+PRODUCER = "frcnn2trt"
+
 
 def read_onnx(path: Path) -> onnx.ModelProto:
     try:
@@ -57,7 +59,7 @@ def write_contract(model: onnx.ModelProto, contract: Contract) -> None:
         element = helper.np_dtype_to_tensor_dtype(np.dtype(tensor.dtype))
         model.graph.output.append(helper.make_tensor_value_info(tensor.name, element, tensor.shape))
     helper.set_model_props(model, {METADATA_KEY: contract.model_dump_json()})
-    model.producer_name = "frcnn2trt"
+    model.producer_name = PRODUCER
     model.producer_version = __version__
 
 

@@ -1,4 +1,4 @@
-"""Reading, hashing and atomic writing, and replacing only the files that frcnn2trt wrote."""
+"""Reading, hashing and atomic writing."""
 
 import errno
 import hashlib
@@ -96,18 +96,30 @@ def put_in_place(partial: Path, path: Path) -> None:
         partial.replace(path)
 
 
-def write_files(contents: Mapping[Path, bytes]) -> None:
-    """Replace no file until all are on disk; then replace them in the order given."""
+@contextmanager
+def staged_files(contents: Mapping[Path, bytes | str]) -> Iterator[dict[Path, bytes]]:
+    """The block runs once all are on disk. Then they replace their files, in the order given."""
+    # File names that are not valid UTF-8 reach us as lone surrogates.
+    encoded = {
+        path: data.encode("utf-8", "backslashreplace") if isinstance(data, str) else data
+        for path, data in contents.items()
+    }
     with ExitStack() as stack:
-        for path, data in reversed(list(contents.items())):
+        for path, data in reversed(encoded.items()):
             file = stack.enter_context(atomic_file(path))
             file.write(data)
             _sync(file)
+        yield encoded
+
+
+def write_files(contents: Mapping[Path, bytes | str]) -> None:
+    """Replace no file until all are on disk."""
+    with staged_files(contents):
+        pass
 
 
 def write_text(path: Path, text: str) -> None:
-    # File names that are not valid UTF-8 reach us as lone surrogates.
-    write_files({path: text.encode("utf-8", "backslashreplace")})
+    write_files({path: text})
 
 
 def _partial_name() -> str:
@@ -142,12 +154,3 @@ def is_replaceable(path: Path, signature: bytes) -> bool:
 
 def refusal(path: Path, fix: str) -> InputError:
     return InputError(f"Cannot write {path}: a file that frcnn2trt did not write for this is there. {fix}.")
-
-
-def clear_for_writing(path: Path, signature: bytes) -> None:
-    """An earlier result goes now, so that it cannot outlive a run that fails."""
-    prepare_file(path)
-    if not is_replaceable(path, signature):
-        raise refusal(path, "Choose another name, or remove it")
-    with explaining_write_errors(path):
-        path.unlink(missing_ok=True)

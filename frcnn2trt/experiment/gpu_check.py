@@ -13,7 +13,7 @@ from frcnn2trt.artefact.folder import Folder, Source
 from frcnn2trt.autoconfig.check import verify_prepared
 from frcnn2trt.base.batching import full_batches
 from frcnn2trt.base.errors import Frcnn2TrtError, InputError, StageError, counted, describe
-from frcnn2trt.base.files import clear_for_writing, write_text
+from frcnn2trt.base.ownership import clear, write_ours
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.base.templates import render
 from frcnn2trt.engine import cuda
@@ -68,9 +68,9 @@ def check_gpu(config: Path, overrides: Sequence[str], images: Path, out: Path, p
         cuda.current_gpu()
     except cuda.NoGpuError as why:
         raise StageError(f"gpu-check needs an NVIDIA GPU, and {why}. `frcnn2trt doctor` says more.") from why
-    clear_for_writing(out / "report.md", b"# frcnn2trt GPU check")
+    clear(out / "report.md", "gpu-check")
     checks = run_checks(config, overrides, images, out, progress)
-    write_text(out / "report.md", render_checks(checks, config.name))
+    write_ours({out / "report.md": render_checks(checks, config.name)}, "gpu-check")
     return checks
 
 

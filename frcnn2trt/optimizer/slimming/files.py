@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.base.files import is_replaceable, prepare_file, refusal, write_files
+from frcnn2trt.base.files import prepare_file, write_files
+from frcnn2trt.base.ownership import claim, write_ours
+from frcnn2trt.base.version import __version__
 from frcnn2trt.exporter.pipeline import Prepared
 from frcnn2trt.model.build import build_model, checkpoint_of
 from frcnn2trt.model.checkpoint.contents import read_checkpoint
@@ -22,9 +24,6 @@ from frcnn2trt.spec.config import Config
 from frcnn2trt.spec.model_config import ModelConfig
 from frcnn2trt.static.description import Description
 
-HEADING = "# Slimmed by frcnn2trt."
-_ORIGINAL_HEADING = "# Kept by frcnn2trt."
-_MARK = "slimmed by frcnn2trt"  # the checkpoint's first entry, so it lies within the file's first bytes
 _WIDTH_KEYS = ("fpn_channels", "rpn_channels", "hidden_channels")
 
 
@@ -49,7 +48,7 @@ class SlimModel:
         else:
             contents = checkpoint_of(config.model, state)
         file = io.BytesIO()
-        torch.save({"made_by": _MARK} | contents, file)
+        torch.save(contents, file)
         return SlimModel(values, file.getvalue())
 
     def rebuilt(self, original: Config) -> Description:
@@ -89,23 +88,21 @@ class SlimFiles:
             raise InputError(f"--write names the config, such as {path.stem}.yaml. The weights go beside it.")
         if original.model.checkpoint and original.model.checkpoint.resolve() == self.weights.resolve():
             raise InputError(f"The new weights would replace the original's, {self.weights}. Choose another --write.")
-        signatures = {path: HEADING, self.weights: f"PK.*{_MARK}"}
-        if self._saves_original:
-            signatures[self.original] = _ORIGINAL_HEADING
-        for each, signature in signatures.items():
-            if not is_replaceable(each, signature.encode()):
-                raise refusal(each, "Choose another name for --write")
+        for each in (path, self.weights, *([self.original] if self._saves_original else [])):
+            claim(each, "slim", "Choose another name for --write")
 
     def write(self, model: SlimModel, summary: list[str]) -> list[Path]:
         folder = self.config.parent
         paths = {"model.weights": str(self.weights.absolute()), "model.slimmed_from": str(self.original.absolute())}
         comments = {f"model.{key}": "slimmed" for key in _WIDTH_KEYS}
         comments["model.slimmed_from"] = "`verify`, `convert` and `tune` measure against it"
-        text = config_text(changed(self._settings, model.values | paths), folder, HEADING, summary, comments)
-        contents = {self.weights: model.weights}
+        slim = changed(self._settings, model.values | paths)
+        text = config_text(slim, folder, f"# Slimmed by frcnn2trt {__version__}.", summary, comments)
+        contents: dict[Path, bytes | str] = {self.weights: model.weights}
         if self._saves_original:
             about = [f"This is the config that {self.config.name} was slimmed from."]
-            contents[self.original] = config_text(self._settings, folder, _ORIGINAL_HEADING, about, {}).encode()
-        contents[self.config] = text.encode()
-        write_files(contents)
+            heading = f"# Kept by frcnn2trt {__version__}."
+            contents[self.original] = config_text(self._settings, folder, heading, about, {})
+        contents[self.config] = text
+        write_ours(contents, "slim")
         return list(contents)

@@ -10,7 +10,8 @@ from typing import BinaryIO
 import numpy as np
 
 from frcnn2trt.base.errors import InputError, counted
-from frcnn2trt.base.files import explaining_write_errors, partial_files, put_in_place
+from frcnn2trt.base.files import explaining_write_errors, partial_files
+from frcnn2trt.base.ownership import move_in
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.data.drawing import draw
 from frcnn2trt.data.results import coco_fields
@@ -68,8 +69,8 @@ def predict_video(
         if done.images:
             if stopped_by or video.failure or not video.path:
                 _move_aside(done, unused_video_files(out, video.name), progress)
-            put_in_place(partial(".mp4"), done.drawn)
-            put_in_place(partial(".jsonl"), done.results)
+            move_in(partial(".mp4"), done.drawn, "video")
+            move_in(partial(".jsonl"), done.results, "video")
         done.interrupted = isinstance(stopped_by, KeyboardInterrupt)
         if stopped_by and not done.interrupted:
             if done.images:
