@@ -5,6 +5,8 @@ They test our own logic: buffers, shapes, capture and the order of release. They
 
 import ctypes
 import math
+import runpy
+import sys
 from contextlib import nullcontext, suppress
 from functools import partial
 from types import SimpleNamespace
@@ -247,3 +249,40 @@ class CupyModule:
         if name in ("from_dlpack", "zeros", "empty", "asarray"):
             return lambda *arguments, **options: getattr(np, name)(*arguments, **options).view(CupyArray)
         return getattr(np, name)
+
+
+def running_out_on_dark_images(monkeypatch):
+    """Every graph on ONNX Runtime reports that a budget ran out on an image whose first value is 0."""
+    run = OnnxRunner.__call__
+
+    def reporting(self, feed):
+        firsts = feed["images"].reshape(len(feed["images"]), -1)[:, :1]
+        return run(self, feed) | {"det_exact": (firsts != 0).astype(np.int32)}
+
+    monkeypatch.setattr(OnnxRunner, "__call__", reporting)
+
+
+def triton_model(monkeypatch, home):
+    """A packaged Python model, as a function of its inputs, and its warnings. The server's module is a stand-in."""
+    warned = []
+
+    class Error(Exception):
+        INVALID_ARG, INTERNAL = "invalid", "internal"
+
+    def response(tensors=(), error=None):
+        if error:
+            raise error
+        return dict(tensors)
+
+    logger = SimpleNamespace(log_info=str, log_warn=warned.append)
+    module = SimpleNamespace(Tensor=lambda *pair: pair, InferenceResponse=response, TritonError=Error, Logger=logger)
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", module)
+    model = runpy.run_path(str(home / "1" / "model.py"))["TritonPythonModel"]()
+    model.initialize({"model_repository": str(home), "model_version": "1", "model_name": home.name})
+    warned.clear()
+
+    def infer(inputs):
+        tensors = [SimpleNamespace(name=name.__str__, as_numpy=values.copy) for name, values in inputs.items()]
+        return model.execute([SimpleNamespace(inputs=tensors.copy)])[0]
+
+    return infer, warned

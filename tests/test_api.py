@@ -47,12 +47,11 @@ def test_lists_are_split_and_padded_to_fit_the_batch(exported, variant, count):
     }
 
 
-def test_another_size_is_stretched_aloud_and_comes_back_in_its_own_pixels(exported):
+def test_another_size_of_the_same_shape_comes_back_in_its_own_pixels(exported):
     (small,) = sample_images(1)
     large = small.repeat_interleave(2, dim=1).repeat_interleave(2, dim=2)
     (expected,) = torchvision_detections(example_model(), [small])
-    with pytest.warns(UserWarning, match="stretched to 192×256"):
-        found = frcnn2trt.load(exported("ranged"))([large])
+    found = frcnn2trt.load(exported("ranged"))([large])
     assert_same_detections(found, [expected | {"boxes": expected["boxes"] * 2}])
 
 

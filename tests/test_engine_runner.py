@@ -3,6 +3,7 @@
 import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -118,7 +119,7 @@ def test_load_runs_the_engine_on_the_device_that_it_is_given(converted, driver, 
         ("any", (97, 133), "pillow"),
         ("any", (301, 433), "opencv"),
         ("camera", SIZE, "float"),
-        ("ranged", (100, 90), "pillow"),
+        ("ranged", (90, 120), "pillow"),
     ],
 )
 def test_a_feed_made_on_the_device_has_the_hosts_pixels(exported, variant, size, method, as_floats, library):
@@ -159,4 +160,18 @@ def test_without_an_engine_they_are_downloaded_and_without_a_library_refused(exp
     assert_same_detections(detector(given), detector(frames(1)))
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(frcnn2trt.InputError, match="pip install cupy"):
+        detector(given)
+
+
+@pytest.mark.usefixtures("cupy")
+def test_a_view_that_torch_cannot_import_goes_to_cupy_or_is_explained(exported, monkeypatch):
+    """Host memory stands in for a GPU's, and NumPy for CuPy. torch's refusal of negative strides is its own."""
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda *_: SimpleNamespace(cuda_stream=0))
+    monkeypatch.setattr(Exported, "__dlpack__", lambda self, **_: self._array.__dlpack__())
+    detector, (frame,) = frcnn2trt.load(exported("ranged"), "onnx", color="bgr"), frames(1)
+    given = [Exported(frame[..., ::-1], on_gpu=True)]
+    assert_same_detections(detector(given), detector([frame[..., ::-1]]))
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(frcnn2trt.InputError, match=r"torch cannot take it.*contiguous copy"):
         detector(given)

@@ -76,12 +76,6 @@ def test_min_score_is_one_number_or_by_class(exported):
             detector(frames(1), min_score=min_score)
 
 
-def test_floats_up_to_255_get_a_warning(exported):
-    for images in ([sample_images(1)[0] * 255], [frames(1)[0].astype(np.float32)]):
-        with pytest.warns(UserWarning, match="Divide them by 255"):
-            frcnn2trt.load(exported("ranged"))(images)
-
-
 @pytest.mark.parametrize("frame_type", ["float32", "uint8"])
 def test_a_model_that_takes_0_to_255_gets_that_in_silence(frame_type):
     model = example_model(image_mean=[123.7, 116.3, 103.5], image_std=[58.4, 57.1, 57.4])
@@ -106,7 +100,7 @@ def test_on_a_cpu_a_long_list_runs_in_the_smallest_batches(exported):
         (frames(1)[0], r"Pass \[frame\]"),
         ([None], "cv2.imread"),
         ([frames(1)[0].astype(int)], "got int64"),
-        ("a.jpg", "got a str"),
+        ("a.jpg", r"pass \[image\]"),
         ([frames(1)[0][..., 0]], "repeat the grey one"),
         ([sample_images(1)[0][:1]], "repeat the grey one"),
         ([torch.from_numpy(frames(1)[0])], "channels first"),
@@ -127,8 +121,9 @@ def test_byte_tensors_and_dlpack_arrays_are_images_too(exported, variant):
     detector = frcnn2trt.load(exported(variant), color="bgr")
     given = [torch.from_numpy(frame).permute(2, 0, 1), Exported(blue_first), Exported(blue_first.transpose(2, 0, 1))]
     found = detector(given) + detector(Exported(blue_first[None]))
-    assert_same_detections(found, torchvision_detections(example_model(), sample_images(1)) * 4)
-    assert [torch.is_tensor(each["boxes"]) for each in found] == [True, False, False, False]
+    found += detector(Exported(blue_first.transpose(2, 0, 1)[None]))
+    assert_same_detections(found, torchvision_detections(example_model(), sample_images(1)) * 5)
+    assert [torch.is_tensor(each["boxes"]) for each in found] == [True, False, False, False, False]
 
 
 def test_dropping_to_the_cpu_is_a_warning_with_its_reason(exported):

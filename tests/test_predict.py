@@ -19,12 +19,14 @@ def test_images_and_results_are_in_each_images_own_pixels(exported, tmp_path):
         draw_shapes(3, *size)[0].save(tmp_path / "in" / name)
     assert "ONNX Runtime" in cli("predict", exported("any"), tmp_path / "in", "--out", tmp_path / "out")
     results = json.loads((tmp_path / "out" / "results.json").read_text())
+    assert {row["written_by"] for row in results} == {"frcnn2trt"}
     for name in ("a.bmp", "a.png"):
         (expected,) = torchvision_detections(example_model(), [read_tensor(tmp_path / "in" / name)])
         best = next(record for record in results if record["file_name"] == name)
         x1, y1, x2, y2 = expected["boxes"][0].tolist()
         assert best["bbox"] == pytest.approx([x1, y1, x2 - x1, y2 - y1], abs=0.01)
         assert best["category_id"] == expected["labels"][0]
+        assert best["category_name"] == ["circle", "square", "triangle"][best["category_id"] - 1]
         drawn, original = (
             np.asarray(Image.open(path), dtype=int)
             for path in (tmp_path / "out" / f"{name}.jpg", tmp_path / "in" / name)
@@ -153,7 +155,7 @@ def test_what_a_killed_run_left_goes_and_a_living_runs_files_stay(exported, tmp_
             path.touch()
         cli("predict", exported("ranged"), IMAGES / "shapes_1.jpg", "--out", tmp_path)
         assert partial(".mp4").exists()
-    assert [path.name for path in tmp_path.glob(".*")] == [".my download.partial"]
+    assert {path.name for path in tmp_path.glob(".*")} == {".frcnn2trt", ".my download.partial"}
 
 
 def test_a_device_that_is_not_there_is_refused_and_not_passed_over(exported):

@@ -11,11 +11,10 @@ from pycocotools import mask as rle
 from support import IMAGES, SIZE, assert_same_detections, cli, frames
 
 import frcnn2trt
-from frcnn2trt.artefact.folder import Folder
-from frcnn2trt.artefact.verdict import Verdict, write_verdict
 from frcnn2trt.data import drawing
 from frcnn2trt.data.samples import draw_shapes
 from frcnn2trt.runtime.merging import merge_tiles
+from frcnn2trt.runtime.notices import shrinking_notice
 from frcnn2trt.runtime.tiles import Grid, Tiling
 from frcnn2trt.spec.kinds.boxes import Boxes, box_iou
 from frcnn2trt.spec.kinds.keypoints import Keypoints
@@ -123,7 +122,7 @@ def test_the_fragments_of_a_large_wedge_give_its_box_mask_and_keypoints():
 @pytest.mark.parametrize(("variant", "tile"), [("ranged", True), ("camera", True), ("any", SIZE)])
 def test_a_mosaic_gives_each_of_its_shapes_once(exported, variant, tile):
     image, truth = mosaic(2, 3)
-    (found,) = frcnn2trt.load(exported(variant), "onnx")([image], min_score=0.5, tile=tile)
+    (found,) = frcnn2trt.load(exported(variant), "onnx", color="rgb")([image], min_score=0.5, tile=tile)
     assert_finds_each_once(found, truth)
     assert (np.diff(found["scores"]) <= 0).all()
     assert [values.dtype for values in found.values()] == [np.float32, np.int64, np.float32]
@@ -205,11 +204,9 @@ def test_an_image_that_is_shrunk_far_gets_one_warning_that_names_the_flag(export
     Image.new("RGB", (2000, 1500)).save(tmp_path / "large.png")
     assert cli("predict", folder, tmp_path / "large.png", "--out", tmp_path / "out").count("--tile") == 1
 
-    graph = json.loads((folder / "model.json").read_text())["graph"]["sha256"]
-    for verified_on, size, expected in ((1500, (3000, 4000), 0), (160, (480, 640), 1)):
-        verdict = Verdict(graph_sha256=graph, engine_sha256=None, passed=True, images=1, failures=[])
-        write_verdict(Folder(folder), verdict.model_copy(update={"smallest_scale": 160 / verified_on}))
-        assert warnings_for(folder, size) == expected
+    detector = frcnn2trt.load(folder, "onnx")
+    for verified_on, size, is_told in ((1500, (3000, 4000), False), (160, (480, 640), True)):
+        assert bool(shrinking_notice(size, detector.contract, 160 / verified_on)) == is_told
 
 
 @pytest.mark.parametrize(
@@ -220,6 +217,7 @@ def test_an_image_that_is_shrunk_far_gets_one_warning_that_names_the_flag(export
         (["--tile", "--overlap", "nan"], "from 0 to 0.9"),
         (["--tile-size", "large"], "such as 480x640"),
         (["--tile-size", "0x640"], "sides from 32"),
+        (["--tile-size", "200"], "give the tiles the graph's shape"),
         (["--tile-size", "99999"], "at most 80,000,000"),
     ],
 )

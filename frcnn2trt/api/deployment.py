@@ -22,8 +22,10 @@ def load(
     converted: PathLike,
     runtime: Literal["auto", "engine", "onnx"] = "auto",
     *,
-    color: Literal["rgb", "bgr"] = "rgb",
+    color: Literal["rgb", "bgr"] | None = None,
     device: int | None = None,
+    stretch: bool = False,
+    ignore_verdict: bool = False,
     progress: Progress = QUIET,
 ) -> Detector:
     """Open a converted model for running.
@@ -32,9 +34,12 @@ def load(
         converted: An output folder, or an .onnx file.
         runtime: "auto" runs the engine where it loads, and otherwise warns and runs ONNX Runtime on the CPU. "engine"
             and "onnx" run only that.
-        color: The order of channels in frames. OpenCV's is "bgr".
+        color: The order of channels in arrays. OpenCV's is "bgr". The default is "rgb", but a graph that was
+            exported for BGR takes no arrays without it.
         device: The number of the GPU to run the engine on, with no fallback to the CPU. The default is the GPU that
             this thread already uses, or else the first.
+        stretch: Whether to stretch images of another aspect ratio to a fixed input.size, as your own code does.
+        ignore_verdict: Whether to open a model that failed its verification.
         progress: Where notices go. By default they are warnings.
 
     Returns:
@@ -42,18 +47,20 @@ def load(
 
     Raises:
         InputError: The folder is missing or damaged, an option is wrong, or there is no such GPU.
-        StageError: The engine was asked for, by `runtime` or `device`, and cannot run.
+        StageError: The model failed its verification, or the engine was asked for, by `runtime` or `device`, and
+            cannot run.
     """
-    from frcnn2trt.artefact.folder import Source
     from frcnn2trt.engine.cuda import using_gpu
-    from frcnn2trt.runtime.loading import open_detector
+    from frcnn2trt.runtime.loading import load_detector
 
     if device is not None and runtime == "onnx":
         raise InputError('runtime="onnx" runs on the CPU, so it takes no device. Leave one of them out.')
     if device is not None and runtime == "auto":
         runtime = "engine"
     with using_gpu(device):
-        detector = open_detector(Source.at(Path(converted)), runtime, color, progress)
+        detector = load_detector(
+            Path(converted), runtime, color, stretch=stretch, ignore_verdict=ignore_verdict, progress=progress
+        )
     if runtime == "auto" and detector.why_no_engine:
         progress.notice(f"The model runs on the CPU and not as an engine, because {detector.why_no_engine}.")
     return detector
@@ -73,6 +80,8 @@ def predict(
     tile: bool | tuple[int, int] = False,
     overlap: float | None = None,
     device: int | None = None,
+    stretch: bool = False,
+    ignore_verdict: bool = False,
     progress: Progress = QUIET,
 ) -> Predicted:
     """Run a converted model, write its detections, and draw them: `frcnn2trt predict`.
@@ -87,20 +96,25 @@ def predict(
         json_file: A file that also gets the results, as `verify --expected` takes them.
         recursive: Whether to search the folders inside `source` too.
         bit_depth: That of the data in 16-bit files, in place of the config's.
-        tile: True runs each image in overlapping tiles of the graph's size, and (height, width) in tiles of that.
+        tile: True runs each image in overlapping tiles at the scale that the folder was verified on, and
+            (height, width) in tiles of that size.
         overlap: The least share of a tile's side that its neighbour also sees.
         device: The number of the GPU to run on.
+        stretch: Whether to stretch images of another aspect ratio to a fixed input.size, as your own code does.
+        ignore_verdict: Whether to run a model that failed its verification.
         progress: Where progress and notices go. By default notices are warnings.
 
     Returns:
         The paths `drawn` and `results`, the counts of `images`, `detections` and `dropped` frames, and whether it was
-        `interrupted`. Images that cannot be read, and a video that breaks off, raise nothing: they are in `failures`.
+        `interrupted`. Images that cannot be read or run, and a video that breaks off, raise nothing: they are in
+        `failures`. Those on which a budget ran out are in `inexact`.
 
     Raises:
         InputError: The model or the source cannot be opened, an option is wrong, or a file in `out` is not ours.
-        StageError: The graph failed to run, or the disk is full.
+        StageError: The model failed its verification, the graph failed to run, or the disk is full.
     """
-    from frcnn2trt.base.files import read_bytes, write_files
+    from frcnn2trt.base.files import read_bytes
+    from frcnn2trt.base.ownership import write_ours
     from frcnn2trt.data.annotations import read_annotations
     from frcnn2trt.data.drawing import numbered_classes
     from frcnn2trt.data.images import find_images
@@ -109,7 +123,6 @@ def predict(
     from frcnn2trt.runtime.predict.images import predict_images
     from frcnn2trt.runtime.predict.outputs import claim_results
     from frcnn2trt.runtime.predict.video import predict_video
-    from frcnn2trt.runtime.tiles import tiling_of
 
     folder = Path(converted)
     out = Path(out or (folder if folder.is_dir() else folder.parent) / "predictions")
@@ -123,10 +136,14 @@ def predict(
         if json_file is not None:
             claim_results(Path(json_file))
         with progress.stage("Load") as stage:
-            detector = stack.enter_context(load(folder, device=device, progress=progress))
+            options = dict[str, Any](device=device, stretch=stretch, ignore_verdict=ignore_verdict, progress=progress)
+            detector = stack.enter_context(load(folder, color="rgb", **options))
             stage.result = detector.runner.title
         contract = detector.contract
-        tiling = tiling_of(tile, overlap, contract)
+        if tiling := detector.tiling(tile, overlap):
+            with progress.stage("Tiles") as stage:
+                why = ", at the scale of the verified images" if tile is True and detector.verified_scale else ""
+                stage.result = f"{tiling.size[0]}×{tiling.size[1]}{why}"
         scores = dict.fromkeys(contract.classes, min_score) | dict(min_score_by_class or {})
         thresholds = thresholds_by_label(scores, contract)
         if numbered := numbered_classes(contract):
@@ -137,7 +154,7 @@ def predict(
         pixels = contract.pixels._replace(bit_depth=bit_depth or contract.pixels.bit_depth)
         done = predict_images(detector, files, pixels, out, thresholds, ids, tiling, progress)
     if json_file is not None and done.images:
-        write_files({Path(json_file): read_bytes(done.results, "results")})
+        write_ours({Path(json_file): read_bytes(done.results, "results")}, "results")
         done.results = Path(json_file)
     return done
 

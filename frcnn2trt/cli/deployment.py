@@ -15,6 +15,8 @@ from frcnn2trt.cli.command import INTERRUPTED, command
 from frcnn2trt.cli.options import Device, FolderArgument, Force, JsonFile, Verbose
 from frcnn2trt.cli.summary import show_files
 
+IgnoreVerdict = Annotated[bool, typer.Option("--ignore-verdict", help="Even if verification failed.")]
+
 
 class Format(str, Enum):
     engine = "engine"
@@ -39,12 +41,16 @@ def predict(
     bit_depth: Annotated[int | None, typer.Option(min=8, max=16, help="Of the data in 16-bit files.")] = None,
     tile: Annotated[bool, typer.Option("--tile", help="Run large images in overlapping tiles.")] = False,
     tile_size: Annotated[
-        str | None, typer.Option(metavar="HxW", help="Tile at this size. Default: the graph's.")
+        str | None, typer.Option(metavar="HxW", help="Tile at this size. Default: at the verified scale.")
     ] = None,
     overlap: Annotated[
         float | None, typer.Option(metavar="SHARE", help="Of a tile's side, from 0 to 0.9. Default: 0.25.")
     ] = None,
     device: Device = None,
+    stretch: Annotated[
+        bool, typer.Option("--stretch", help="Stretch images to a fixed input.size, as your own code does.")
+    ] = False,
+    ignore_verdict: IgnoreVerdict = False,
     verbose: Verbose = False,
 ) -> None:
     """Run a converted model; write its detections, and draw them."""
@@ -63,6 +69,8 @@ def predict(
             tile=tile if tile_size is None else _size(tile_size),
             overlap=overlap,
             device=device,
+            stretch=stretch,
+            ignore_verdict=ignore_verdict,
             progress=terminal,
         )
         if done.images:
@@ -74,7 +82,7 @@ def predict(
             raise typer.Exit(INTERRUPTED)
         if done.failures:
             outcome = "The results cover the rest." if done.images else "Nothing was written."
-            terminal.error(f"{counted(len(done.failures), 'input')} could not be read in full. {outcome}")
+            terminal.error(f"{counted(len(done.failures), 'input')} could not be used in full. {outcome}")
             raise typer.Exit(InputError.exit_status)
 
 
@@ -103,7 +111,7 @@ def package(
     form: Annotated[Format | None, typer.Option("--format", help="Triton's backend. Default: engine.")] = None,
     encoded: Annotated[bool, typer.Option("--encoded", help="Add a model that takes JPEG and PNG files.")] = False,
     force: Force = False,
-    ignore_verdict: Annotated[bool, typer.Option("--ignore-verdict", help="Even if verification failed.")] = False,
+    ignore_verdict: IgnoreVerdict = False,
     verbose: Verbose = False,
 ) -> None:
     """Write a model repository for NVIDIA Triton, or a folder for DeepStream."""

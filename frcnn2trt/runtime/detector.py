@@ -1,56 +1,36 @@
 """A converted model that is called like the torchvision one."""
 
 import os
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from frcnn2trt.base.batching import batches
 from frcnn2trt.base.errors import InputError, counted
 from frcnn2trt.base.progress import QUIET, Progress
 from frcnn2trt.data.video import VideoFrame, VideoReader
-from frcnn2trt.runtime.feed import Feed, make_feed, padded_size, read_outputs, scale_of
-from frcnn2trt.runtime.inputs import MinScore, above, checked_images, image_size, looks_unscaled, thresholds_by_label
-from frcnn2trt.runtime.merging import merge_tiles
+from frcnn2trt.runtime.batch_runs import BatchRuns, ImageResults, InputImage
+from frcnn2trt.runtime.feed import check_shape
+from frcnn2trt.runtime.inputs import DecodedImage, MinScore, above, check_range, opened_images, thresholds_by_label
+from frcnn2trt.runtime.notices import budget_warning, noting_budgets, shrinking_notice
+from frcnn2trt.runtime.result import ImageResult
 from frcnn2trt.runtime.runner import Runner
 from frcnn2trt.runtime.streaming import ReadAhead
-from frcnn2trt.runtime.tensors import GpuFrame, as_frame, as_gpu_frame, as_tensors, device_feed, is_tensor
-from frcnn2trt.runtime.tiles import Grid, Tile, Tiling, tiling_of
+from frcnn2trt.runtime.tensors import as_frame, as_gpu_frame, as_tensors, is_tensor
+from frcnn2trt.runtime.tiles import Tile, Tiling, default_tile_size, tiling_of
 from frcnn2trt.spec.contract import Contract
-from frcnn2trt.spec.kinds.kind import Detections
 from frcnn2trt.spec.kinds.masks import paste_masks
 from frcnn2trt.spec.sizes import Size
 
 MaskForm = Literal["full", "compact"]
-
-# How much more an image may be shrunk before a warning: than those that were verified, or else than the graph's size.
-_SHRINK_PAST_VERIFIED = 2.5
-_SHRINK_PAST_GRAPH = 3.5
-
-
-class _Input(NamedTuple):
-    frame: Any  # [H,W,C]: a NumPy array, a GpuFrame, or for tiling a StoredImage
-    color: str
-    tensor_device: Any  # where a tensor's results go, and None for an array
-
-    @property
-    def size(self) -> Size:
-        return image_size(self.frame)
-
-    @property
-    def batch_key(self) -> tuple[str, str]:
-        """Only inputs that agree in this can share a batch."""
-        return self.color, str(self.frame.array.device) if isinstance(self.frame, GpuFrame) else "host"
 
 
 class _Options(NamedTuple):
     thresholds: np.ndarray | None
     pastes_masks: bool
     tiling: Tiling | None
+    warns_of_budgets: bool = True
 
 
 class Detector:
@@ -58,8 +38,9 @@ class Detector:
 
     Attributes:
         batch_size: The most images that run at once. It may be set to any size in the graph's range.
-        color: The order of channels in frames, "rgb" or "bgr". Tensors are always RGB.
+        color: The order of channels in arrays, "rgb" or "bgr". None refuses arrays. Tensors are always RGB.
         contract: The graph's inputs, outputs and classes.
+        verified_scale: The most that the model shrinks any image that it was verified on, or None.
         why_no_engine: Why ONNX Runtime runs the graph, or None if an engine does.
     """
 
@@ -69,8 +50,7 @@ class Detector:
         contract: Contract,
         why_no_engine: str | None = None,
         progress: Progress = QUIET,
-        color: str = "rgb",
-        verified_scale: float | None = None,
+        color: str | None = "rgb",
     ) -> None:
         self.runner = runner
         self.contract = contract
@@ -79,7 +59,7 @@ class Detector:
         self.color = color
         # On a CPU a larger batch is hardly faster, and its memory grows with every image.
         self.batch_size = contract.input.batch.max if runner.on_gpu else contract.input.batch.min
-        self._verified_scale = verified_scale
+        self.verified_scale: float | None = None
         self._has_warned_of_shrinking = False
 
     @property
@@ -97,6 +77,11 @@ class Detector:
         """What runs the graph, and why that is no engine."""
         return self.runner.title + (f", because {self.why_no_engine}" if self.why_no_engine else "")
 
+    @property
+    def tile_size(self) -> Size:
+        """The height and width of the tiles that `tile=True` cuts."""
+        return default_tile_size(self.contract, self.verified_scale)
+
     def __repr__(self) -> str:
         return f"<Detector: {self.description}>"
 
@@ -108,28 +93,30 @@ class Detector:
         *,
         tile: Tile = False,
         overlap: float | None = None,
-    ) -> list[dict[str, Any]]:
+    ) -> list[ImageResult]:
         """Detect objects in any number of images.
 
         Args:
-            images: Frames [H,W,C] in the order `color`, from NumPy or any library that speaks DLPack, or RGB torch
-                tensors [C,H,W]. Each is uint8, or floats in 0..1.
+            images: Paths, PIL images, RGB torch tensors [C,H,W], or arrays [H,W,C] in the order `color`, from NumPy or
+                any library that speaks DLPack. Tensors and arrays are uint8, or floats in 0..1.
             min_score: The lowest score to keep: a number, or a dict by class name.
             masks: "full" gives torchvision's `masks`, [N,1,H,W]. "compact" gives `box_masks`, [N,M,M] within each box.
                 The default is "full", and "compact" with `tile`.
-            tile: True runs each image in overlapping tiles of the graph's size, and (height, width) in tiles of that.
+            tile: True runs each image in overlapping tiles of `tile_size`, and (height, width) in tiles of that.
             overlap: The least share of a tile's side that its neighbour also sees, from 0 to 0.9. The default is 0.25.
 
         Returns:
             A dict for each image, with `boxes` (x1, y1, x2, y2 in its own pixels), `labels` and `scores`, by descending
             score, and the model's other outputs. They are tensors on a tensor's own device, and otherwise NumPy arrays.
+            The dict's attribute `exact` is False if a budget ran out on that image, which is also a warning.
 
         Raises:
-            InputError: An image or an option is not one of these.
+            InputError: An image or an option is not one of these, or a fixed-size graph would distort an image.
             StageError: The graph failed to run, or the detector has been closed.
         """
         options = self._options(min_score, masks, tile, overlap)
-        return list(self._results(checked_images(images, self.contract.channels), options))
+        opened = enumerate(opened_images(images, self.contract.pixels, options.tiling is not None), 1)
+        return list(self._results((self._input(image, f"image {number:,}") for number, image in opened), options))
 
     def stream(
         self,
@@ -139,7 +126,7 @@ class Detector:
         *,
         tile: Tile = False,
         overlap: float | None = None,
-    ) -> Generator[dict[str, Any], None, None]:
+    ) -> Generator[ImageResult, None, None]:
         """Detect objects in frames as they come. Another thread reads a few ahead, and they run in batches.
 
         Args:
@@ -158,41 +145,41 @@ class Detector:
         options = self._options(min_score, masks, tile, overlap)
         if isinstance(frames, str | os.PathLike | int):
             return self._stream_source(str(frames), options)
-        return self._stream_images(checked_images(frames, self.contract.channels), options)
+        return self._stream_images(opened_images(frames, self.contract.pixels, options.tiling is not None), options)
 
     def stream_video(
         self, video: VideoReader, tiling: Tiling | None
-    ) -> Generator[tuple[VideoFrame, Detections], None, None]:
-        """For `predict`: like `stream`, with each result beside its frame. It counts into `video.dropped`."""
-        return self._stream_video(video, _Options(None, False, tiling))
+    ) -> Generator[tuple[VideoFrame, ImageResult], None, None]:
+        """For `predict`: like `stream`, with each result beside its RGB frame. It counts into `video.dropped`."""
+        options = _Options(None, False, tiling, warns_of_budgets=False)
+        with closing(self._stream_video(video, "rgb", options)) as results:
+            yield from noting_budgets(results, self.progress)
 
-    def detect(self, images: Sequence[Any]) -> list[Detections]:
-        """Arrays for any input, with compact masks, and without the checks on it or the warnings about it."""
-        return [found for _, found in self._run(map(self._input, images))]
+    def detect(self, frames: Sequence[np.ndarray]) -> list[ImageResult]:
+        """For frames that we have read ourselves: compact masks, and no warnings, so the caller reads `exact`."""
+        images = (InputImage(frame, self.color or "rgb", "a frame", alone=False) for frame in frames)
+        return [found for _, found in self._runs.whole(images)]
 
-    def detect_tiled(self, image: Any, tiling: Tiling, on_tile: Callable[[int, int], None]) -> Detections:
-        """Like `detect`, for one image in tiles. `on_tile` is told how many are done, and how many there are."""
-        ((_, found),) = self._run_tiled([self._input(image)], tiling, on_tile)
+    def detect_tiled(self, frame: Any, tiling: Tiling, on_tile: Callable[[int, int], None]) -> ImageResult:
+        """Like `detect`, for one frame in tiles. `on_tile` is told how many are done, and how many there are."""
+        ((_, found),) = self._runs.tiled([InputImage(frame, self.color or "rgb", "a frame", True)], tiling, on_tile)
         return found
 
-    def warn_if_shrunk(self, size: Size) -> None:
-        """Warn, once, of an image so large that its small objects are likely to be lost."""
-        if self._has_warned_of_shrinking:
-            return
-        if self._verified_scale:
-            usual = self._verified_scale
-            margin = _SHRINK_PAST_VERIFIED
-        else:
-            usual = scale_of(self.contract.input.size or self.contract.resize.usual, self.contract)
-            margin = _SHRINK_PAST_GRAPH
-        excess = usual / scale_of(size, self.contract)
-        if excess > margin:
-            self._has_warned_of_shrinking = True
-            others = "those that the model was verified on" if self._verified_scale else "one of the model's own size"
+    def tiling(self, tile: Tile, overlap: float | None) -> Tiling | None:
+        """Check a caller's options for tiles."""
+        tiling = tiling_of(tile, overlap, self.contract, self.verified_scale)
+        if tiling and tile is True and not self.verified_scale and not self.contract.input.size:
             self.progress.notice(
-                f"An image of {size[0]}×{size[1]} is shrunk {excess:.0f} times as much as {others}, so small objects "
-                "may be missed. --tile, or in Python tile=True, keeps its detail."
+                f"Tiles are {tiling.size[0]}×{tiling.size[1]}, which the model does not resize. For objects to have "
+                "the scale of your usual images, verify the folder on those, or give their size as the tile's."
             )
+        return tiling
+
+    def warn_if_shrunk(self, size: Size) -> None:
+        """Only once."""
+        if not self._has_warned_of_shrinking and (text := shrinking_notice(size, self.contract, self.verified_scale)):
+            self._has_warned_of_shrinking = True
+            self.progress.notice(text)
 
     def close(self) -> None:
         """Give back the GPU's memory, and save the kernels that TensorRT-RTX has compiled."""
@@ -204,33 +191,41 @@ class Detector:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def _runs(self) -> BatchRuns:
+        return BatchRuns(self.runner, self.contract, self.batch_size)
+
     def _options(self, min_score: MinScore | None, masks: str | None, tile: Tile, overlap: float | None) -> _Options:
         if masks not in ("full", "compact", None):
             raise InputError(f"masks must be full or compact, not {masks!r}.")
-        tiling = tiling_of(tile, overlap, self.contract)
+        tiling = self.tiling(tile, overlap)
         thresholds = None if min_score is None else thresholds_by_label(min_score, self.contract)
         return _Options(thresholds, masks == "full" if masks else tiling is None, tiling)
 
-    def _stream_images(self, images: Iterator[Any], options: _Options) -> Generator[dict[str, Any], None, None]:
-        with ReadAhead(images, self.batch_size) as reader:
+    def _stream_images(self, images: Iterator[Any], options: _Options) -> Generator[ImageResult, None, None]:
+        with ReadAhead(enumerate(images, 1), self.batch_size) as reader:
             for batch in reader:
                 # Padding to a larger neighbour would make a frame's result depend on when it arrived.
-                for _, alike in groupby(batch, image_size):
-                    yield from self._results(alike, options)
+                inputs = (self._input(image, f"image {number:,}", alone=True) for number, image in batch)
+                yield from self._results(inputs, options)
 
-    def _stream_source(self, source: str, options: _Options) -> Generator[dict[str, Any], None, None]:
-        with closing(VideoReader(source)) as video, closing(self._stream_video(video, options)) as results:
+    def _stream_source(self, source: str, options: _Options) -> Generator[ImageResult, None, None]:
+        color = self.contract.input.color
+        with closing(VideoReader(source)) as video, closing(self._stream_video(video, color, options)) as results:
             for _, found in results:
                 yield found
         if video.failure:
             raise InputError(video.failure)
 
-    def _stream_video(self, video: VideoReader, options: _Options) -> Generator[tuple[VideoFrame, Any], None, None]:
-        reader = ReadAhead(video.frames(self.contract.channels, self.color), self.batch_size, video.is_live)
+    def _stream_video(
+        self, video: VideoReader, color: str, options: _Options
+    ) -> Generator[tuple[VideoFrame, ImageResult], None, None]:
+        reader = ReadAhead(video.frames(self.contract.channels, color), self.batch_size, video.is_live)
         try:
             with reader:
                 for batch in reader:
-                    yield from zip(batch, self._results([each.pixels for each in batch], options), strict=True)
+                    inputs = [InputImage(each.pixels, color, f"frame {each.number:,}", alone=True) for each in batch]
+                    yield from zip(batch, self._results(inputs, options), strict=True)
         finally:
             video.dropped = reader.dropped
             if reader.dropped:
@@ -238,80 +233,41 @@ class Detector:
         if video.note:
             self.progress.notice(video.note)
 
-    def _results(self, images: Iterable[Any], options: _Options) -> Iterator[dict[str, Any]]:
-        inputs = (self._warned_about(self._input(image), options.tiling) for image in images)
-        for each, found in self._run_tiled(inputs, options.tiling) if options.tiling else self._run(inputs):
-            if options.thresholds is not None:
-                found = above(found, options.thresholds)
-            if options.pastes_masks and "box_masks" in found:
-                found["masks"] = paste_masks(
-                    found.pop("box_masks"), found["boxes"], each.size, self.contract.mask_pasting
-                )
-            yield found if each.tensor_device is None else as_tensors(found, each.tensor_device)
-
-    def _input(self, image: Any) -> _Input:
+    def _input(self, image: Any, name: str, alone: bool = False) -> InputImage:
         """An image stays on a GPU if an engine is there to take it."""
+        if isinstance(image, DecodedImage):
+            return InputImage(image.frame, "rgb", image.path or name, alone=True)
         if is_tensor(image):
             frame = as_gpu_frame(image) if image.is_cuda and self.runner.on_gpu else as_frame(image)
-            return _Input(frame, "rgb", image.device)
-        return _Input(image if self.runner.on_gpu else as_frame(image), self.color, None)
+            prepared = InputImage(frame, "rgb", name, alone, image.device)
+        elif self.color is None:
+            raise InputError(
+                "This graph takes BGR, and an array does not say which order it is in. "
+                'Load it with color="bgr" for frames from OpenCV, or with color="rgb".'
+            )
+        else:
+            prepared = InputImage(image if self.runner.on_gpu else as_frame(image), self.color, name, alone)
+        if not self.contract.raw_pixels:
+            check_range(prepared.frame, name)
+        return prepared
 
-    def _warned_about(self, image: _Input, tiling: Tiling | None) -> _Input:
-        size = self.contract.input.size
-        if tiling is None:
-            self.warn_if_shrunk(image.size)
-            if size and image.size != size:
-                self.progress.notice(
-                    f"Images are stretched to {size[0]}×{size[1]}. `input.size: any` keeps their shape."
-                )
-        if not self.contract.raw_pixels and looks_unscaled(image.frame):
-            self.progress.notice("These floats look like 0..255, but the model takes 0..1. Divide them by 255.")
-        return image
+    def _whole(self, images: Iterable[InputImage]) -> ImageResults:
+        def checked() -> Iterator[InputImage]:
+            for image in images:
+                check_shape(image.size, self.contract, image.name)
+                self.warn_if_shrunk(image.size)
+                yield image
 
-    def _run_tiled(
-        self, inputs: Iterable[_Input], tiling: Tiling, on_tile: Callable[[int, int], None] | None = None
-    ) -> Iterator[tuple[_Input, Detections]]:
-        """The tiles of all the images form one sequence, so that only the last batch can be short."""
-        unfinished: deque[tuple[_Input, Grid]] = deque()
+        return self._runs.whole(checked())
 
-        def tiles() -> Iterator[_Input]:
-            for image in inputs:
-                grid = Grid.over(image.size, tiling)
-                unfinished.append((image, grid))
-                yield from (image._replace(frame=tile) for tile in grid.cut(image.frame))
-
-        size = self.contract.input.size
-        if size and size[0] * tiling.size[1] != size[1] * tiling.size[0]:
-            self.progress.notice(f"Tiles are stretched to {size[0]}×{size[1]}. A tile size of that shape avoids it.")
-        per_tile: list[Detections] = []
-        for _, found in self._run(tiles(), padded_size([tiling.size], self.contract)):
-            per_tile.append(found)
-            image, grid = unfinished[0]
-            if on_tile:
-                on_tile(len(per_tile), len(grid))
-            if len(per_tile) == len(grid):
-                unfinished.popleft()
-                yield image, merge_tiles(per_tile, grid, self.contract.kinds)
-                per_tile = []
-
-    def _run(self, inputs: Iterable[_Input], padded: Size | None = None) -> Iterator[tuple[_Input, Detections]]:
-        padded = padded or self.contract.input.size
-        if padded is None:
-            # Padding affects detections near the edge, so every part of a long list is padded as the whole would be.
-            if not (inputs := list(inputs)):
-                return
-            padded = padded_size([each.size for each in inputs], self.contract)
-        for _, alike in groupby(inputs, lambda each: each.batch_key):
-            for batch in batches(alike, [self.batch_size]):
-                outputs = self.runner(self._feed(batch, padded))
-                if "det_exact" in outputs and not outputs["det_exact"].all():
-                    self.progress.notice(
-                        "A budget ran out, so boxes may be missing. `frcnn2trt verify` gives the value to set."
-                    )
-                yield from zip(batch, read_outputs(outputs, [each.size for each in batch], self.contract), strict=True)
-
-    def _feed(self, batch: list[_Input], padded: Size) -> Feed:
-        frames = [each.frame for each in batch]
-        if isinstance(frames[0], GpuFrame):
-            return device_feed(frames, self.contract, padded, batch[0].color)
-        return make_feed(frames, self.contract, padded, batch[0].color)
+    def _results(self, images: Iterable[InputImage], options: _Options) -> Iterator[ImageResult]:
+        for image, result in self._runs.tiled(images, options.tiling) if options.tiling else self._whole(images):
+            if result.exact is False and options.warns_of_budgets:
+                self.progress.notice(budget_warning(image.name))
+            found = result if options.thresholds is None else above(result, options.thresholds)
+            if options.pastes_masks and "box_masks" in found:
+                pasting = self.contract.mask_pasting
+                found["masks"] = paste_masks(found.pop("box_masks"), found["boxes"], image.size, pasting)
+            if image.tensor_device is not None:
+                found = as_tensors(found, image.tensor_device)
+            yield ImageResult(found, result.exact)

@@ -27,14 +27,12 @@ def check_shape(size: Size, contract: Contract, name: str | None = None) -> None
     fixed = contract.input.size
     if fixed is None or size == fixed or contract.stretches:
         return
-    if not same_aspect_ratio(size, fixed):
-        problem = "stretching it to another aspect ratio"
-    elif contract.resize.keeps_size:
-        problem = "resizing it, which this model never does,"
-    else:
+    is_only_scaled = same_aspect_ratio(size, fixed)
+    if is_only_scaled and not contract.resize.keeps_size:
         return
+    problem = "resizing it, which this model never does," if is_only_scaled else "stretching it to that aspect ratio"
     raise InputError(
-        f"{name or 'An image'} is {size[0]}×{size[1]}, but the graph takes {fixed[0]}×{fixed[1]}, and {problem} would "
+        f"The graph takes {fixed[0]}×{fixed[1]}, but {name or 'an image'} is {size[0]}×{size[1]}, and {problem} would "
         "change its detections. Convert with `input.size: any`. Or, if your own code stretches images to that size, "
         "set `input.stretch: true` (for predict, --stretch; for load, stretch=True)."
     )
@@ -102,10 +100,14 @@ def resize_bytes(frame: np.ndarray, size: Size, method: ResizeMethod) -> np.ndar
         frame = np.rint(frame * np.float32(255)).clip(0, 255).astype(np.uint8)
     if method == "opencv":
         return np.atleast_3d(cv2.resize(frame, size[::-1], interpolation=cv2.INTER_LINEAR))
-    parts = [frame] if frame.shape[2] == 3 else frame.transpose(2, 0, 1)  # Pillow would take a fourth channel for alpha
+    image = Image.fromarray(frame[..., 0] if frame.shape[2] == 1 else frame)
+    mode = image.mode
+    if mode == "RGBA":  # Pillow's own resize multiplies by alpha, once for both axes
+        image = image.convert("RGBa")
     # The width goes first, as in the graph. Pillow 13 by itself may start with the height, which rounds otherwise.
-    narrowed = [Image.fromarray(each).resize((size[1], len(each)), Image.Resampling.BILINEAR) for each in parts]
-    return np.dstack([np.asarray(each.resize(size[::-1], Image.Resampling.BILINEAR)) for each in narrowed])
+    for width_and_height in ((size[1], image.height), size[::-1]):
+        image = image.resize(width_and_height, Image.Resampling.BILINEAR)
+    return np.atleast_3d(np.asarray(image.convert(mode)))
 
 
 def read_outputs(outputs: Mapping[str, np.ndarray], sizes: Sequence[Size], contract: Contract) -> list[Detections]:

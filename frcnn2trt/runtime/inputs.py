@@ -1,37 +1,55 @@
-"""Checking what a caller passes: frames [H,W,C] from NumPy or by DLPack, tensors [C,H,W], and score thresholds."""
+"""Checking what a caller passes: files, PIL images, arrays [H,W,C], tensors [C,H,W], and score thresholds."""
 
+import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from numbers import Real
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from frcnn2trt.base.errors import InputError, suggest
+from frcnn2trt.data.decoding import read_for_tiling, read_image, read_pillow
 from frcnn2trt.runtime.tensors import GpuFrame, as_gpu_frame, from_dlpack, is_tensor
-from frcnn2trt.spec.contract import Contract
+from frcnn2trt.spec.contract import Contract, Pixels
 from frcnn2trt.spec.kinds.kind import Detections, select
 from frcnn2trt.spec.sizes import Size
 
 MinScore = float | Mapping[str, float]
 
-_BRIGHTEST_SCALED = 16  # far past 0..1 and any normalised image, and far below 255
-_SAMPLE_STEP = 8
+# Far below 255, and far past any image that the user's loader has normalised, as some models were trained.
+_BRIGHTEST_SCALED = 16
+
+
+class DecodedImage(NamedTuple):
+    """A file or a PIL image, as `predict` reads it."""
+
+    frame: Any  # RGB [H,W,C]: a NumPy array, or for tiling a StoredImage
+    path: str | None
 
 
 def checked_images(images: Iterable[Any], channels: int | None = None) -> Iterator[Any]:
     """Each one comes out as a NumPy frame, a GpuFrame or a tensor."""
-    is_array = hasattr(images, "__dlpack__")
-    if is_array and not is_tensor(images):
-        array = images if isinstance(images, np.ndarray) else from_dlpack(images)
-        if len(array.shape) < 4:
-            raise InputError(f"Expected a list of frames, got one array of {list(array.shape)}. Pass [frame].")
-        images = [array[index] for index in range(array.shape[0])]
-    if isinstance(images, str | bytes) or not isinstance(images, Iterable):
-        raise InputError(f"Expected a list of frames or tensors, got a {type(images).__name__}.")
-    # A generator may fill one buffer again and again, as a camera does, before we have read it.
-    must_copy = not (is_array or isinstance(images, Sequence))
-    return (_checked(image, channels, must_copy) for image in images)
+    must_copy = _may_reuse_buffer(images)
+    return (_checked(image, channels, must_copy) for image in _listed(images, channels))
+
+
+def opened_images(images: Iterable[Any], pixels: Pixels, for_tiling: bool) -> Iterator[Any]:
+    """Like `checked_images`, where a path or a PIL image comes out as a DecodedImage."""
+    must_copy = _may_reuse_buffer(images)
+    read = read_for_tiling if for_tiling else read_image
+
+    def opened(image: Any) -> Any:
+        if isinstance(image, str | os.PathLike):
+            return DecodedImage(read(Path(image), pixels), os.fspath(image))
+        if isinstance(image, Image.Image):
+            return DecodedImage(read_pillow(image, pixels), None)
+        return _checked(image, pixels.channels, must_copy)
+
+    return map(opened, _listed(images, pixels.channels))
 
 
 def image_size(image: Any) -> Size:
@@ -39,13 +57,21 @@ def image_size(image: Any) -> Size:
     return height, width
 
 
-def looks_unscaled(frame: np.ndarray | GpuFrame) -> bool:
-    """Whether these are floats in 0..255. A sparse sample is enough to tell."""
+def check_range(frame: np.ndarray | GpuFrame, name: str) -> None:
+    """Raises InputError for floats that are in 0..255, for a model that takes 0..1, or that are not numbers."""
     array = frame.array if isinstance(frame, GpuFrame) else frame
     if not _is_float(array):
-        return False
+        return
     with frame.array.device if isinstance(frame, GpuFrame) else nullcontext():  # CuPy works on the current GPU
-        return bool(array[::_SAMPLE_STEP, ::_SAMPLE_STEP].max() > _BRIGHTEST_SCALED)
+        brightest = float(array.max())
+        is_dark_bytes = brightest > 1 and brightest.is_integer() and bool((array == array.round()).all())
+    if not math.isfinite(brightest):
+        raise InputError(f"There is NaN or infinity in {name}. Fill those pixels as your training did.")
+    if brightest > _BRIGHTEST_SCALED or is_dark_bytes:
+        raise InputError(
+            f"The floats of {name} reach {brightest:g}, as if in 0..255, but the model takes 0..1. "
+            "Divide them by 255, or pass them as uint8."
+        )
 
 
 def thresholds_by_label(min_score: MinScore, contract: Contract) -> np.ndarray:
@@ -64,14 +90,32 @@ def above(found: Detections, thresholds: np.ndarray) -> Detections:
     return select(found, found["scores"] >= thresholds[found["labels"]])
 
 
+def _listed(images: Any, channels: int | None) -> Iterable[Any]:
+    """The images of a list or of one batched array."""
+    if hasattr(images, "__dlpack__") and not is_tensor(images):
+        array = images if isinstance(images, np.ndarray) else from_dlpack(images)
+        if len(array.shape) < 4:
+            raise InputError(f"Expected a list of frames, got one array of {list(array.shape)}. Pass [frame].")
+        frames = [array[index] for index in range(array.shape[0])]
+        return frames if isinstance(images, np.ndarray) else [_channels_last(frame, channels) for frame in frames]
+    if isinstance(images, str | bytes) or not isinstance(images, Iterable):
+        raise InputError(f"Expected a list of images, got a {type(images).__name__}. For one image, pass [image].")
+    return images
+
+
+def _may_reuse_buffer(images: Any) -> bool:
+    """A generator may fill one buffer again and again, as a camera does, before we have read it."""
+    return not (hasattr(images, "__dlpack__") or isinstance(images, Sequence))
+
+
 def _checked(image: Any, channels: int | None, must_copy: bool) -> Any:
     if is_tensor(image):
         _check_tensor(image, channels)
         return as_gpu_frame(image).copy().array.permute(2, 0, 1) if must_copy else image
     if not isinstance(image, np.ndarray | GpuFrame):
         if not hasattr(image, "__dlpack__"):
-            hint = "cv2.imread gives that for a file that it cannot read" if image is None else "Use numpy.asarray"
-            raise InputError(f"Expected NumPy frames or tensors, got a {type(image).__name__} among them. {hint}.")
+            hint = " cv2.imread gives that for a file that it cannot read." if image is None else ""
+            raise InputError(f"Expected arrays or tensors, got a {type(image).__name__} among the images.{hint}")
         image = _channels_last(from_dlpack(image), channels)
     frame = _checked_frame(image, channels)
     return frame.copy() if must_copy else frame

@@ -1,7 +1,9 @@
 """Choosing what runs a converted model: its engine where that loads, and ONNX Runtime otherwise."""
 
-from frcnn2trt.artefact.folder import Source
-from frcnn2trt.artefact.verdict import verdict_of
+from pathlib import Path
+
+from frcnn2trt.artefact.folder import Folder, Source
+from frcnn2trt.artefact.verdict import refuse_failed, verdict_of
 from frcnn2trt.base.errors import InputError, StageError
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.engine import cuda
@@ -37,20 +39,44 @@ def open_engine(source: Source, specialise_at_once: bool = False, cuda_graphs: b
     raise NoEngineError(problem)
 
 
-def open_detector(source: Source, runtime: str, color: str, progress: Progress) -> Detector:
+def open_detector(source: Source, runtime: str, color: str | None, progress: Progress) -> Detector:
+    """With no `color`, arrays are RGB, or refused if the graph takes BGR. It does not read the verdict."""
     if runtime not in ("auto", "engine", "onnx"):
         raise InputError(f"runtime must be auto, engine or onnx, not {runtime!r}.")
-    if color not in ("rgb", "bgr"):
+    if color not in ("rgb", "bgr", None):
         raise InputError(f"color must be rgb or bgr, not {color!r}.")
     contract = source.contract
-    verdict = verdict_of(source)
-    verified_scale = verdict.smallest_scale if verdict else None
+    if color is None and (contract.input.color == "rgb" or contract.channels < 3):
+        color = "rgb"
     why_no_engine = "ONNX Runtime was asked for"
     if runtime != "onnx":
         try:
-            return Detector(open_engine(source), contract, None, progress, color, verified_scale)
+            return Detector(open_engine(source), contract, None, progress, color)
         except NoEngineError as error:
             if runtime == "engine":
                 raise
             why_no_engine = error.reason
-    return Detector(OnnxRunner(source.model), contract, why_no_engine, progress, color, verified_scale)
+    return Detector(OnnxRunner(source.model), contract, why_no_engine, progress, color)
+
+
+def load_detector(
+    path: Path, runtime: str, color: str | None, *, stretch: bool, ignore_verdict: bool, progress: Progress
+) -> Detector:
+    """For a user: a folder or an ONNX file, with what its verification has shown."""
+    source = Source.at(path)
+    verified = source if source.folder else _in_its_folder(source, path)
+    refuse_failed(verified, ignore_verdict, progress)
+    verdict = verdict_of(verified)
+    contract = source.contract.with_stretch() if stretch else source.contract
+    detector = open_detector(source, runtime, color, progress)
+    detector.contract = contract
+    detector.verified_scale = verdict.smallest_scale if verdict else None
+    return detector
+
+
+def _in_its_folder(graph: Source, path: Path) -> Source:
+    """An output folder's own model.onnx shares the folder's verdict, but for what that says of the engine."""
+    path = path.resolve()
+    folder = Folder(path.parent)
+    artefacts = folder.read_if_intact() if folder.graph_path.exists() and path.samefile(folder.graph_path) else None
+    return Source(graph.model, folder, artefacts.without_engine()) if artefacts else graph

@@ -74,22 +74,26 @@ def from_dlpack(array: Any) -> np.ndarray | GpuFrame:
     """A view of it, where it is."""
     memory, ordinal = array.__dlpack_device__()
     if memory not in _CUDA_MEMORY:
-        try:
-            return np.from_dlpack(array)
-        except (BufferError, RuntimeError, TypeError) as error:
-            raise InputError(f"Cannot read this {type(array).__name__} by DLPack ({describe(error)}).") from error
+        return _imported(np, array)
     torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_available():
-        return GpuFrame(torch.from_dlpack(array), torch)
+    problem = "preparing it there takes CuPy or torch"
+    fix = "import a torch that was built for CUDA"
+    # A program that uses CuPy gets CuPy, which also takes managed memory and reversed views, unlike torch.
+    if torch is not None and torch.cuda.is_available() and sys.modules.get("cupy") is None:
+        try:
+            return GpuFrame(torch.from_dlpack(array), torch)
+        except (BufferError, RuntimeError, TypeError) as error:
+            problem = f"torch cannot take it ({describe(error)})"
+            fix = "pass a contiguous copy in device memory"
     try:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
         raise InputError(
-            f"This {type(array).__name__} is on a GPU, and preparing it there takes CuPy or torch. Run `pip install "
-            "cupy-cuda12x` (or cupy-cuda13x), or import a torch that was built for CUDA."
+            f"This {type(array).__name__} is on a GPU, and {problem}. "
+            f"Run `pip install cupy-cuda12x` (or cupy-cuda13x), or {fix}."
         ) from error
     with cupy.cuda.Device(ordinal):
-        return GpuFrame(cupy.from_dlpack(array), cupy)
+        return GpuFrame(_imported(cupy, array), cupy)
 
 
 def as_frame(image: Any) -> np.ndarray:
@@ -126,6 +130,13 @@ def device_feed(frames: Sequence[GpuFrame], contract: Contract, padded: Size, co
         frames[0].synchronise()  # the engine reads the batch on another stream
     images = DeviceArray(batch.data_ptr() if is_tensor(batch) else batch.data.ptr, tuple(batch.shape), batch)
     return {"images": images} if wanted.size else {"images": images, "image_sizes": np.array(sizes, np.int32)}
+
+
+def _imported(library: Any, array: Any) -> Any:
+    try:
+        return library.from_dlpack(array)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"Cannot read this {type(array).__name__} by DLPack ({describe(error)}).") from error
 
 
 def _tensor_on_host(tensor: Any) -> np.ndarray:

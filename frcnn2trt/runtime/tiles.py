@@ -10,6 +10,7 @@ import numpy as np
 
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.data.decoding import MAX_PIXELS
+from frcnn2trt.runtime.feed import check_shape, scale_of
 from frcnn2trt.runtime.tensors import GpuFrame
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.sizes import SMALLEST_SIDE, Size
@@ -25,13 +26,24 @@ class Tiling(NamedTuple):
     overlap: float  # the least share of a tile's side that its neighbour also sees
 
 
-def tiling_of(tile: Tile, overlap: float | None, contract: Contract) -> Tiling | None:
-    """Check a caller's options. Tiles default to the graph's size, or to one that the model does not resize."""
+def default_tile_size(contract: Contract, verified_scale: float | None) -> Size:
+    """The tile in which objects have the verified scale. Without one, the graph's size, or one that is not resized."""
+    if not verified_scale:
+        return contract.input.size or contract.resize.usual
+    shape = contract.input.size or (contract.resize.usual if contract.resize.keeps_size else (3, 4))
+    factor = scale_of(shape, contract) / verified_scale
+    return max(round(shape[0] * factor), 1), max(round(shape[1] * factor), 1)
+
+
+def tiling_of(
+    tile: Tile, overlap: float | None, contract: Contract, verified_scale: float | None = None
+) -> Tiling | None:
+    """Check a caller's options."""
     if tile is None or tile is False:
         if overlap is not None:
             raise InputError("An overlap is for tiles. Add --tile, or in Python tile=True.")
         return None
-    size: Any = (contract.input.size or contract.resize.usual) if tile is True else tile
+    size: Any = default_tile_size(contract, verified_scale) if tile is True else tile
     is_pair = isinstance(size, tuple | list) and len(size) == 2 and all(isinstance(side, Integral) for side in size)
     if tile is not True and not (is_pair and min(size) >= SMALLEST_SIDE and size[0] * size[1] <= MAX_PIXELS):
         raise InputError(
@@ -41,7 +53,12 @@ def tiling_of(tile: Tile, overlap: float | None, contract: Contract) -> Tiling |
     share: Any = DEFAULT_OVERLAP if overlap is None else overlap
     if not isinstance(share, Real) or not 0 <= float(share) <= MAX_OVERLAP:
         raise InputError(f"The overlap is a share of a tile's side, from 0 to {MAX_OVERLAP}, not {overlap!r}.")
-    return Tiling((int(size[0]), int(size[1])), float(share))
+    tiling = Tiling((int(size[0]), int(size[1])), float(share))
+    try:
+        check_shape(tiling.size, contract, "a tile")
+    except InputError as error:
+        raise InputError(f"{error} Or give the tiles the graph's shape.") from None
+    return tiling
 
 
 @dataclass(frozen=True)

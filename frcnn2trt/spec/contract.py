@@ -19,7 +19,7 @@ from frcnn2trt.spec.kinds.vectors import Vectors
 from frcnn2trt.spec.sizes import Resize, Size, Sizes
 
 METADATA_KEY = "frcnn2trt"
-NEWEST_VERSION = 3
+NEWEST_VERSION = 4
 
 Shape = tuple[int, ...]
 Profile = dict[str, tuple[Shape, Shape, Shape]]
@@ -136,7 +136,8 @@ class Contract(Extensible, frozen=True):
     def with_needed_version(self) -> "Contract":
         needs_2 = self.raw_pixels or self.resize.keeps_size or self.input.bit_depth or len(self.kinds) > 1
         needs_3 = self.resize.method != "float" or set(self.newer_keys) & set(self.model_dump())
-        return self.model_copy(update={"version": 3 if needs_3 else 2 if needs_2 else 1})
+        needs_4 = self.resize.method == "pillow" and self.channels == 4  # which is resized as RGBA
+        return self.model_copy(update={"version": 4 if needs_4 else 3 if needs_3 else 2 if needs_2 else 1})
 
     @property
     def kinds(self) -> list[Kind]:

@@ -10,7 +10,8 @@ import numpy as np
 
 from frcnn2trt.base.batching import batches
 from frcnn2trt.base.errors import InputError, counted, first_few
-from frcnn2trt.base.files import explaining_write_errors, partial_files, put_in_place
+from frcnn2trt.base.files import explaining_write_errors, partial_files
+from frcnn2trt.base.ownership import move_in
 from frcnn2trt.base.progress import Progress, Stage
 from frcnn2trt.data.annotations import Annotations, Id
 from frcnn2trt.data.decoding import read_for_tiling, read_image
@@ -18,18 +19,21 @@ from frcnn2trt.data.drawing import draw, reduction_of
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.data.results import coco_fields
 from frcnn2trt.runtime.detector import Detector
-from frcnn2trt.runtime.feed import size_of
+from frcnn2trt.runtime.feed import check_shape, size_of
 from frcnn2trt.runtime.inputs import above
+from frcnn2trt.runtime.notices import budget_notice
 from frcnn2trt.runtime.predict.outputs import RESULTS_NAME, Predicted, claim_images, save_drawing
+from frcnn2trt.runtime.result import ImageResult
 from frcnn2trt.runtime.tiles import Tiling
 from frcnn2trt.spec.contract import Contract, Pixels
-from frcnn2trt.spec.kinds.kind import Detections
+
+_MOST_NAMED = 20
 
 
 class _Detected(NamedTuple):
     name: str
     image: Any  # a frame, or a StoredImage
-    found: Detections
+    found: ImageResult
 
 
 def predict_images(
@@ -58,23 +62,33 @@ def predict_images(
         with partial(".json").open("wb") as results:
             results.write(b"[")
             for name, image, found in detected:
-                size = size_of(image)
                 if (factor := reduction_of(image)) > 1:
                     progress.notice(f"{name} is drawn at 1/{factor} of its size. The results are in its own pixels.")
                 with explaining_write_errors(targets[name]):
                     save_drawing(draw(image, above(found, thresholds), contract, tile), partial(".jpg"))
-                put_in_place(partial(".jpg"), targets[name])
-                for label, fields in coco_fields(found, size, contract):
-                    record = {"image_id": image_ids[name], "file_name": name, "category_id": category_ids[label]}
-                    results.write((",\n" if done.detections else "\n").encode() + json.dumps(record | fields).encode())
+                move_in(partial(".jpg"), targets[name], "drawing")
+                if found.exact is False:
+                    done.inexact.append(name)
+                for label, fields in coco_fields(found, size_of(image), contract):
+                    row = {"image_id": image_ids[name], "file_name": name, "category_id": category_ids[label]}
+                    row |= {"category_name": contract.classes[label], **fields, **_marks(found)}
+                    results.write((",\n" if done.detections else "\n").encode() + json.dumps(row).encode())
                     done.detections += 1
                 done.images += 1
                 del image  # or a huge one would still be held while the next is read
             results.write(b"\n]\n")
         if done.images:
-            put_in_place(partial(".json"), done.results)
+            move_in(partial(".json"), done.results, "results")
         stage.result = f"{counted(done.images, 'image')}, {counted(done.detections, 'detection')}"
+    if done.inexact:
+        named = f"{counted(len(done.inexact), 'image')} ({first_few(done.inexact, _MOST_NAMED)})"
+        progress.notice(f'{budget_notice(named)} In the results, their rows have "exact": false.')
     return done
+
+
+def _marks(found: ImageResult) -> dict[str, Any]:
+    """`written_by` is how `verify` knows our own output, however it has been reformatted since."""
+    return ({"exact": False} if found.exact is False else {}) | {"written_by": "frcnn2trt"}
 
 
 def _whole(
@@ -83,8 +97,7 @@ def _whole(
     wanted = detector.contract.input
     # At any size, padding to a neighbour would make an image's result depend on what else is in the folder.
     group_size = min(wanted.batch.opt, detector.batch_size) if wanted.size else 1
-    stretched = 0
-    for group in batches(_readable(images, pixels, stage, failures), [group_size]):
+    for group in batches(_readable(images, pixels, detector.contract, stage, failures), [group_size]):
         try:
             results = detector.detect([frame for _, frame in group])
         except InputError as error:  # too thin for the model, or outside the engine's sizes
@@ -92,22 +105,18 @@ def _whole(
             continue
         for (name, frame), found in zip(group, results, strict=True):
             detector.warn_if_shrunk(size_of(frame))
-            stretched += size_of(frame) != wanted.size
             yield _Detected(name, frame, found)
-    if wanted.size and stretched:
-        detector.progress.notice(
-            f"{counted(stretched, 'image was', 'images were')} stretched to the graph's "
-            f"{wanted.size[0]}×{wanted.size[1]}, and the boxes mapped back."
-        )
 
 
 def _readable(
-    images: ImageFiles, pixels: Pixels, stage: Stage, failures: list[str]
+    images: ImageFiles, pixels: Pixels, contract: Contract, stage: Stage, failures: list[str]
 ) -> Iterator[tuple[str, np.ndarray]]:
     for number, (name, path) in enumerate(zip(images.names, images.paths, strict=True)):
         stage.update(name, number, len(images.paths))
         try:
-            yield name, read_image(path, pixels)
+            frame = read_image(path, pixels)
+            check_shape(size_of(frame), contract, str(path))
+            yield name, frame
         except InputError as error:
             failures.append(str(error))
 
@@ -128,9 +137,10 @@ def _in_tiles(
 
 def _ids(names: list[str], contract: Contract, annotations: Annotations | None) -> tuple[dict[str, Id], dict[int, Id]]:
     """The id of each image, and the category of each label."""
+    own_labels: dict[int, Id] = {label: label for label in contract.names_by_label}
     if annotations is None:
         numbers: dict[str, Id] = {name: number for number, name in enumerate(names, 1)}
-        return numbers, {label: label for label in contract.names_by_label}
+        return numbers, own_labels
     listed = {name: image.id for name in names if (image := annotations.find(name))}
     if unlisted := [name for name in names if name not in listed]:
         raise InputError(
@@ -138,6 +148,8 @@ def _ids(names: list[str], contract: Contract, annotations: Annotations | None) 
         )
     if len(set(listed.values())) < len(listed):
         raise InputError(f"Some images share a name, so {annotations.path} cannot tell them apart. Rename them.")
+    if not annotations.has_ids:
+        return listed, own_labels
     categories = {label: category for category, label in annotations.labels_by_category(contract).labels.items()}
     # -1 is no category's id, so evaluators pass over a class that the file does not have.
     return listed, {label: categories.get(label, -1) for label in contract.names_by_label}

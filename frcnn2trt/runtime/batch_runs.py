@@ -1,0 +1,94 @@
+"""Running images through a graph in batches, whole or in tiles."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from frcnn2trt.base.batching import batches
+from frcnn2trt.runtime.feed import make_feed, padded_size, read_outputs, size_of
+from frcnn2trt.runtime.merging import merge_tiles
+from frcnn2trt.runtime.result import ImageResult
+from frcnn2trt.runtime.runner import Runner
+from frcnn2trt.runtime.tensors import GpuFrame, device_feed
+from frcnn2trt.runtime.tiles import Grid, Tiling
+from frcnn2trt.spec.contract import Contract
+from frcnn2trt.spec.sizes import Size
+
+
+class InputImage(NamedTuple):
+    frame: Any  # [H,W,C]: a NumPy array, a GpuFrame, or for tiling a StoredImage
+    color: str
+    name: str  # for messages
+    alone: bool  # its result must not depend on its neighbours
+    tensor_device: Any = None  # where a tensor's results go
+
+    @property
+    def size(self) -> Size:
+        return size_of(self.frame)
+
+
+class _BatchKey(NamedTuple):
+    """Only images that agree in all of this can share a batch."""
+
+    padded: Size
+    color: str
+    device: str | None
+
+
+ImageResults = Iterator[tuple[InputImage, ImageResult]]
+
+
+@dataclass(frozen=True)
+class BatchRuns:
+    runner: Runner
+    contract: Contract
+    batch_size: int
+
+    def whole(self, images: Iterable[InputImage]) -> ImageResults:
+        """Each image with its result, in order."""
+        for key, alike in groupby(self._keyed(images), lambda pair: pair[0]):
+            for batch in batches((image for _, image in alike), [self.batch_size]):
+                yield from zip(batch, self._run(batch, key), strict=True)
+
+    def tiled(
+        self, images: Iterable[InputImage], tiling: Tiling, on_tile: Callable[[int, int], None] | None = None
+    ) -> ImageResults:
+        """The tiles of all the images form one sequence, so that only the last batch can be short."""
+        unfinished: deque[tuple[InputImage, Grid]] = deque()
+
+        def tiles() -> Iterator[InputImage]:
+            for image in images:
+                grid = Grid.over(image.size, tiling)
+                unfinished.append((image, grid))
+                yield from (image._replace(frame=tile, alone=True) for tile in grid.cut(image.frame))
+
+        per_tile: list[ImageResult] = []
+        for _, found in self.whole(tiles()):
+            per_tile.append(found)
+            image, grid = unfinished[0]
+            if on_tile:
+                on_tile(len(per_tile), len(grid))
+            if len(per_tile) == len(grid):
+                unfinished.popleft()
+                exact = found.exact and all(each.exact for each in per_tile)
+                yield image, ImageResult(merge_tiles(per_tile, grid, self.contract.kinds), exact)
+                per_tile = []
+
+    def _keyed(self, images: Iterable[InputImage]) -> Iterator[tuple[_BatchKey, InputImage]]:
+        """Padding affects detections near the edge. A torchvision model pads a whole list alike, however long."""
+        contract = self.contract
+        always_alone = contract.pads_each_alone or contract.input.size is not None
+        for alone, run in groupby(images, lambda image: always_alone or image.alone):
+            for together in ([image] for image in run) if alone else [list(run)]:
+                padded = padded_size([image.size for image in together], contract)
+                for image in together:
+                    device = str(image.frame.array.device) if isinstance(image.frame, GpuFrame) else None
+                    yield _BatchKey(padded, image.color, device), image
+
+    def _run(self, batch: list[InputImage], key: _BatchKey) -> Iterator[ImageResult]:
+        feed_of = make_feed if key.device is None else device_feed
+        outputs = self.runner(feed_of([image.frame for image in batch], self.contract, key.padded, key.color))
+        for row, found in enumerate(read_outputs(outputs, [image.size for image in batch], self.contract)):
+            yield ImageResult(found, bool(outputs["det_exact"][row, 0]) if "det_exact" in outputs else None)
