@@ -1,15 +1,20 @@
 import errno
+import io
 import json
 import os
 import runpy
 import sys
 
+import numpy as np
 import onnx
 import pytest
 from google.protobuf import text_format
-from support import cli
+from PIL import Image
+from stand_ins import running_out_on_dark_images, triton_model
+from support import cli, frames
 from tritonclient.grpc import model_config_pb2 as schema
 
+import frcnn2trt
 from frcnn2trt.artefact.onnx_file import read_contract
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.serve.backends import Decode
@@ -118,6 +123,60 @@ def test_an_encoded_model_from_a_newer_frcnn2trt_refuses_to_start(tmp_path, monk
     (tmp_path / "1" / "settings.json").write_text('{"contract": {"version": 99}}')
     with pytest.raises(InputError, match="needs a newer frcnn2trt"):
         Decode().initialize({"model_repository": str(tmp_path), "model_version": "1"})
+
+
+def test_stored_packages_can_still_import_their_models():
+    stored = {}
+    exec("from frcnn2trt.serve.backends import Graph, Decode, Restore", stored)
+    assert all(hasattr(stored[name], "execute") for name in ("Graph", "Decode", "Restore"))
+
+
+def request_of(*images):
+    files = [io.BytesIO() for _ in images]
+    for image, file in zip(images, files, strict=True):
+        Image.fromarray(image).save(file, "PNG")
+    return {"image": np.array([[file.getvalue()] for file in files], object)}
+
+
+def test_the_decoder_refuses_what_would_change_an_images_detections(exported, tmp_path, monkeypatch):
+    """The server's module is a stand-in."""
+    wide, tall = frames(1)[0], frames(1, (256, 192))[0]
+    for variant in ("ranged", "any"):
+        frcnn2trt.package(exported(variant), triton=tmp_path, name=variant, format="python", encoded=True)
+    decode, _ = triton_model(monkeypatch, tmp_path / "ranged_decode")
+    with pytest.raises(Exception, match=r"image number 2 in this request is 256×192.*input\.stretch.*invalid"):
+        decode(request_of(wide, tall))
+
+    decode, _ = triton_model(monkeypatch, tmp_path / "any_decode")
+    assert decode(request_of(wide, tall))["images"].shape == (2, 3, 224, 224)
+    path = tmp_path / "any_decode" / "1" / "settings.json"
+    settings = json.loads(path.read_text())
+    settings["contract"]["first_label"] = 0  # as for detectron2 and MMDetection
+    path.write_text(json.dumps(settings))
+    decode, _ = triton_model(monkeypatch, tmp_path / "any_decode")
+    assert decode(request_of(wide, wide))["images"].shape == (2, 3, 160, 224)
+    with pytest.raises(Exception, match="request of its own"):
+        decode(request_of(wide, tall))
+
+
+def test_a_budget_that_ran_out_reaches_the_answer_the_log_and_the_client(exported, tmp_path, monkeypatch, capsys):
+    """The server's module, and the graph's report, are stand-ins."""
+    running_out_on_dark_images(monkeypatch)
+    frcnn2trt.package(exported("fp16"), triton=tmp_path, name="m", format="python", encoded=True)
+    (decode, _), (graph, graph_log), (restore, restore_log) = (
+        triton_model(monkeypatch, tmp_path / name) for name in ("m_decode", "m", "m_restore")
+    )
+    feed = decode(request_of(frames(1)[0] * 0, frames(1)[0]))
+    raw = {f"raw_{name}": values for name, values in graph({"images": feed["images"]}).items()}
+    answer = restore(raw | {"frame_sizes": feed["frame_sizes"]})
+    assert answer["det_exact"].tolist() == [[0], [1]]
+    assert ["A budget ran out on 1 image" in line for line in graph_log + restore_log] == [True, True]
+
+    outputs = [{"name": name, "data": values[0].ravel().tolist()} for name, values in answer.items()]
+    monkeypatch.setattr("urllib.request.urlopen", lambda _: io.StringIO(json.dumps({"outputs": outputs})))
+    monkeypatch.setattr(sys, "argv", ["client.py", __file__])
+    runpy.run_path(str(tmp_path / "m_encoded" / "client.py"), run_name="__main__")
+    assert f"A budget ran out on {__file__}" in capsys.readouterr().err
 
 
 def files_in(folder):

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from frcnn2trt.artefact.folder import Source
-from frcnn2trt.base.errors import Frcnn2TrtError, InputError
+from frcnn2trt.base.errors import Frcnn2TrtError, InputError, counted
 from frcnn2trt.base.progress import QUIET, megabytes
 from frcnn2trt.data.decoding import decode_image
-from frcnn2trt.runtime.feed import graph_size, make_feed, padded_size, size_of
+from frcnn2trt.runtime.feed import check_shape, graph_size, make_feed, padded_size, size_of
 from frcnn2trt.runtime.loading import open_detector
+from frcnn2trt.runtime.notices import budget_notice
 from frcnn2trt.serve.triton_config import FRAME_SIZES, IMAGE, RAW
 from frcnn2trt.spec.contract import NEWEST_VERSION, Contract
 
@@ -29,6 +30,12 @@ class _Backend:
     def initialize(self, arguments: dict[str, str]) -> None:
         self._triton: Any = importlib.import_module("triton_python_backend_utils")  # only the server has it
         self._home = Path(arguments["model_repository"], arguments["model_version"])
+        self._name = arguments.get("model_name")
+
+    def _log_budgets(self, outputs: Tensors) -> None:
+        """A client may ask for other outputs only, and would never see det_exact."""
+        if "det_exact" in outputs and (inexact := int((outputs["det_exact"] == 0).sum())):
+            self._triton.Logger.log_warn(budget_notice(f"{counted(inexact, 'image')} sent to {self._name}"))
 
     def _inputs(self, request: Any) -> Tensors:
         return {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
@@ -52,21 +59,26 @@ class Graph(_Backend):
         self._detector = open_detector(Source.at(self._home / CONVERTED), "auto", "rgb", QUIET)
         on_engine = self._detector.runtime == "engine"
         log = self._triton.Logger.log_info if on_engine else self._triton.Logger.log_warn
-        log(f"{arguments['model_name']} runs {'its engine ' if on_engine else ''}on {self._detector.description}.")
+        log(f"{self._name} runs {'its engine ' if on_engine else ''}on {self._detector.description}.")
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Triton batches only requests whose shapes agree past the first axis."""
         feeds = [self._inputs(request) for request in requests]
         try:
-            outputs = self._detector.runner({name: np.concatenate([each[name] for each in feeds]) for name in feeds[0]})
+            outputs = self._run({name: np.concatenate([each[name] for each in feeds]) for name in feeds[0]})
         except Frcnn2TrtError:  # one at a time, to find whose fault it is
-            return [self._response(partial(self._detector.runner, feed)) for feed in feeds]
+            return [self._response(partial(self._run, feed)) for feed in feeds]
         ends = np.cumsum([len(feed["images"]) for feed in feeds])[:-1]
         shares = zip(*(np.split(values, ends) for values in outputs.values()), strict=True)
         return [self._response(partial(dict, zip(outputs, share, strict=True))) for share in shares]
 
     def finalize(self) -> None:
         self._detector.close()
+
+    def _run(self, feed: Tensors) -> Tensors:
+        outputs = self._detector.runner(feed)
+        self._log_budgets(outputs)
+        return outputs
 
 
 class _Step(_Backend):
@@ -101,7 +113,14 @@ class Decode(_Step):
             raise InputError(f"A file of {megabytes(largest)} is over the limit of {megabytes(MAX_FILE_BYTES)}.")
         frames = [decode_image(data, contract.pixels, f"number {n} in this request") for n, data in enumerate(files, 1)]
         sizes = [size_of(frame) for frame in frames]
+        for number, size in enumerate(sizes, 1):
+            check_shape(size, contract, f"image number {number} in this request")
         padded = padded_size(sizes, contract)
+        if contract.pads_each_alone and any(padded_size([size], contract) != padded for size in sizes):
+            raise InputError(
+                "These images differ in shape, and padding them into one batch would change this model's detections. "
+                "Send each shape in a request of its own."
+            )
         low, _, high = (shape[2:] for shape in self._range)
         if not contract.input.size and not all(a <= side <= b for a, side, b in zip(low, padded, high, strict=True)):
             raise InputError(f"Resized and padded, these images are {list(padded)}. The model takes {low} to {high}.")
@@ -120,4 +139,5 @@ class Restore(_Step):
         )
         for kind in contract.kinds:
             kind.rescale_tensors(outputs, ratios[:, ::-1])
+        self._log_budgets(outputs)
         return outputs

@@ -46,7 +46,12 @@ def write_deepstream(
         raise InputError(f"{taken[0]} exists. Pass --force to replace it, or choose another folder.")
     prepare_folder(out)
     write_files(contents)
-    if dropped := [each.name for each in contract.outputs if each.name not in _PARSER_NAMES]:
+    if contract.graph.exact_output:
+        progress.notice(
+            "NVIDIA's parser does not report a budget that ran out. Your pipeline must read that from the second value "
+            f"of num_detections, as {out / 'nvinfer.txt'} says."
+        )
+    if dropped := [each.name for each in contract.outputs if each.name not in (*_PARSER_NAMES, "det_exact")]:
         progress.notice(f"The parser reads boxes only, so this graph lacks {', '.join(dropped)}.")
     if (out / "model.plan").exists():
         progress.notice(f"{out / 'model.plan'} is from an earlier graph. Build it again.")
@@ -63,6 +68,9 @@ def for_the_parser(model: onnx.ModelProto) -> onnx.ModelProto:
     for name, theirs in _PARSER_NAMES.items():
         if name == "det_boxes":
             graph.node.append(helper.make_node("Gather", [name, _Y_FIRST], [theirs], axis=2))
+        elif name == "num_dets" and "det_exact" in ours:  # the parser reads only the first value
+            graph.node.append(helper.make_node("Concat", [name, "det_exact"], [theirs], axis=1))
+            ours[name].type.tensor_type.shape.dim[1].dim_value = 2
         else:
             graph.node.append(helper.make_node("Identity", [name], [theirs]))
         ours[name].name = theirs

@@ -9,7 +9,8 @@ from pathlib import Path
 from frcnn2trt.artefact.folder import Artefacts, Folder, Source
 from frcnn2trt.artefact.plugin import has_plugin
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.base.files import PARTIAL_SUFFIX, explaining_write_errors, prepare_folder, read_bytes, write_files
+from frcnn2trt.base.files import PARTIAL_SUFFIX, explaining_write_errors, prepare_folder
+from frcnn2trt.base.ownership import is_ours, write_ours
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.base.templates import render
 from frcnn2trt.engine.profile import stored_profile
@@ -19,7 +20,6 @@ from frcnn2trt.serve.triton_config import TritonFormat, ensemble_around, graph_m
 from frcnn2trt.spec.contract import Contract, Profile
 
 _ENSEMBLE_README = "Triton wants a folder for an ensemble's version, with nothing to load.\n"
-_REQUIREMENTS_START = "# For the Python that Triton runs"
 _OTHER_FORMATS = (
     "Pass --format python to serve this folder as it is, or --format onnx for Triton's TensorRT accelerator"
 )
@@ -51,7 +51,7 @@ def write_repository(
     if encoded or form == "python":
         engine = artefacts.manifest.engine if form == "python" else None
         files[f"{name}/requirements.txt"] = render("serve/requirements.txt.j2", engine=engine)
-    contents = {repository / path: data if isinstance(data, bytes) else data.encode() for path, data in files.items()}
+    contents = {repository / path: data for path, data in files.items()}
     old_encoded = [] if encoded else _encoded_models(repository, name)
     homes = [*dict.fromkeys(repository / path.partition("/")[0] for path in files), *old_encoded]
     for home in homes:
@@ -62,7 +62,7 @@ def write_repository(
     leftovers = [path for path in _earlier_files(repository, name, old_encoded) if path not in contents]
     prepare_folder(repository)
     try:
-        write_files(contents)
+        write_ours(contents, "triton", repository)
         with explaining_write_errors(repository):
             for path in leftovers:
                 path.unlink(missing_ok=True)
@@ -84,30 +84,22 @@ def _is_content(path: Path) -> bool:
 
 def _encoded_models(repository: Path, name: str) -> list[Path]:
     """Those that an earlier --encoded wrote. A model of the user's own with such a name is not among them."""
-    signatures = {
-        f"{name}_decode/1/model.py": _entry("Decode"),
-        f"{name}_restore/1/model.py": _entry("Restore"),
-        f"{name}_encoded/1/README": _ENSEMBLE_README,
-    }
-    return [(repository / path).parents[1] for path, text in signatures.items() if _holds(repository / path, text)]
+    marks = (f"{name}_decode/1/model.py", f"{name}_restore/1/model.py", f"{name}_encoded/1/README")
+    return [(repository / path).parents[1] for path in marks if is_ours(repository / path, "triton", repository)]
 
 
 def _earlier_files(repository: Path, name: str, encoded_models: list[Path]) -> list[Path]:
     """What an earlier package, in any format, may have written for the version that is now replaced."""
     version = repository / name / "1"
     paths = [version / "model.onnx", version / "model.plan"]
-    if _holds(version / "model.py", _entry("Graph")):
+    if is_ours(version / "model.py", "triton", repository):
         paths += [version / "model.py", *version.glob(f"{CONVERTED}/model.*"), *version.glob("__pycache__/model.*")]
-    if _holds(repository / name / "requirements.txt", _REQUIREMENTS_START):
+    if is_ours(repository / name / "requirements.txt", "triton", repository):
         paths.append(repository / name / "requirements.txt")
     for home in encoded_models:
         paths += [home / each for each in ("config.pbtxt", "client.py", "1/README", "1/model.py", f"1/{SETTINGS}")]
         paths += home.glob("1/__pycache__/model.*")
     return paths
-
-
-def _holds(path: Path, start: str) -> bool:
-    return path.is_file() and read_bytes(path, "file").replace(b"\r\n", b"\n").startswith(start.encode())
 
 
 def _remove_empty_folders(home: Path) -> None:
