@@ -96,7 +96,7 @@ def build_exported(
         old = folder.read_if_intact()
         new = old if old and old.graph == given.graph else given
         new = engine_stage(new.without_engine() if force else new, chosen.engine, backend, progress, chosen.input.batch)
-        folder.publish(new, old)
+        folder.publish(new, old, progress)
     return new.manifest
 
 

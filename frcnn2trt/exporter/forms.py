@@ -3,7 +3,6 @@
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 import torch
 from torch import nn
 
@@ -14,7 +13,6 @@ from frcnn2trt.rules import causes
 from frcnn2trt.spec.config import GraphConfig
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.sizes import Size
-from frcnn2trt.spec.stages import stage_of
 from frcnn2trt.static.adaptive_pooling import AdaptivePooler
 from frcnn2trt.static.description import DetectionSettings
 from frcnn2trt.static.detections import MatrixScorer, PluginScorer, Scorer, Scoring
@@ -27,9 +25,6 @@ class Form:
     plugin_setting: str | None = None  # set where only classic TensorRT builds it
     excused_from: tuple[causes.Cause, ...] = ()  # the rules that it breaks on purpose
 
-    def rewrite_traced(self, graph: ir.Graph) -> None:
-        """Before the graph is simplified."""
-
     def finish(self, model: onnx.ModelProto, contract: Contract, settings: DetectionSettings) -> None:
         """After it is simplified and quantised."""
 
@@ -41,17 +36,6 @@ class GatherPooling(Form):
         if pooling.settings.sampling_ratio > 0:
             return GatherPooler(pooling.settings, pooling.scales, max_batch, dtype)
         return AdaptivePooler(pooling.settings, pooling.scales, max_batch, dtype, graph.pooling_cells, largest)
-
-    def rewrite_traced(self, graph: ir.Graph) -> None:
-        """The exporter widens an FP16 sum, and TensorRT then stores the pooled features twice. Ours cannot overflow."""
-        for node in graph:
-            if node.op_type == "ReduceSum" and str(stage_of(node.name or "")).endswith("pooling"):
-                cast = node.predecessors()[0]
-                total = node.outputs[0]
-                terms = cast.inputs[0] if cast.op_type == "Cast" else None
-                if terms is not None and terms.dtype == ir.DataType.FLOAT16:
-                    node.replace_input_with(0, terms)
-                    total.dtype = terms.dtype
 
 
 class NativePooling(Form):

@@ -62,12 +62,12 @@ def produce(
         new = _export_stage(prepared, None if force else old, progress)
         if backend is not None:
             if old is None or old.engine is None:  # nothing to protect, and a failed build can then be inspected
-                folder.publish(new, old)
+                folder.publish(new, old, progress)
                 old = new
             new = engine_stage(new, config.engine, backend, progress)
         elif new.engine is None and folder.holds_our_engine():
             progress.notice(f"{folder.engine_path} is removed, because it was not built from this graph.")
-        folder.publish(new, old)
+        folder.publish(new, old, progress)
     return prepared, new
 
 
@@ -78,7 +78,7 @@ def rebuild_engine(config: Config, folder: Folder, progress: Progress, force: bo
         new = engine_stage(
             _recording_config(old.without_engine() if force else old, config), config.engine, backend, progress
         )
-        folder.publish(new, old)
+        folder.publish(new, old, progress)
     return new
 
 

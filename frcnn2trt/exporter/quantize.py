@@ -13,7 +13,7 @@ from frcnn2trt.base.batching import batches
 from frcnn2trt.base.files import explaining_write_errors
 from frcnn2trt.base.progress import Stage
 from frcnn2trt.data.images import ImageFiles
-from frcnn2trt.runtime.feed import make_feed
+from frcnn2trt.runtime.feed import check_shape, make_feed, size_of
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.stages import stage_of
 
@@ -34,6 +34,8 @@ class _Feeds(quantization.CalibrationDataReader):
         size = contract.input.batch.min
         for number, batch in enumerate(batches(images.read(contract.pixels), [size])):
             stage.update("calibrating", number * size, len(images.paths))
+            for image in batch:
+                check_shape(size_of(image.frame), contract, image.name)
             yield make_feed([image.frame for image in batch], contract)
 
 

@@ -1,19 +1,16 @@
 """From the static wrapper to a raw ONNX graph."""
 
 import ast
-from typing import Any
 
 import onnx
 import onnx_ir as ir
 import torch
-from onnxscript import opset18
-from onnxscript.function_libs.torch_lib.ops.core import aten_div_mode
 from torch import Tensor
 
 from frcnn2trt.base.errors import StageError, describe
 from frcnn2trt.exporter.assemble import StaticModel
+from frcnn2trt.exporter.direct import writing_directly
 from frcnn2trt.exporter.fingerprint import traced_size
-from frcnn2trt.exporter.forms import Forms
 from frcnn2trt.exporter.refusals import refuse_foreign_operators
 from frcnn2trt.exporter.rewrites import lower_einsum_letters, replace_cast_like, replace_sequences
 from frcnn2trt.spec.contract import Contract
@@ -30,20 +27,18 @@ def trace(static: StaticModel) -> onnx.ModelProto:
         {index: axis for index, axis in enumerate(tensor.shape) if isinstance(axis, str)} for tensor in contract.inputs
     )
     try:
-        program = torch.onnx.export(
-            static.wrapper,
-            _example_inputs(contract),
-            dynamo=True,
-            optimize=False,  # onnxsim does this, far faster
-            opset_version=EXPORTER_OPSET,
-            input_names=[tensor.name for tensor in contract.inputs],
-            dynamic_shapes=dynamic if any(dynamic) else None,
-            custom_translation_table={
-                torch.ops.aten.div.Tensor_mode: _divide,
-                torch.ops.frcnn2trt.run_rounds.default: _rounds,
-            },
-            verbose=False,
-        )
+        with writing_directly(static.wrapper) as translations:
+            program = torch.onnx.export(
+                static.wrapper,
+                _example_inputs(contract),
+                dynamo=True,
+                optimize=False,  # onnxsim does this, far faster
+                opset_version=EXPORTER_OPSET,
+                input_names=[tensor.name for tensor in contract.inputs],
+                dynamic_shapes=dynamic if any(dynamic) else None,
+                custom_translation_table=translations,
+                verbose=False,
+            )
     except torch.onnx.OnnxExporterError as error:
         raise StageError(
             f"PyTorch could not export the model: {describe(error)}. A custom backbone or head must use operators "
@@ -60,8 +55,6 @@ def trace(static: StaticModel) -> onnx.ModelProto:
         value.name = name
     replace_cast_like(graph)
     lower_einsum_letters(graph)
-    for form in Forms(static.form.graph).both:
-        form.rewrite_traced(graph)
     # The exporter's notes hold stack traces, with the paths of this machine.
     ir.passes.common.ClearMetadataAndDocStringPass()(program.model)
     for value in [*graph.inputs, *graph.initializers.values(), *(out for node in graph for out in node.outputs)]:
@@ -85,21 +78,6 @@ def _example_inputs(contract: Contract) -> tuple[Tensor, ...]:
         )
         for tensor in contract.inputs
     )
-
-
-def _divide(self: Any, other: Any, rounding_mode: str | None = None) -> Any:
-    """The exporter takes integers through FP32, which is wrong past 2^24. ONNX's own Div truncates."""
-    if rounding_mode == "trunc" and self.dtype.is_integer():
-        return opset18.Div(self, other)
-    return aten_div_mode(self, other, rounding_mode)
-
-
-def _rounds(start: Any, matrix: Any, rounds: int) -> tuple[Any, Any]:
-    """The rounds of matrix NMS, unrolled. It gives the last two, which differ where a box is still undecided."""
-    before = after = start
-    for _ in range(rounds):
-        before, after = after, opset18.Relu(opset18.Sub(start, opset18.MatMul(after, matrix)))
-    return opset18.Identity(before), after
 
 
 def _name_by_stage(graph: ir.Graph) -> None:

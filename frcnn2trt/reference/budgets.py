@@ -62,7 +62,7 @@ class Budgets:
         detections = torch.from_numpy(trace.detections[image]["boxes"]) * ratio
         for stage, budget in self._cells.items():
             levels = [trace.features[name] for name in self._wrapper.reads[stage]]
-            if len(boxes := trace.proposals[image] if stage == "pooling" else detections):
+            if len(boxes := trace.pooled_boxes(image) if stage == "pooling" else detections):
                 needed = self._wrapper.adaptive_poolers[stage].cells_needed(levels, boxes[None])
                 budget.used = max(budget.used, int(needed.max()))
 

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from frcnn2trt.spec.sizes import Size
 from frcnn2trt.static.description import PoolerSettings
+from frcnn2trt.static.direct import written_directly
+from frcnn2trt.static.ops import MapSizes, map_sizes
 from frcnn2trt.static.pooling import GatherPooler, Placed
 
 USUAL_CELLS = 64
@@ -48,7 +50,11 @@ class AdaptivePooler(GatherPooler):
 
     def cells_needed(self, features: list[Tensor], boxes: Tensor) -> Tensor:
         """The least budget that pools each box exactly: [B,R,4] -> [B,R]."""
-        rows, columns = self._axes(self._on_maps(features[: len(self.scales)], boxes))
+        return self._cells_touched(boxes, map_sizes(features[: len(self.scales)]))
+
+    @written_directly
+    def _cells_touched(self, boxes: Tensor, sizes: MapSizes) -> Tensor:
+        rows, columns = self._axes(self._on_maps(sizes, boxes))
         return (rows.cells * columns.cells).reshape(-1, boxes.shape[1])
 
     def _default_cells(self, largest: Size) -> int:
@@ -85,7 +91,8 @@ class AdaptivePooler(GatherPooler):
         bin_size = (self._extent(start, end) / bins)[..., None]
         count = bin_size.ceil()
         step = bin_size / count.clamp(min=1)
-        first = start[..., None] + torch.arange(bins, device=start.device).float()[:, None] * bin_size + 0.5 * step
+        kept = torch.arange(0, bins, self.settings.bin_step, device=start.device).float()
+        first = start[..., None] + kept[:, None] * bin_size + 0.5 * step
         size = map_size.float()[..., None]
         first_cell = _within(first, size).floor()
         last_cell = _within(first + bin_size - step, size).ceil()

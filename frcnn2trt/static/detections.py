@@ -11,6 +11,7 @@ from frcnn2trt.artefact.plugin import PLUGIN_INPUTS, PLUGIN_PAIRS
 from frcnn2trt.spec.config import GraphConfig
 from frcnn2trt.static import boxes as box_math
 from frcnn2trt.static.description import DetectionSettings
+from frcnn2trt.static.direct import written_directly
 from frcnn2trt.static.layers import Predictions
 from frcnn2trt.static.ops import DEAD, is_live, quotient, take_rows, top_k
 from frcnn2trt.static.proposals import Proposed
@@ -78,6 +79,7 @@ class MatrixScorer(Scorer):
         self.budget = min(graph.candidates or max(2048, 10 * settings.detections_per_img), possible)
         self.suppress = Suppression(settings.nms_thresh, self.budget, graph.nms_rounds, graph.undecided, dtype)
 
+    @written_directly
     def forward(
         self, predictions: Predictions, proposals: Proposed, bounds: Tensor
     ) -> tuple[dict[str, Tensor], Chosen]:
@@ -150,6 +152,7 @@ class PluginScorer(Scorer):
 
     budget = PLUGIN_PAIRS
 
+    @written_directly
     def forward(self, predictions: Predictions, proposals: Proposed, bounds: Tensor) -> tuple[dict[str, Tensor], None]:
         deltas = predictions.deltas.reshape(-1, self.proposals, predictions.deltas.shape[1] // 4, 4)
         boxes = box_math.clip(self.decode(deltas, proposals.boxes[:, :, None]), bounds[:, :, None])

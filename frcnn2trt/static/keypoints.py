@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from frcnn2trt.spec.kinds.keypoints import KeypointScores
 from frcnn2trt.static.boxes import sides
+from frcnn2trt.static.direct import written_directly
 from frcnn2trt.static.layers import borrow
 from frcnn2trt.static.ops import DEAD, quotient
 
@@ -49,22 +50,28 @@ def as_probabilities(keypoints: Tensor, heatmaps: Tensor) -> Tensor:
 
 
 def decode(heatmaps: Tensor, boxes: Tensor, longest_side: int) -> Tensor:
+    return _decode(heatmaps, boxes, torch.arange(heatmaps.shape[0], device=boxes.device).int(), longest_side)
+
+
+@written_directly
+def _decode(heatmaps: Tensor, boxes: Tensor, numbers: Tensor, longest_side: int) -> Tensor:
+    """`numbers` counts the detections, int32 [N]."""
     size = sides(boxes).clamp(min=1)
     pixels = size.ceil()  # [N,2]: width, height
     cells = torch.cat([torch.full((1,), side, device=boxes.device) for side in heatmaps.shape[:1:-1]])
     step = (pixels / cells).clamp(min=1)
-    places = _peaks(heatmaps, pixels, step)
+    places = _peaks(heatmaps, numbers, pixels, step)
     # The grid can just miss a sharp peak and rank it low, so many get a glance before a few are followed.
     step = (step / 2).clamp(min=1)
-    places, scores = _refined(heatmaps, places, pixels, step, reach=1)
+    places, scores = _refined(heatmaps, numbers, places, pixels, step, reach=1)
     for _ in range(max(1, math.ceil(math.log(longest_side / min(heatmaps.shape[2:]) / 2, _REACH)))):
         step = (step / _REACH).clamp(min=1)
-        places, scores = _refined(heatmaps, places, pixels, step, _REACH)
+        places, scores = _refined(heatmaps, numbers, places, pixels, step, _REACH)
     position = (places[:, :, 0] + 0.5) * (size / pixels)[:, None] + boxes[:, None, :2]
     return torch.cat([position, scores[:, :, :1]], dim=2)
 
 
-def _peaks(heatmaps: Tensor, pixels: Tensor, step: Tensor) -> Tensor:
+def _peaks(heatmaps: Tensor, numbers: Tensor, pixels: Tensor, step: Tensor) -> Tensor:
     """The pixels at the best local maxima of a grid of H×W of them: x and y, [N,K,P,2]."""
     count = heatmaps.shape[1]
     (height, width) = heatmaps.shape[2:]
@@ -73,7 +80,7 @@ def _peaks(heatmaps: Tensor, pixels: Tensor, step: Tensor) -> Tensor:
         index = torch.arange(cells, device=step.device).float()
         taps, weights = _taps(_on_grid(index, pixels[:, axis, None], step[:, axis, None]), pixels[:, axis, None], cells)
         lines = grid.transpose(1, 3 - axis)  # this axis first, so that a tap is one row of a table
-        first = torch.arange(lines.shape[0], device=step.device).int()[:, None, None] * cells
+        first = numbers[:, None, None] * cells
         rows = functional.embedding(first + taps, lines.reshape(-1, lines.shape[2] * lines.shape[3]))
         grid = (rows.float() * weights[..., None]).sum(dim=2).reshape(-1, *lines.shape[1:]).transpose(1, 3 - axis)
     is_peak = grid >= functional.max_pool2d(grid, 3, stride=1, padding=1)
@@ -86,7 +93,9 @@ def _on_grid(index: Tensor, pixels: Tensor, step: Tensor) -> Tensor:
     return torch.minimum(((index + 0.5) * step).floor(), pixels - 1)
 
 
-def _refined(heatmaps: Tensor, places: Tensor, pixels: Tensor, step: Tensor, reach: int) -> tuple[Tensor, Tensor]:
+def _refined(
+    heatmaps: Tensor, numbers: Tensor, places: Tensor, pixels: Tensor, step: Tensor, reach: int
+) -> tuple[Tensor, Tensor]:
     """The best pixel near each place. Of those, the best few [N,K,P,2] and their scores [N,K,P], descending."""
     (count, height, width) = heatmaps.shape[1:]
     side = 2 * reach + 1
@@ -96,7 +105,8 @@ def _refined(heatmaps: Tensor, places: Tensor, pixels: Tensor, step: Tensor, rea
     x, y = window[:, :, :, 0], window[:, :, :, 1]  # [N,K,P,side]
     (columns, weight_x) = _taps(x, limit[:, :, :, 0], width)
     (rows, weight_y) = _taps(y, limit[:, :, :, 1], height)
-    first = torch.arange(heatmaps.shape[0] * count, device=step.device).int().reshape(-1, count, 1, 1, 1) * height
+    heatmap = numbers[:, None] * count + torch.arange(count, device=step.device).int()
+    first = heatmap.reshape(-1, count, 1, 1, 1) * height
     cells = ((first + rows) * width)[:, :, :, :, None, :, None] + columns[:, :, :, None, :, None, :]
     weights = weight_y[:, :, :, :, None, :, None] * weight_x[:, :, :, None, :, None, :]
     shape = (-1, count, places.shape[2], side * side, 16)

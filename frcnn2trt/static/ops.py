@@ -1,6 +1,7 @@
 """Tensor operations with a static form: top-k, lookups by rank, and sizes. B images, N rows, K chosen."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,11 +48,19 @@ def size_vector(sizes: Sequence[int], device: torch.device) -> Tensor:
     return torch.cat([torch.full((1,), size, dtype=torch.int64, device=device) for size in sizes])
 
 
-def map_sizes(maps: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
-    """The height and width of each [B,C,H,W] map, and the number of cells in all the maps before it."""
+class MapSizes(NamedTuple):
+    """Each is int64 [levels]."""
+
+    height: Tensor
+    width: Tensor
+    cells_before: Tensor  # in all the maps before this one
+
+
+def map_sizes(maps: Sequence[Tensor]) -> MapSizes:
+    """Of maps [B,C,H,W]."""
     cells = [each.shape[2] * each.shape[3] for each in maps]
     device = maps[0].device
-    return (
+    return MapSizes(
         size_vector([each.shape[2] for each in maps], device),
         size_vector([each.shape[3] for each in maps], device),
         size_vector([sum(cells[:level]) for level in range(len(maps))], device),

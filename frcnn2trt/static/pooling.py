@@ -15,7 +15,8 @@ from torchvision.ops import roi_align
 
 from frcnn2trt.static.boxes import areas
 from frcnn2trt.static.description import PoolerSettings
-from frcnn2trt.static.ops import map_sizes
+from frcnn2trt.static.direct import written_directly
+from frcnn2trt.static.ops import MapSizes, map_sizes
 
 # The gathered corners are the graph's largest tensor. Chunks keep it within TensorRT's 2^31, and bound the memory of
 # runtimes that store it. Equal chunks of corners stay one kernel; chunks of proposals would each read the whole table.
@@ -72,41 +73,48 @@ class GatherPooler(_Pooler):
 
     def forward(self, features: list[Tensor], proposals: Tensor) -> Tensor:
         features = features[: len(self.scales)]
-        channels = features[0].shape[1]
-        count = proposals.shape[1]
-        maps = [each.to(self.dtype).permute(0, 2, 3, 1) for each in features]
-        table = torch.cat([each.reshape(-1, each.shape[1] * each.shape[2], channels) for each in maps], dim=1)
-        rows, weights = self._corners(features, proposals, table.shape[1])
-        table = table.reshape(-1, channels)
+        table = self._table(features)
+        image_start = torch.arange(proposals.shape[0], device=proposals.device)[:, None, None] * table.shape[1]
+        rows, weights = self._corners(proposals, map_sizes(features), image_start)
+        return self._weighted_sums(rows, weights, table.reshape(-1, table.shape[2]))
 
-        bins, corners = rows.shape[2:]
+    @written_directly
+    def _weighted_sums(self, rows: Tensor, weights: Tensor, table: Tensor) -> Tensor:
+        count, bins, corners = rows.shape[1:]
+        channels = table.shape[1]
         fitting = max(1, MAX_CHUNK_ELEMENTS // (self.max_batch * count * bins * channels))
         at_once = max(size for size in range(1, corners + 1) if size <= fitting and corners % size == 0)
         chunks = [slice(start, start + at_once) for start in range(0, corners, at_once)]
         # TensorRT fuses this into one kernel that stores no corners. A MatMul, faster on a CPU, stores them all.
         sums = ((functional.embedding(rows[..., each], table) * weights[..., each, :]).sum(dim=3) for each in chunks)
-        return reduce(torch.add, sums).reshape(-1, *self.settings.output_size, channels)
+        return reduce(torch.add, sums).reshape(-1, *self.settings.kept_bins, channels)
 
-    def _corners(self, features: list[Tensor], proposals: Tensor, cells_per_image: int) -> tuple[Tensor, Tensor]:
+    @written_directly
+    def _table(self, features: list[Tensor]) -> Tensor:
+        """[B,positions,C]"""
+        maps = [each.to(self.dtype).permute(0, 2, 3, 1) for each in features]
+        return torch.cat([each.reshape(-1, each.shape[1] * each.shape[2], each.shape[3]) for each in maps], dim=1)
+
+    @written_directly
+    def _corners(self, proposals: Tensor, sizes: MapSizes, image_start: Tensor) -> tuple[Tensor, Tensor]:
         """The K table rows that each bin reads, [B,R,P*Q,K], and their weights [B,R,P*Q,K,1]."""
-        placed = self._on_maps(features, proposals)
+        placed = self._on_maps(sizes, proposals)
         y, weight_y, x, weight_x = self._taps(placed)
         if self.levels_lack_maps:
             weight_y = weight_y * placed.has_map[..., None]
-        image_start = torch.arange(proposals.shape[0], device=proposals.device)[:, None, None] * cells_per_image
         row_start = (image_start + placed.cells_before).int()[..., None] + y * placed.width.int()[..., None]
         rows = self._for_each_bin(torch.add, row_start, x)
         weights = self._for_each_bin(torch.mul, weight_y, weight_x)
-        shape = (-1, proposals.shape[1], math.prod(self.settings.output_size), math.prod(rows.shape[4:]))
+        shape = (-1, proposals.shape[1], math.prod(self.settings.kept_bins), math.prod(rows.shape[4:]))
         return rows.reshape(shape), weights.to(self.dtype).reshape(*shape, 1)
 
-    def _on_maps(self, features: list[Tensor], proposals: Tensor) -> Placed:
+    def _on_maps(self, sizes: MapSizes, proposals: Tensor) -> Placed:
         level = self.level_of(proposals)
         has_map = level < len(self.scales)
         level = level.clamp(max=len(self.scales) - 1) if self.levels_lack_maps else level
         scale, height, width, cells_before = (
             functional.embedding(level, each[:, None]).reshape(-1, proposals.shape[1], 1)
-            for each in (self.level_scales, *map_sizes(features))
+            for each in (self.level_scales, *sizes)
         )
         box = proposals * scale
         return Placed(box - 0.5 if self.settings.aligned else box, height, width, cells_before, has_map)
@@ -131,6 +139,7 @@ class GatherPooler(_Pooler):
         """The cells that each bin reads along one axis, and their weights: [B,R,1] -> [B,R,bins,2*S] twice."""
         samples = self.settings.sampling_ratio
         steps = ((torch.arange(bins * samples, device=start.device).float() + 0.5) / samples).reshape(bins, samples)
+        steps = steps[:: self.settings.bin_step]
         bin_size = self._extent(start, end) / bins
         position = start[..., None] + steps * bin_size[..., None]
         size = cells.float()[..., None]
@@ -158,4 +167,5 @@ class NativePooler(_Pooler):
             # FP32, because the operator's boxes must have the features' type.
             of_level = roi_align(feature.float(), rois, size, scale, samples, aligned=self.settings.aligned)
             pooled = torch.where(level == index, of_level, pooled)
-        return pooled.permute(0, 2, 3, 1)
+        step = self.settings.bin_step
+        return pooled[..., ::step, ::step].permute(0, 2, 3, 1)

@@ -14,8 +14,9 @@ from torchvision.models.detection.rpn import RPNHead
 from frcnn2trt.spec.config import GraphConfig
 from frcnn2trt.static import boxes as box_math
 from frcnn2trt.static.description import ProposalSettings
+from frcnn2trt.static.direct import written_directly
 from frcnn2trt.static.layers import borrow, has_hooks
-from frcnn2trt.static.ops import DEAD, is_live, map_sizes, quotient, size_vector, take_rows, top_k
+from frcnn2trt.static.ops import DEAD, MapSizes, is_live, map_sizes, quotient, size_vector, take_rows, top_k
 from frcnn2trt.static.suppression import Group, Suppression
 
 
@@ -73,13 +74,17 @@ class Proposals(nn.Module):
         self.register_buffer("cell_anchors", torch.tensor(settings.cell_anchors).view(-1, 4))
 
     def forward(self, features: list[Tensor], batch: Tensor, bounds: Tensor) -> Proposed:
-        logits, group = self.candidates(self.head(features), batch, bounds)
+        return self._best_survivors(*self.candidates(self.head(features), batch, bounds))
+
+    @written_directly
+    def _best_survivors(self, logits: Tensor, group: Group) -> Proposed:
         keep, exact = self.suppress(group)
         # The proposals are the R best survivors of all levels. Suppressed boxes get a dead score, so they sort last.
         best, chosen = top_k(torch.where(keep.reshape(-1, logits.shape[1]), logits, DEAD), self.count)
         settled = exact.reshape(-1, self.levels).float().amin(dim=1, keepdim=True) > 0.5
         return Proposed(take_rows(group.boxes.reshape(-1, logits.shape[1], 4), chosen), is_live(best), settled)
 
+    @written_directly
     def candidates(self, maps: list[Tensor], batch: Tensor, bounds: Tensor) -> tuple[Tensor, Group]:
         """From the head's maps [B,5A,H,W], each level's best anchors: logits [B,L*K], and B*L groups of decoded boxes.
 
@@ -87,10 +92,15 @@ class Proposals(nn.Module):
         """
         # Rank first and decode afterwards, so that only K boxes a level are computed and not one for every anchor.
         best = [self._best_of_level(level[:, : self.anchors_per_cell]) for level in maps]
-        logits = torch.cat([values for values, _ in best], dim=1)
-        indices = torch.stack([indices for _, indices in best], dim=1)
-        anchors, chosen_deltas = self._look_up(indices, maps, batch)
-        boxes = box_math.clip(self.decode(chosen_deltas, anchors), bounds)
+        stride_y, stride_x = (size_vector(self._strides(batch, maps, axis), batch.device) for axis in (2, 3))
+        anchors, positions = self._look_up([indices for _, indices in best], map_sizes(maps), stride_y, stride_x)
+        flat = torch.cat([level.reshape(-1, math.prod(level.shape[1:])) for level in maps], dim=1)
+        return self._decoded([values for values, _ in best], flat.gather(1, positions), anchors, bounds)
+
+    @written_directly
+    def _decoded(self, by_level: list[Tensor], deltas: Tensor, anchors: Tensor, bounds: Tensor) -> tuple[Tensor, Group]:
+        logits = torch.cat(by_level, dim=1)
+        boxes = box_math.clip(self.decode(deltas.reshape(-1, anchors.shape[1], 4), anchors), bounds)
         valid = is_live(logits) & box_math.large_enough(boxes, self.settings.min_size)
         if self.settings.score_thresh > 0:
             valid = valid & (logits.sigmoid() >= self.settings.score_thresh)
@@ -104,26 +114,31 @@ class Proposals(nn.Module):
         missing = self.per_level - anchors if isinstance(anchors, int) else self.per_level
         return top_k(functional.pad(logits, (0, missing), value=DEAD) if missing > 0 else logits, self.per_level)
 
-    def _look_up(self, indices: Tensor, maps: list[Tensor], batch: Tensor) -> tuple[Tensor, Tensor]:
-        """The anchors and deltas, each [B,L*K,4], at flat indices [B,L,K]. No other anchor is ever computed."""
-        height, width, cells_before = (size[:, None] for size in map_sizes(maps))
+    @written_directly
+    def _look_up(
+        self, best: list[Tensor], sizes: MapSizes, stride_y: Tensor, stride_x: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The anchors [B,L*K,4] at each level's flat indices [B,K], and where their deltas are, [B,L*K*4].
+
+        No other anchor is ever computed.
+        """
+        indices = torch.stack(best, dim=1)
+        height, width, cells_before = (size[:, None] for size in sizes)
         cells = height * width
         indices = torch.minimum(indices, cells * self.anchors_per_cell - 1)  # dead rows must stay in range
         # A flat index counts through anchors, then rows, then columns.
         anchor = quotient(indices, cells)
         cell = indices - anchor * cells
         row = quotient(cell, width)
-        stride_y, stride_x = (size_vector(self._strides(batch, maps, axis), batch.device)[:, None] for axis in (2, 3))
-        x, y = (cell - row * width) * stride_x, row * stride_y
+        x, y = (cell - row * width) * stride_x[:, None], row * stride_y[:, None]
         first_of_level = torch.arange(self.levels, device=indices.device)[:, None] * self.anchors_per_cell
         anchors = functional.embedding(first_of_level + anchor, self.cell_anchors) + torch.stack([x, y, x, y], 3)
 
         # With all maps in one row, a level has A planes of logits and then four planes of deltas for each anchor.
-        flat = torch.cat([level.reshape(-1, math.prod(level.shape[1:])) for level in maps], dim=1)
         first = (cells_before * 5 + cells) * self.anchors_per_cell + anchor * cells * 4 + cell
         positions = first[..., None] + cells[..., None] * torch.arange(4, device=indices.device)
         count = self.levels * self.per_level
-        return anchors.reshape(-1, count, 4), flat.gather(1, positions.reshape(-1, count * 4)).reshape(-1, count, 4)
+        return anchors.reshape(-1, count, 4), positions.reshape(-1, count * 4)
 
     def _strides(self, batch: Tensor, maps: list[Tensor], axis: int) -> list[int]:
         return self.settings.strides or [batch.shape[axis] // level.shape[axis] for level in maps]

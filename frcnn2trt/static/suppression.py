@@ -95,7 +95,9 @@ class Suppression(nn.Module):
         # rounds than they need, it does not finish.
         rounds = min(rounds, (group.valid.shape[1] + 1) | 1)
         matrix = self._suppressed_by(group, transposed=True).to(self.dtype)
-        before, after = run_rounds(group.valid.to(self.dtype)[:, None], matrix, rounds)
+        before = after = start = group.valid.to(self.dtype)[:, None]
+        for _ in range(rounds):
+            before, after = after, (start - after @ matrix).relu()
         return before.squeeze(1), after.squeeze(1)
 
     def _suppressed_by(self, group: Group, transposed: bool = False) -> Tensor:
@@ -112,21 +114,6 @@ class Suppression(nn.Module):
         in_order = rank[:, :, None] < rank[:, None] if transposed else rank[:, :, None] > rank[:, None]
         overlaps = (shared / (area + other - shared) > self.threshold) & in_order
         return overlaps if group.labels is None else overlaps & (group.labels[:, :, None] == group.labels[:, None])
-
-
-# One operator to torch's tracer, which is slow for each that it sees. The exporter writes the rounds out.
-@torch.library.custom_op("frcnn2trt::run_rounds", mutates_args=())
-def run_rounds(start: Tensor, matrix: Tensor, rounds: int) -> tuple[Tensor, Tensor]:
-    """What the last round but one keeps, and the last: [G,1,N] twice."""
-    before = after = start
-    for _ in range(rounds):
-        before, after = after, (start - after @ matrix).relu()
-    return before.clone(), after
-
-
-@run_rounds.register_fake
-def _shapes_of_rounds(start: Tensor, matrix: Tensor, rounds: int) -> tuple[Tensor, Tensor]:
-    return start.new_empty(start.shape), start.new_empty(start.shape)
 
 
 def _unchanged(before: Tensor, after: Tensor) -> Tensor:
