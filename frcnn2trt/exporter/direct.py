@@ -26,8 +26,11 @@ from frcnn2trt.static.layers import has_hooks
 aten = torch.ops.aten
 _PLAIN_LAYERS = (nn.Conv2d, nn.Linear, nn.ReLU, nn.MaxPool2d, nn.Identity, LastLevelMaxPool)
 # None of these makes a view, so one that works in place changes no other tensor.
-_IN_PLACE = {aten.relu_, aten.add_}
-_PLAIN = {*_IN_PLACE, aten.relu, aten.add, aten.conv2d, aten.linear, aten.max_pool2d, aten.upsample_nearest2d}
+_IN_PLACE = {aten.relu_.default, aten.add_.Tensor}
+_PLAIN = {
+    *(aten.relu.default, aten.add.Tensor, aten.conv2d.default, aten.linear.default),
+    *(aten.max_pool2d.default, aten.upsample_nearest2d.vec, *_IN_PLACE),
+}
 
 
 class _Call(NamedTuple):
@@ -45,7 +48,7 @@ def writing_directly(wrapper: nn.Module) -> Iterator[dict[Any, Callable[..., Any
     """To be active while `wrapper` is exported. The exporter must be given the translations that this yields."""
     with _set(_CALLS, []), _set(INTERCEPTOR, _call_marked), ExitStack() as undo:
         for block in filter(_is_stock_block, wrapper.modules()):
-            vars(block)["forward"] = partial(_call_block, block, list(block.parameters()))
+            vars(block)["forward"] = partial(_call_block, block, _weights(block))
             undo.callback(vars(block).pop, "forward")
         yield {aten.div.Tensor_mode: divide, torch.ops.frcnn2trt.direct_call.default: _write_call}
 
@@ -61,6 +64,10 @@ def _is_stock_block(block: nn.Module) -> bool:
 
 def _is_stock(layer: nn.Module) -> bool:
     return type(layer).__module__.startswith(("torch.nn.modules.", "torchvision.", "frcnn2trt.model."))
+
+
+def _weights(block: nn.Module) -> list[Tensor]:
+    return [each for _, each in block.named_parameters(remove_duplicate=False)]
 
 
 def _call_marked(function: Callable[..., Any], arguments: Any) -> Any:
@@ -91,7 +98,7 @@ def _call_block(block: nn.Module, weights: list[Tensor], *arguments: Any, **opti
         return function(*arguments)
     with _untraced(), unset_fake_temporarily():
         call = _Call(function, without_data(arguments), weights, [(tuple(each.shape), each.dtype) for each in outputs])
-    return _as_one_operator(call, [*inputs, *block.parameters()], result)
+    return _as_one_operator(call, [*inputs, *_weights(block)], result)
 
 
 def _as_one_operator(call: _Call, inputs: list[Tensor], result: Any) -> Any:
@@ -137,8 +144,8 @@ class _Steps(TorchDispatchMode):
         self.are_plain = True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        changes_input = func.overloadpacket in _IN_PLACE and id(args[0]) in self._inputs
-        if func.namespace == "aten" and (func.overloadpacket not in _PLAIN or changes_input or _any_dynamic(args)):
+        changes_input = func in _IN_PLACE and id(args[0]) in self._inputs
+        if func.namespace == "aten" and (func not in _PLAIN or changes_input or _any_dynamic(args)):
             self.are_plain = False
         return func(*args, **(kwargs or {}))
 
