@@ -42,7 +42,8 @@ class OnnxWriter(TorchDispatchMode):
     def value_of(self, tensor: Tensor) -> Any:
         if tensor in self._values:
             return self._values[tensor]
-        return _described(opset18.Constant(value=ir.tensor(tensor.numpy())), tensor.dtype, tensor.ndim)
+        data: Any = ir.tensor(tensor.numpy())
+        return _described(opset18.Constant(value=data), tensor.dtype, tensor.ndim)
 
     def _write(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> Any:
         if func.overloadpacket is aten.to:
@@ -53,7 +54,8 @@ class OnnxWriter(TorchDispatchMode):
             common = torch.result_type(*args[pair]) if result.dtype == torch.bool else result.dtype
             operands[pair] = [self._as_type(each, common) for each in args[pair]]
         translate = _OWN_TRANSLATIONS.get(func) or default_registry[func.name()].overloads[0]
-        return translate(*tree_map_only(Tensor, self.value_of, operands), **kwargs)
+        options = tree_map_only(torch.dtype, from_torch_dtype, kwargs)
+        return translate(*tree_map_only(Tensor, self.value_of, operands), **options)
 
     def _as_type(self, operand: Tensor | float, dtype: torch.dtype) -> Any:
         if not isinstance(operand, Tensor) or operand not in self._values:
@@ -72,7 +74,8 @@ def divide(self: Any, other: Any, rounding_mode: str | None = None) -> Any:
 
 def _slice(self: Any, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
     """The exporter's own takes a dozen nodes to make these four constants."""
-    return opset18.Slice(self, [start or 0], [2**63 - 1 if end is None else end], [dim], [step])
+    bounds: Any = [start or 0], [2**63 - 1 if end is None else end], [dim], [step]
+    return opset18.Slice(self, *bounds)
 
 
 _OWN_TRANSLATIONS: dict[Any, Callable[..., Any]] = {
