@@ -1,13 +1,42 @@
 """The command line."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
+from frcnn2trt.base.passwords import without_passwords
 from frcnn2trt.base.version import __version__
 from frcnn2trt.cli import conversion, deployment, diagnosis, optimization, speed, verification
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+class _Command(TyperCommand):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_plain_flags(super().get_params(ctx))
+
+
+class _Group(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _with_plain_flags(super().get_params(ctx))
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if hasattr(error, "message"):  # a usage error, whose class typer has moved between releases
+                error.message = without_passwords(error.message)
+            raise
+
+
+def _with_plain_flags(parameters: list[Any]) -> list[Any]:
+    """Typer would show `--force <bool>`, as if it took a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+    return parameters
+
+
+app = typer.Typer(cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 for function in (
     conversion.init,
@@ -24,7 +53,7 @@ for function in (
     diagnosis.inspect,
     diagnosis.doctor,
 ):
-    app.command()(function)
+    app.command(cls=_Command)(function)
 
 
 def _print_version(wanted: bool) -> None:

@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-import re
+import sys
 import traceback
 import warnings
 from collections.abc import Iterator
@@ -14,10 +14,10 @@ from typing import TextIO
 import typer
 
 from frcnn2trt.base.errors import Frcnn2TrtError, describe
+from frcnn2trt.base.passwords import without_passwords
 from frcnn2trt.cli.terminal import Terminal
 
 INTERRUPTED = 130
-_ADDRESS_WITH_LOGIN = re.compile(r"\b(rtsps?|rtmps?|https?|srt):/+\S*@\S*", re.IGNORECASE)
 
 
 @contextmanager
@@ -38,10 +38,9 @@ def command(verbose: bool) -> Iterator[Terminal]:
         raise typer.Exit(INTERRUPTED) from None
     except Exception as error:
         if verbose:
-            traceback.print_exc()
+            sys.stderr.write(without_passwords(traceback.format_exc()))
         if isinstance(error, Frcnn2TrtError):
-            # A camera's address that was given in place of a folder would be quoted as a path.
-            terminal.error(_ADDRESS_WITH_LOGIN.sub(r"\1://...", str(error)))
+            terminal.error(error)
             raise typer.Exit(error.exit_status) from None
         terminal.error(f"Unexpected {describe(error)}. Run again with --verbose to see where.")
         raise typer.Exit(1) from None

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from frcnn2trt.base.passwords import without_passwords
 from frcnn2trt.base.progress import Progress, Stage
 
 
@@ -44,7 +45,7 @@ class Terminal(Progress):
         self._out.print(plain(text, style))
 
     def error(self, text: object) -> None:
-        self._err.print(Text.assemble(("Error: ", "bold red"), plain(text)))
+        self._err.print(Text.assemble(("Error: ", "bold red"), plain(without_passwords(str(text)))))
 
     def notice(self, text: str) -> None:
         if text not in self._noticed:
