@@ -47,6 +47,8 @@ def test_each_kind_reads_as_a_viewer_shows_it(tmp_path, name, stored, shown):
     stored.save(tmp_path / name)
     (path,) = find_images(tmp_path).paths
     torch.testing.assert_close(read_image(path), as_tensor(shown))
+    assert np.array_equal(decoding.read_pillow(stored, Pixels(3)), decoding.read_image(path, Pixels(3)))
+    assert not decoding.is_turned(path)
 
 
 def test_exif_rotation_is_applied(tmp_path):
@@ -204,7 +206,7 @@ def test_an_rgb_tiff_is_grey_to_a_grey_model_but_unnamed_bands_and_stacks_are_re
         read_image(tmp_path / "a.tif")
 
 
-def test_without_imagecodecs_a_plain_lzw_tiff_still_reads_and_a_planar_one_says_what_to_install(tmp_path, monkeypatch):
+def test_a_compressed_tiff_reads_upright_or_says_what_to_install(tmp_path, monkeypatch):
     """tifffile's table of codecs stands in for the deploy package, which has no imagecodecs."""
 
     class OnlyUncompressed(dict):
@@ -214,12 +216,12 @@ def test_without_imagecodecs_a_plain_lzw_tiff_still_reads_and_a_planar_one_says_
     turned = {"compression": "lzw", "extratags": [(274, "H", 1, 6)]}
     tifffile.imwrite(tmp_path / "8.tif", np.rot90(RGB), **turned)
     tifffile.imwrite(tmp_path / "16.tif", np.rot90(deep(RGB)), **turned)
-    tifffile.imwrite(tmp_path / "planar.tif", deep(RGB).transpose(2, 0, 1), photometric="rgb", **turned, **PLANES)
-    monkeypatch.setattr(tifffile.TIFF, "DECOMPRESSORS", OnlyUncompressed())
-    for name in ("8.tif", "16.tif"):
+    tifffile.imwrite(tmp_path / "p.tif", np.rot90(deep(RGB)).transpose(2, 0, 1), photometric="rgb", **turned, **PLANES)
+    for name in ("8.tif", "16.tif", "p.tif"):
         torch.testing.assert_close(read_image(tmp_path / name), as_tensor(IMAGE))
+    monkeypatch.setattr(tifffile.TIFF, "DECOMPRESSORS", OnlyUncompressed())
     with pytest.raises(InputError, match="pip install imagecodecs"):
-        read_image(tmp_path / "planar.tif")
+        read_image(tmp_path / "8.tif")
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -232,6 +234,10 @@ def test_every_orientation_is_applied_and_known_from_the_header(tmp_path, orient
         shown = ImageOps.exif_transpose(Image.open(tmp_path / "reference.png"))
         assert torch.equal(read_image(tmp_path / name), as_tensor(shown)), name
         assert decoding.stored_size(tmp_path / name) == (shown.height, shown.width)
+        assert decoding.is_turned(tmp_path / name) == (orientation > 1)
+    held = Image.open(tmp_path / "rgb.png")
+    assert np.array_equal(decoding.read_pillow(held, Pixels(3)), shown)
+    assert held.size == IMAGE.size
 
 
 @pytest.mark.parametrize("stored", [ONE_BAND, ONE_BAND[None], ONE_BAND[..., None] / 255], ids=["HW", "1HW", "HW1"])

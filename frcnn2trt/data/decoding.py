@@ -135,7 +135,7 @@ def _explaining_errors(name: str, formats: str = "image") -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise InputError(
             f"The image {name} is over the limit of {MAX_PIXELS:,} pixels for its format. `predict --tile` takes "
-            "larger JPEG, PNG and BMP files, and grey or RGB TIFFs, for which it may need `pip install imagecodecs`."
+            "larger JPEG, PNG and BMP files, and grey or RGB TIFFs."
         ) from error
     except Exception as error:  # each decoder has exceptions of its own for a damaged file
         fix = "Run `pip install imagecodecs`" if "imagecodecs" in str(error) else "Replace or remove it"
@@ -181,7 +181,7 @@ def _read_tiff(path: Path, request: _Request) -> StoredImage:
         tiff = Tiff(file, request.name)
         _check_size(tiff.size, request)
         if tiff.needs_pillow and channels in (1, 3):
-            # Given a path, Pillow maps the file, and then scrambles a stored that has to be turned.
+            # Given a path, Pillow maps the file, and then scrambles an image that has to be turned.
             with path.open("rb") as stream, Image.open(stream) as image:
                 return _stored(_image_samples(image, path, request), request)
         samples = tiff.samples(channels)
@@ -212,9 +212,9 @@ def _image_samples(image: Image.Image, file: Path | io.BytesIO, request: _Reques
     is_large = image.width * image.height > _LARGE_PIXELS and isinstance(image, _LARGE_FORMATS)
     if is_large and isinstance(file, Path) and channels in (1, 3):
         return _large_samples(image, file, np.uint16 if is_16_bit and image.format == "PNG" else np.uint8)
-    if is_16_bit and not _is_deep_grey(image) and image.format != "BMP":
+    if is_16_bit and not _is_deep_grey(image) and image.format not in ("BMP", "TIFF"):
         samples = _deep_colour(file.read_bytes() if isinstance(file, Path) else file.getvalue(), channels)
-        return samples if image.format == "TIFF" else _upright(samples, _orientation(image))  # OpenCV turns a TIFF
+        return _upright(samples, _orientation(image))
     return _loaded_samples(image, channels)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import tifffile
-from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
+from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.spec.sizes import Size
@@ -44,18 +44,9 @@ class Tiff:
 
     @property
     def needs_pillow(self) -> bool:
-        """Pillow knows palettes, inks and packed pixels, and has the common codecs where imagecodecs is missing."""
-        page = self._page
-        is_grey = page.photometric == PHOTOMETRIC.MINISBLACK
-        if self.bits < 8 or not (is_grey or self.white_is_zero or self.is_colour):
-            return True
-        if page.compression in tifffile.TIFF.DECOMPRESSORS:
-            return False
-        is_plain_colour = self.is_colour and page.dtype in ("u1", "u2")
-        is_interleaved = page.planarconfig == PLANARCONFIG.CONTIG
-        if page.samplesperpixel <= 2:
-            return self.bits == 8 or (is_grey and page.samplesperpixel == 1)
-        return is_plain_colour and (is_interleaved or self.bits == 8)
+        """Palettes, inks and packed pixels, which tifffile gives as they are stored."""
+        is_grey = self._page.photometric == PHOTOMETRIC.MINISBLACK
+        return self.bits < 8 or not (is_grey or self.white_is_zero or self.is_colour)
 
     def samples(self, channels: int) -> np.ndarray:
         """[H,W,bands]. The bands may be interleaved, planes, or a page each."""
