@@ -6,7 +6,10 @@ import sys
 
 def main() -> None:
     # An ordinary exit unwinds the stack, which removes partial files and ends helper processes.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    for name in ("SIGTERM", "SIGHUP"):
+        stop = getattr(signal, name, None)  # Windows has no SIGHUP
+        if stop and signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
+            signal.signal(stop, lambda number, _: sys.exit(128 + number))
     try:
         from frcnn2trt.cli.app import app
 

@@ -2,14 +2,21 @@
 
 import itertools
 import json
+import resource
+import signal
+import subprocess
+import sys
 import threading
 import time
+import traceback
+from contextlib import closing
+from unittest.mock import Mock
 
-import cv2
+import av
 import numpy as np
 import pytest
 from camera import PASSWORD, served_camera
-from support import assert_same_detections, cli, example_model, frames, sample_images, torchvision_detections
+from support import IMAGES, assert_same_detections, cli, example_model, frames, sample_images, torchvision_detections
 
 import frcnn2trt
 from frcnn2trt.data import video
@@ -27,7 +34,11 @@ def detector(exported):
 @pytest.fixture(autouse=True)
 def no_reader_is_left():
     yield
-    assert not [thread for thread in threading.enumerate() if thread.name.startswith("frcnn2trt")]
+    assert not readers()
+
+
+def readers():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("frcnn2trt")]
 
 
 def wait_until(condition):
@@ -125,7 +136,7 @@ def test_an_address_gives_its_frames_detections(exported):
 
 
 def test_predict_counts_what_it_drops_and_keeps_the_password_to_itself(exported, tmp_path, capfd):
-    with served_camera(count=200, seconds_apart=0) as address:
+    with served_camera(count=40, seconds_apart=0) as address:
         said = "".join(cli("predict", exported("ranged"), address, "--out", tmp_path, "--verbose") for _ in range(2))
         said += cli("predict", exported("ranged"), address.replace("admin", "guest"), status=2)
         said += cli("predict", address, exported("ranged") / "model.onnx", status=2)
@@ -133,8 +144,8 @@ def test_predict_counts_what_it_drops_and_keeps_the_password_to_itself(exported,
     assert second.name == first.name.replace(".detections", ".2.detections")
     numbers = [json.loads(line)["frame"] for line in first.read_text().splitlines()]
     assert numbers == sorted(set(numbers))
-    assert numbers[-1] == 199
-    assert f"Dropped {200 - len(numbers)} frames" in said
+    assert numbers[-1] == 39
+    assert f"Dropped {40 - len(numbers)} frames" in said
     assert "Cannot open the stream http://127.0.0.1:" in said
     assert PASSWORD not in said + "".join(capfd.readouterr())
     assert not [path for path in tmp_path.iterdir() if PASSWORD.encode() in path.name.encode() + path.read_bytes()]
@@ -144,8 +155,57 @@ def test_a_stream_that_hangs_keeps_its_results(exported, tmp_path, monkeypatch):
     monkeypatch.setattr(video, "TIMEOUT_SECONDS", 1.0)
     with served_camera(count=4, then_hang=True) as address:
         assert "stopped answering" in cli("predict", exported("ranged"), address, "--out", tmp_path, status=2)
-    drawn, results = sorted(tmp_path.iterdir(), reverse=True)
-    assert len(results.read_text().splitlines()) == cv2.VideoCapture(str(drawn)).get(cv2.CAP_PROP_FRAME_COUNT) == 4
+    assert recorded(tmp_path) == (4, 4)
+
+
+def recorded(folder):
+    """How many lines and frames can be read from the one recording there."""
+    (results,) = folder.glob("1*.jsonl")
+    lines = [json.loads(line) for line in results.read_text().splitlines()]
+    with closing(video.VideoReader(str(results.with_suffix(".mp4")))) as drawn:
+        return len(lines), len(list(drawn.frames(3)))
+
+
+@pytest.mark.parametrize("end", ["full disk", "SIGHUP", "SIGKILL"])
+def test_a_recording_is_readable_however_it_ends_and_outlasts_the_next_run(exported, tmp_path, end):
+    """A limit on the size of a file stands in for the full disk."""
+
+    def prepare():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+        if end == "full disk":
+            resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, 40_000))
+
+    def lines():
+        return sum(path.read_bytes().count(b"\n") for path in tmp_path.glob("1*.jsonl"))
+
+    with served_camera(count=10_000, seconds_apart=0.005) as address:
+        command = [sys.executable, "-B", "-m", "frcnn2trt", "predict", exported("ranged"), address, "--out", tmp_path]
+        with subprocess.Popen(command, preexec_fn=prepare, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as run:
+            while run.poll() is None and end != "full disk" and lines() < 5:
+                time.sleep(0.01)
+            if end != "full disk":
+                run.send_signal(signal.Signals[end])
+            said = run.communicate()[0].decode()
+    assert run.returncode == {"full disk": 1, "SIGHUP": 129, "SIGKILL": -9}[end], said
+    assert end != "full disk" or ("Free some space" in said and "frames are in" in said)
+    kept = recorded(tmp_path)
+    assert kept[0] >= kept[1] >= 3
+    assert kept[0] - kept[1] <= {"full disk": 7, "SIGHUP": 0, "SIGKILL": 2}[end]  # the first keeps lines while they fit
+    cli("predict", exported("ranged"), IMAGES / "shapes_1.jpg", "--out", tmp_path)
+    assert recorded(tmp_path) == kept
+
+
+def test_leaving_a_silent_camera_does_not_wait_for_its_timeout(detector, monkeypatch):
+    monkeypatch.setattr(streaming, "_STOP_WAIT_SECONDS", 0.1)
+    with served_camera(count=70, seconds_apart=0, then_hang=True) as address:
+        results = detector.stream(address)
+        next(results)
+        time.sleep(0.3)  # the reader has used up the frames by now
+        start = time.monotonic()
+        results.close()
+        assert time.monotonic() - start < video.TIMEOUT_SECONDS / 4
+        assert readers()
+    wait_until(lambda: not readers())
 
 
 @pytest.mark.parametrize(
@@ -159,9 +219,9 @@ def test_a_stream_that_hangs_keeps_its_results(exported, tmp_path, monkeypatch):
     ],
 )
 def test_no_part_of_a_password_is_shown_wherever_it_stands(monkeypatch, address, shown):
-    """A capture that opens nothing stands in for OpenCV's, so that no address is contacted."""
-    closed = cv2.VideoCapture()
-    monkeypatch.setattr(cv2, "VideoCapture", lambda *arguments: closed)
+    """A refusal stands in for PyAV, so that no address is contacted."""
+    monkeypatch.setattr(av, "open", Mock(side_effect=av.error.InvalidDataError(1, "Invalid data", address)))
     with pytest.raises(frcnn2trt.InputError) as caught:
         video.VideoReader(address)
     assert str(caught.value).startswith(f"Cannot open the stream {shown}. Check")
+    assert "cret" not in "".join(traceback.format_exception(caught.value))

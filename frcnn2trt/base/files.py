@@ -62,7 +62,7 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         try:
             with partial.open("xb") as file:
                 yield file
-                _sync(file)
+                sync(file)
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -88,14 +88,6 @@ def partial_files(folder: Path) -> Iterator[Callable[[str], Path]]:
         _remove_partial(folder, own)
 
 
-def put_in_place(partial: Path, path: Path) -> None:
-    with explaining_write_errors(path):
-        with partial.open("r+b") as file:
-            _sync(file)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.replace(path)
-
-
 @contextmanager
 def staged_files(contents: Mapping[Path, bytes | str]) -> Iterator[dict[Path, bytes]]:
     """The block runs once all are on disk. Then they replace their files, in the order given."""
@@ -108,7 +100,7 @@ def staged_files(contents: Mapping[Path, bytes | str]) -> Iterator[dict[Path, by
         for path, data in reversed(encoded.items()):
             file = stack.enter_context(atomic_file(path))
             file.write(data)
-            _sync(file)
+            sync(file)
         yield encoded
 
 
@@ -136,7 +128,7 @@ def _remove_partial(folder: Path, name: str) -> None:
             path.unlink()
 
 
-def _sync(file: BinaryIO) -> None:
+def sync(file: BinaryIO) -> None:
     file.flush()
     os.fsync(file.fileno())
 

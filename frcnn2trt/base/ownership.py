@@ -15,7 +15,7 @@ from typing import Literal
 
 from frcnn2trt.base.earlier_releases import written_by_earlier_release
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.base.files import explaining_write_errors, prepare_file, put_in_place, sha256, staged_files
+from frcnn2trt.base.files import explaining_write_errors, prepare_file, sha256, staged_files, sync
 
 LEDGER_NAME = ".frcnn2trt"
 _CHUNK_BYTES = 2**20
@@ -79,8 +79,11 @@ def write_ours(contents: Mapping[Path, bytes | str], purpose: Purpose, root: Pat
 
 def move_in(partial: Path, path: Path, purpose: Purpose) -> None:
     """The same, for a file that was written bit by bit."""
-    record(path, purpose, _hash_of(partial))
-    put_in_place(partial, path)
+    with explaining_write_errors(path):
+        with partial.open("r+b") as file:
+            sync(file)
+        record(path, purpose, _hash_of(partial))
+        partial.replace(path)
 
 
 def record(path: Path, purpose: Purpose, digest: str, root: Path | None = None) -> None:

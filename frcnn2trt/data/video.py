@@ -1,21 +1,19 @@
-"""Reading a video file, a camera or a network stream, and writing a video, through OpenCV."""
+"""Reading a video file, a camera or a network stream, through PyAV."""
 
-import os
 import re
-import struct
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import av
 import cv2
 import numpy as np
 
-from frcnn2trt.base.errors import InputError, StageError, counted
-from frcnn2trt.base.files import explaining_write_errors
-from frcnn2trt.data.containers import missing_bytes
-from frcnn2trt.data.decoding import opencv_name
+from frcnn2trt.base.errors import InputError, counted
+from frcnn2trt.base.passwords import lacks_scheme
 
 SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".3g2", ".avi", ".mkv", ".webm", ".ogv", ".wmv", ".asf", ".flv", ".mxf"),
@@ -23,9 +21,9 @@ SUFFIXES = (
 )
 TIMEOUT_SECONDS = 10.0  # for a stream to open, and for each of its frames
 _USUAL_RATE = 30.0
-_RETRIES = 50  # reads past one that failed, to tell a bad frame from the end
-_NOTE = b"Drawn by frcnn2trt"
-_MARK = struct.pack(">I", 8 + len(_NOTE)) + b"free" + _NOTE  # a box that MP4 players pass over
+_SOUND_DELAY_SECONDS = 0.05  # an encoder's, which a declared length may or may not count
+_AVI_INDEX_BYTES = 16  # for each frame
+_UNFINISHED_AVI_FRAMES = 2**30  # what FFmpeg declares where it cannot go back to write the count
 _ADDRESS = re.compile(r"([a-z][a-z0-9+.-]+)://", re.IGNORECASE)
 # With an @ after the host, the host may really be part of a password, so this does not match.
 _HOST = re.compile(r"(?:[^/?#]*@)?((?:[\w.-]+|\[[0-9a-fA-F:]+\])(?::\d+)?)(?:[/?#][^@]*)?")
@@ -40,13 +38,9 @@ class VideoFrame(NamedTuple):
 def is_video(source: str) -> bool:
     if _ADDRESS.match(source) or _camera_number(source) is not None:
         return True
+    if lacks_scheme(source) and not Path(source).exists():
+        return True
     return Path(source).suffix.lower() in SUFFIXES and not Path(source).is_dir()
-
-
-def is_ours(path: Path) -> bool:
-    with path.open("rb") as file:
-        file.seek(max(path.stat().st_size - len(_MARK), 0))
-        return file.read() == _MARK
 
 
 class VideoReader:
@@ -63,123 +57,167 @@ class VideoReader:
         self.failure: str | None = None  # known once the frames have ended, like `note`
         self.note: str | None = None
         self.dropped = 0
-        self._lock = threading.Lock()  # a capture must not be released while another thread reads it
+        self._reading = threading.Lock()  # FFmpeg must not be closed while another thread is inside it
+        self._is_closed = False
+        self._frames_read = 0
+        self._end_seconds = 0.0  # of the packets so far, of every stream
         if address := _ADDRESS.match(source):
             self._open_stream(source, address)
         elif (camera := _camera_number(source)) is not None:
-            self.name = f"camera{camera}"
-            self.title = f"camera {camera}"
-            self._open(cv2.VideoCapture(camera), "camera", camera, "Check that it is there and free")
+            self._open_camera(camera)
         else:
-            self._open_file(Path(source))
-        rate = self._capture.get(cv2.CAP_PROP_FPS)
-        count = self._capture.get(cv2.CAP_PROP_FRAME_COUNT)
-        self.rate = rate if 0 < rate <= 1000 else _USUAL_RATE
-        self.count = int(count) if 0 < count < 2**31 else None  # often an estimate
+            self._open_file(source)
+        self._declared_seconds = max(self._container.duration or 0, 0) / av.time_base
+        rate = float(self._stream.average_rate or self._stream.guessed_rate or 0)
+        self.rate = rate if rate > 0 else _USUAL_RATE
+        self.count = self._stream.frames or round(self._declared_seconds * self.rate) or None  # often an estimate
         self.is_live = self.path is None and self.count is None
+        if not self.is_live:
+            self._stream.thread_type = "AUTO"  # several frames at once, which would delay a camera's
 
     def frames(self, channels: int, color: str = "rgb") -> Iterator[VideoFrame]:
-        """In the order `color`, or grey."""
+        """Upright, and in the order `color`, or grey."""
         if channels not in (1, 3):
             raise InputError(f"The model takes {channels} channels, and a video has three.")
         start = time.monotonic()
-        number = 0
-        seconds = 0.0
-        while (frame := self._read(number)) is not None:
-            if channels == 1 or color == "rgb":
-                frame = cv2.cvtColor(frame, cv2.COLOR_BGR2RGB if channels == 3 else cv2.COLOR_BGR2GRAY)
-            seconds = time.monotonic() - start if self.is_live else self._position() or number / self.rate
-            yield VideoFrame(number, seconds, np.atleast_3d(frame))
-            number += 1
-        self._judge_the_end(number, seconds)
+        first_seconds = float((self._stream.start_time or 0) * (self._stream.time_base or 0))
+        for number, frame in enumerate(self._decoded()):
+            pixels: np.ndarray = frame.to_ndarray(format="rgb24" if channels == 1 else f"{color}24")
+            pixels = np.ascontiguousarray(np.rot90(pixels, round(frame.rotation / 90)))
+            if channels == 1:
+                pixels = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)[..., None]
+            if self.is_live:
+                seconds = time.monotonic() - start
+            else:
+                seconds = number / self.rate if frame.time is None else frame.time - first_seconds
+            yield VideoFrame(number, seconds, pixels)
 
     def close(self) -> None:
-        with self._lock:
-            self._capture.release()
+        """It never waits. A thread that is in a read closes the source itself, once that read returns."""
+        self._is_closed = True
+        if self._reading.acquire(blocking=False):
+            try:
+                self._container.close()
+            finally:
+                self._reading.release()
 
     def _open_stream(self, source: str, address: re.Match[str]) -> None:
         host = _HOST.fullmatch(source, address.end())
         self.name = re.sub(r"[^\w.-]+", "_", host[1]).strip("_.") if host else "stream"
         self.title = f"{address[1]}://{host[1] if host else '...'}"
-        os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # quiet, because FFmpeg's messages quote the address
-        milliseconds = round(TIMEOUT_SECONDS * 1000)
-        timeouts = [cv2.CAP_PROP_OPEN_TIMEOUT_MSEC, milliseconds, cv2.CAP_PROP_READ_TIMEOUT_MSEC, milliseconds]
-        capture = cv2.VideoCapture(source, cv2.CAP_FFMPEG, timeouts)
-        self._open(capture, "stream", self.title, "Check the address and the password, and that it can be reached")
+        problem = f"stream {self.title}. Check the address and the password, and that it can be reached"
+        self._open(source, problem, timeout=TIMEOUT_SECONDS, rtsp_flags="prefer_tcp")  # UDP loses parts of frames
 
-    def _open_file(self, path: Path) -> None:
+    def _open_camera(self, number: int) -> None:
+        self.name = f"camera{number}"
+        self.title = f"camera {number}"
+        problem = f"{self.title}. Check that it is there and free"
+        if sys.platform == "win32":
+            names = [each.name for each in av.enumerate_input_devices("dshow") if "video" in each.media_types]
+            self._open(f"video={names[number] if number < len(names) else ''}", problem, "dshow")
+        elif sys.platform == "darwin":
+            self._open(str(number), problem, "avfoundation", framerate="30")  # few cameras have its default, 29.97
+        else:
+            self._open(f"/dev/video{number}", problem, "v4l2")
+
+    def _open_file(self, source: str) -> None:
+        self.path = path = Path(source)
         if not path.is_file():
+            if lacks_scheme(source):
+                raise InputError("The source looks like a camera's address. Start it with its scheme, such as rtsp://.")
             raise InputError(f"Cannot read the video {path}: there is no such file.")
-        self.path = path
         self.name = path.stem
         self.title = path.name
-        capture = cv2.VideoCapture(opencv_name(path))
-        self._open(capture, "video", path, "It is damaged, or in a format that OpenCV lacks")
-        capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # a phone's rotation, which some versions leave out by default
+        # Absolute, or FFmpeg would take a name with a colon for an address.
+        self._open(str(path.absolute()), f"video {path}. It is damaged, or in a format that FFmpeg lacks")
 
-    def _open(self, capture: cv2.VideoCapture, kind: str, name: object, fix: str) -> None:
-        if not capture.isOpened():
-            raise InputError(f"Cannot open the {kind} {name}. {fix}.")
-        self._capture = capture
-
-    def _position(self) -> float:
-        with self._lock:
-            return self._capture.get(cv2.CAP_PROP_POS_MSEC) / 1000
-
-    def _read(self, number: int) -> np.ndarray | None:
-        start = time.monotonic()
-        for attempt in range(_RETRIES):
-            with self._lock:
-                frame = self._capture.read()[1]
-            if frame is not None:
-                if attempt and self.path and not self.failure:
-                    self.failure = f"{self.title} is damaged: frames are missing after the first {number:,}."
-                return frame
-            if self.path is None and time.monotonic() - start > 0.9 * TIMEOUT_SECONDS:
-                self.failure = f"{self.title} broke off after {counted(number, 'frame')}: it stopped answering."
-                break
-        return None
-
-    def _judge_the_end(self, count: int, seconds: float) -> None:
-        if self.failure:
-            return
-        length = (self.count or 0) / self.rate
-        if not count:
-            self.failure = f"{self.title} gave no frames. It is damaged, or in a format that OpenCV lacks."
-        elif self.path and (missing := missing_bytes(self.path)):
-            self.failure = (
-                f"{self.title} is damaged: it is {counted(missing, 'byte')} shorter than it declares, and ends after "
-                f"{counted(count, 'frame')}."
+    def _open(
+        self, source: str, problem: str, driver: str | None = None, timeout: float | None = None, **options: str
+    ) -> None:
+        try:
+            self._container = av.open(
+                source, "r", driver, container_options=options, timeout=timeout, metadata_errors="replace"
             )
+        except av.FFmpegError as error:  # not chained, because it quotes the address
+            raise InputError(f"Cannot open the {problem}. FFmpeg says: {error.strerror}.") from None
+        stream = self._container.streams.best("video")
+        if not isinstance(stream, av.VideoStream) or stream.codec_context is None:
+            self._container.close()
+            raise InputError(f"Cannot open the {problem}. It has no video that FFmpeg can decode.")
+        self._stream = stream
+
+    def _decoded(self) -> Iterator[av.VideoFrame]:
+        """The lock is held for each step, and never while the caller has a frame."""
+        steps = self._packets_decoded()
+        while True:
+            with self._reading:
+                frames = None if self._is_closed else next(steps, None)
+            if self._is_closed:
+                return self.close()
+            if frames is None:
+                return None
+            yield from frames
+
+    def _packets_decoded(self) -> Iterator[list[av.VideoFrame]]:
+        starts_at_keyframe = None  # if not, its first packets cannot be decoded, and nothing is wrong
+        last_packet = None
+        try:
+            for packet in self._container.demux():
+                if packet.size:
+                    last_packet = packet
+                    self._note_end(packet)
+                frames: list[av.VideoFrame] = []
+                if packet.stream is self._stream:
+                    if starts_at_keyframe is None:
+                        starts_at_keyframe = packet.is_keyframe
+                    frames = self._decode(packet, starts_at_keyframe)
+                yield frames
+        except av.FFmpegError as error:
+            timed_out = isinstance(error, av.error.ExitError | TimeoutError)
+            yield self._decode(None, False)
+            if timed_out or not self.is_live:
+                reason = "it stopped answering" if timed_out else error.strerror
+                self.failure = f"{self.title} broke off after {counted(self._frames_read, 'frame')}: {reason}."
+        self._judge_the_end(last_packet)
+
+    def _decode(self, packet: av.Packet | None, starts_at_keyframe: bool) -> list[av.VideoFrame]:
+        try:
+            frames = self._stream.decode(packet)
+        except av.FFmpegError:
+            if not self.is_live and not self.failure and (starts_at_keyframe or self._frames_read):
+                self.failure = f"{self.title} is damaged: frames are missing after the first {self._frames_read:,}."
+            return []
+        self._frames_read += len(frames)
+        return frames
+
+    def _note_end(self, packet: av.Packet) -> None:
+        if (start := packet.dts if packet.pts is None else packet.pts) is not None:
+            length = packet.duration * packet.time_base if packet.duration else 1 / self.rate
+            self._end_seconds = max(self._end_seconds, float(start * packet.time_base + length))
+
+    def _judge_the_end(self, last_packet: av.Packet | None) -> None:
+        frames = counted(self._frames_read, "frame")
+        if last_packet is None or not self._frames_read:
+            self.failure = self.failure or f"{self.title} gave no frames. It is damaged, or FFmpeg lacks its format."
         elif self.is_live:
-            self.note = f"{self.title} ended or broke off after {counted(count, 'frame')}."
-        elif length - seconds > max(2, length / 10):
-            self.note = (
-                f"The last frame of {self.title} is at {seconds:.1f} s, and it gives a length of {length:.1f} s."
-            )
+            self.note = None if self.failure else f"{self.title} ended or broke off after {frames}."
+        elif last_packet.is_corrupt or self._is_cut_short(last_packet):
+            self.failure = f"{self.title} is damaged: it is shorter than it declares, and ends after {frames}."
 
-
-class VideoWriter:
-    """An MP4, which `is_ours` knows once it is closed."""
-
-    def __init__(self, path: Path, rate: float) -> None:
-        self._path = path
-        self._rate = rate
-        self._writer = cv2.VideoWriter()
-
-    def write(self, frame: np.ndarray) -> None:
-        height, width = frame.shape[:2]
-        if not self._writer.isOpened():
-            codec = cv2.VideoWriter.fourcc(*"mp4v")
-            if not self._writer.open(opencv_name(self._path), codec, self._rate, (width, height)):
-                raise StageError(f"OpenCV cannot write a video of {height}×{width} in {self._path.parent}.")
-        self._writer.write(cv2.cvtColor(frame, cv2.COLOR_RGB2BGR))
-
-    def close(self) -> None:
-        if self._writer.isOpened():
-            self._writer.release()
-            with explaining_write_errors(self._path.parent), self._path.open("ab") as file:
-                file.write(_MARK)
+    def _is_cut_short(self, last_packet: av.Packet) -> bool:
+        """FFmpeg ends such a file like any other. Its count of frames is no evidence, as a rate may vary."""
+        stream = self._stream
+        size = self._container.size or 0
+        if size > 0 and any(entry.pos + entry.size > size for entry in stream.index_entries):
+            return True
+        formats = self._container.format.name.split(",")
+        if "avi" in formats:  # its count includes repeated frames, which are not stored. A whole one ends in an index.
+            lacks_index = size - (last_packet.pos or 0) - last_packet.size < _AVI_INDEX_BYTES * self._frames_read
+            return lacks_index and self._frames_read < stream.frames < _UNFINISHED_AVI_FRAMES
+        missing_seconds = self._declared_seconds - self._end_seconds
+        if "matroska" in formats:
+            return missing_seconds > max(0.5 / self.rate, _SOUND_DELAY_SECONDS)
+        return bool({"flv", "asf", "mxf"} & set(formats)) and missing_seconds > 1 + 2 / self.rate
 
 
 def _camera_number(source: str) -> int | None:

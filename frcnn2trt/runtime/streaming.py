@@ -9,7 +9,7 @@ Item = TypeVar("Item")
 
 _LEAST_DEPTH = 4
 _BATCH_WAIT_SECONDS = 0.01  # for a batch to fill, once its first item is there
-_STOP_WAIT_SECONDS = 5.0  # a source that is stuck in a read cannot be interrupted, and must not hang the caller
+_STOP_WAIT_SECONDS = 4.0  # a source that is stuck in a read cannot be interrupted, and must not hang the caller
 
 
 class ReadAhead(Generic[Item]):

@@ -1,16 +1,17 @@
 """What `predict` writes, and where."""
 
-import io
 import os
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from PIL import Image
 
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.base.files import prepare_file, sha256
-from frcnn2trt.base.ownership import claim
+from frcnn2trt.base.files import prepare_file
+from frcnn2trt.base.ownership import claim, record
+from frcnn2trt.base.version import __version__
 from frcnn2trt.data.images import ImageFiles
 
 RESULTS_NAME = "results.json"
@@ -33,11 +34,7 @@ class Predicted:
 
 
 def save_drawing(image: Image.Image, path: Path) -> None:
-    file = io.BytesIO()
-    blank = b"Drawn by frcnn2trt " + b"0" * 64
-    image.save(file, "JPEG", quality=_QUALITY, comment=blank)
-    head, _, rest = file.getvalue().partition(blank)
-    path.write_bytes(head + blank[:-64] + sha256(rest).encode() + rest)
+    image.save(path, "JPEG", quality=_QUALITY, comment=f"Drawn by frcnn2trt {__version__}")
 
 
 def claim_images(images: ImageFiles, out: Path) -> dict[str, Path]:
@@ -72,6 +69,17 @@ def unused_video_files(out: Path, name: str) -> Predicted:
         number += 1
         files = _video_files(out, f"{name}.{number}")
     return files
+
+
+def start_recording(out: Path, name: str) -> Predicted:
+    """Names that no other run has, even one that starts at the same moment, and that no later run may replace."""
+    while True:
+        files = unused_video_files(out, name)
+        with suppress(FileExistsError):
+            files.results.touch(exist_ok=False)
+            for path in (files.results, files.drawn):
+                record(path, "recording", "unfinished")
+            return files
 
 
 def _video_files(out: Path, name: str) -> Predicted:

@@ -2,25 +2,28 @@
 
 import json
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any
 
 import numpy as np
 
 from frcnn2trt.base.errors import InputError, counted
-from frcnn2trt.base.files import explaining_write_errors, partial_files
+from frcnn2trt.base.files import explaining_write_errors, partial_files, prepare_folder
 from frcnn2trt.base.ownership import move_in
-from frcnn2trt.base.progress import Progress
+from frcnn2trt.base.progress import Progress, Stage
 from frcnn2trt.data.drawing import draw
 from frcnn2trt.data.results import coco_fields
-from frcnn2trt.data.video import VideoFrame, VideoReader, VideoWriter
+from frcnn2trt.data.video import VideoFrame, VideoReader
+from frcnn2trt.data.video_writer import VideoWriter
 from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.runtime.feed import size_of
 from frcnn2trt.runtime.inputs import above
-from frcnn2trt.runtime.predict.outputs import Predicted, claim_video, unused_video_files
+from frcnn2trt.runtime.predict.outputs import Predicted, claim_video, start_recording, unused_video_files
 from frcnn2trt.runtime.tiles import Tiling
+from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections
 
 _WAITING_WRITES = 4  # which bounds memory
@@ -29,52 +32,52 @@ _WAITING_WRITES = 4  # which bounds memory
 def predict_video(
     detector: Detector, video: VideoReader, out: Path, thresholds: np.ndarray, tiling: Tiling | None, progress: Progress
 ) -> Predicted:
-    """However it ends, both files are whole up to there. Ctrl-C is how a camera is stopped, so it raises nothing.
+    """Ctrl-C is how a camera is stopped, so it raises nothing.
 
-    Only a run over the whole of an intact file replaces earlier results. Any other takes names that are free.
+    A camera or a stream cannot be run again, so it is written straight to files of its own, which nothing removes. A
+    video file's results replace earlier ones only after a run over the whole of it, and otherwise take free names.
     """
     contract = detector.contract
     tile = tiling.size if tiling else None
     done = claim_video(out, video.name) if video.path else unused_video_files(out, video.name)
+    prepare_folder(out)
+    with progress.stage("Predict") as stage, explaining_write_errors(out), ExitStack() as stack:
+        partial = stack.enter_context(partial_files(out)) if video.path else None
+        files: _VideoFiles | None = None
 
-    def write(drawn: VideoWriter, lines: BinaryIO, frame: VideoFrame, found: Detections) -> None:
-        drawn.write(np.asarray(draw(frame.pixels, above(found, thresholds), contract, tile)))
-        rows = coco_fields(found, size_of(frame.pixels), contract)
-        records = [{"category_id": label, "class": contract.classes[label], **fields} for label, fields in rows]
-        line = {"frame": frame.number, "seconds": round(frame.seconds, 3), "detections": records}
-        lines.write(json.dumps(line).encode() + b"\n")
-        done.images += 1
-        done.detections += len(records)
+        def write(frame: VideoFrame, found: Detections) -> None:
+            nonlocal files
+            if files is None and partial:
+                files = _VideoFiles(partial(".jsonl"), VideoWriter(partial(".mp4"), video.rate))
+            elif files is None:
+                _rename(done, start_recording(out, video.name))
+                files = _VideoFiles(done.results, VideoWriter(done.drawn, video.rate, fragmented=True))
+            line = _line(frame, found, contract)
+            files.write_line(line)
+            done.images += 1
+            done.detections += len(line["detections"])
+            if "exact" in line:
+                done.inexact.append(f"frame {frame.number}")
+            files.drawn.write(np.asarray(draw(frame.pixels, above(found, thresholds), contract, tile)), frame.seconds)
 
-    stopped_by: BaseException | None = None
-    writes: deque[Future[None]] = deque()
-    with progress.stage("Predict") as stage, partial_files(out) as partial, explaining_write_errors(done.results):
-        with (
-            partial(".jsonl").open("wb") as lines,
-            closing(VideoWriter(partial(".mp4"), video.rate)) as drawn,
-            closing(detector.stream_video(video, tiling)) as results,
-            ThreadPoolExecutor(1) as writer,
-        ):
+        try:
             try:
-                for frame, found in results:
-                    writes.append(writer.submit(write, drawn, lines, frame, found))
-                    while len(writes) > _WAITING_WRITES:
-                        writes[0].result()  # a failed write stays in the queue, to be raised below
-                        writes.popleft()
-                    stage.update(f"frame {frame.number:,}", frame.number, video.count)
-            except BaseException as error:
-                stopped_by = error
-        for each in writes:
-            each.result()
-        if done.images:
-            if stopped_by or video.failure or not video.path:
+                stopped_by = _write_all(detector, video, tiling, write, stage)
+            finally:
+                if files:
+                    files.close()
+        except OSError:
+            if not partial:
+                _say_what_is_kept(done, progress)
+            raise
+        if partial and done.images:
+            if stopped_by or video.failure:
                 _move_aside(done, unused_video_files(out, video.name), progress)
             move_in(partial(".mp4"), done.drawn, "video")
             move_in(partial(".jsonl"), done.results, "video")
         done.interrupted = isinstance(stopped_by, KeyboardInterrupt)
         if stopped_by and not done.interrupted:
-            if done.images:
-                progress.notice(f"The results for the first {counted(done.images, 'frame')} are in {done.results}.")
+            _say_what_is_kept(done, progress)
             raise stopped_by
         if video.failure and not done.images:
             raise InputError(video.failure)
@@ -84,8 +87,74 @@ def predict_video(
     return done
 
 
+class _VideoFiles:
+    def __init__(self, results: Path, drawn: VideoWriter) -> None:
+        self.drawn = drawn
+        self._lines = results.open("wb", buffering=0)
+
+    def write_line(self, line: dict[str, Any]) -> None:
+        """At once, and whole or not at all."""
+        start = self._lines.tell()
+        data = json.dumps(line).encode() + b"\n"
+        try:
+            while data:
+                data = data[self._lines.write(data) :]
+        except OSError:
+            self._lines.seek(start)
+            self._lines.truncate()
+            raise
+
+    def close(self) -> None:
+        with self._lines:
+            self.drawn.close()
+
+
+def _write_all(
+    detector: Detector,
+    video: VideoReader,
+    tiling: Tiling | None,
+    write: Callable[[VideoFrame, Detections], None],
+    stage: Stage,
+) -> BaseException | None:
+    """Returns what stopped the frames early, once those before it are written. An error in writing is raised."""
+    stopped_by = None
+    writes: deque[Future[None]] = deque()
+    with closing(detector.stream_video(video, tiling)) as results, ThreadPoolExecutor(1) as writer:
+        try:
+            for frame, found in results:
+                writes.append(writer.submit(write, frame, found))
+                while len(writes) > _WAITING_WRITES or (writes and writes[0].done()):
+                    writes[0].result()  # a failed write stays in the queue, to be raised below
+                    writes.popleft()
+                stage.update(f"frame {frame.number:,}", frame.number, video.count)
+        except BaseException as error:
+            stopped_by = error
+    for each in writes:
+        each.result()
+    return stopped_by
+
+
+def _line(frame: VideoFrame, found: Detections, contract: Contract) -> dict[str, Any]:
+    rows = [
+        {"category_id": label, "class": contract.classes[label], "category_name": contract.classes[label], **fields}
+        for label, fields in coco_fields(found, size_of(frame.pixels), contract)
+    ]
+    inexact = {"exact": False} if getattr(found, "exact", None) is False else {}
+    line = {"frame": frame.number, "seconds": round(frame.seconds, 3), "detections": rows}
+    return line | inexact | {"written_by": "frcnn2trt"}
+
+
+def _say_what_is_kept(done: Predicted, progress: Progress) -> None:
+    if done.images:
+        progress.notice(f"The results for the first {counted(done.images, 'frame')} are in {done.results}.")
+
+
 def _move_aside(done: Predicted, unused: Predicted, progress: Progress) -> None:
     if unused.results != done.results:
         progress.notice(f"The earlier {done.results.name} is kept, and this run's is {unused.results.name}.")
-    done.drawn = unused.drawn
-    done.results = unused.results
+    _rename(done, unused)
+
+
+def _rename(done: Predicted, named: Predicted) -> None:
+    done.drawn = named.drawn
+    done.results = named.results
