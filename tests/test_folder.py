@@ -33,6 +33,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.glob("model.*")}
 
 
+@pytest.mark.usefixtures("_instant_builder")  # in this process only
 def test_convert_reports_each_stage_plainly_and_then_skips_what_is_unchanged(tmp_path):
     done = subprocess.run([*COMMAND, "convert", CONFIG, *ANOTHER_GRAPH], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
@@ -98,6 +99,7 @@ def test_a_half_written_file_is_refused_by_every_reader(converted, tmp_path, nam
         assert name in cli(*command, status=2)
 
 
+@pytest.mark.usefixtures("_instant_builder")
 def test_a_damaged_engine_is_built_again(converted):
     (converted / "model.engine").write_bytes(b"half")
     assert "skipped" not in cli("build-engine", CONFIG, "--out", converted)
@@ -151,6 +153,8 @@ def test_a_stop_between_two_renames_is_never_accepted(converted, exported, monke
     cli("build-engine", exported("single") / "model.onnx", "--out", converted, status=130)
     with pytest.raises(StaleError):
         frcnn2trt.load(converted)
+    cli("build-engine", exported("single") / "model.onnx", "--out", converted)
+    assert [path.name for path in converted.glob("*.onnx")] == ["model.onnx"]
 
 
 def test_an_unwritable_folder_is_refused_before_any_work(tmp_path):

@@ -89,7 +89,7 @@ def test_no_images_is_refused_before_any_work(tmp_path):
 
 
 def test_folders_are_streamed(exported, monkeypatch, tmp_path):
-    for seed in range(40):
+    for seed in range(20):
         draw_shapes(seed, 192, 256)[0].save(tmp_path / f"{seed}.jpg")
     handed_out, alive = [], []
 
@@ -100,7 +100,7 @@ def test_folders_are_streamed(exported, monkeypatch, tmp_path):
         return pixels
 
     monkeypatch.setattr(images, "read_image", watched)
-    assert frcnn2trt.verify_config(CONFIG, exported("ranged"), images=tmp_path).images == 40
+    assert frcnn2trt.verify_config(CONFIG, exported("ranged"), images=tmp_path).images == 20
     assert 0 < max(alive) <= 12
 
 

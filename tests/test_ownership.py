@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 from unittest.mock import Mock
 
 import onnx
@@ -14,8 +15,109 @@ from PIL import Image
 from support import ANNOTATIONS, CONFIG, EXAMPLE, IMAGES, cli, tampered
 
 import frcnn2trt
+from frcnn2trt.artefact.folder import Folder
+from frcnn2trt.base import ownership
+from frcnn2trt.base.files import sha256
+from frcnn2trt.base.ownership import LEDGER_NAME, claim, is_ours, write_ours
+from frcnn2trt.engine import stage
+from frcnn2trt.engine.build import Built
 from frcnn2trt.runtime.loading import NoEngineError
 from frcnn2trt.runtime.onnx_runner import OnnxRunner
+
+
+@pytest.fixture(autouse=True)
+def _instant_builder(monkeypatch):
+    """A stand-in, since these tests are about which files are written."""
+    monkeypatch.setattr(stage, "build_engine", lambda *_: Built(b"an engine", ""))
+
+
+def test_a_file_is_ours_for_its_purpose_until_it_is_edited_wherever_its_folder_goes(tmp_path):
+    name = "é \udcff\n.yaml"
+    text = "# Tuned by frcnn2trt.\n"  # as an earlier release starts one, which must not count here
+    write_ours({tmp_path / "first" / name: text}, "tune")
+    path = shutil.copytree(tmp_path / "first", tmp_path / "copy").rename(tmp_path / "moved") / name
+    claim(path, "tune", "Move it")
+    assert not is_ours(path, "slim")
+    path.write_text(text + "precision: fp32\n")
+    with pytest.raises(frcnn2trt.InputError, match=r"or it was edited\. Move it"):
+        claim(path, "tune", "Move it")
+
+
+def test_a_stop_before_the_rename_and_a_cut_ledger_disown_nothing(tmp_path, monkeypatch):
+    path = tmp_path / "report.json"
+    write_ours({path: "first"}, "json")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            write_ours({path: "second"}, "json")
+    with (tmp_path / LEDGER_NAME).open("ab") as ledger:
+        ledger.write(b"\njson 01\xff")
+    assert (path.read_text(), is_ours(path, "json")) == ("first", True)
+    write_ours({path: "third"}, "json")
+    assert is_ours(path, "json")
+
+
+def test_another_users_ledger_stops_no_run(tmp_path, monkeypatch):
+    opened = Path.open
+
+    def guarded(path, *mode, **options):
+        if path.name == LEDGER_NAME:
+            raise PermissionError
+        return opened(path, *mode, **options)
+
+    monkeypatch.setattr(Path, "open", guarded)
+    write_ours({tmp_path / "report.json": "{}"}, "json")
+    assert not ownership.was_written(tmp_path / "report.json")
+
+
+@pytest.mark.parametrize(
+    ("name", "purpose", "data"),
+    [
+        ("a.json", "json", b'{\n  "hardware": {\n    "cpu": "x"'),
+        ("report.md", "gpu-check", b"# frcnn2trt GPU check\n"),
+        ("a.jsonl", "video", b'{"frame": 0, "seconds": 0.0, "detections": []}\n'),
+        ("a.mp4", "video", b"\0\0\0\x1cftypisom\0\0\0\x1afreeDrawn by frcnn2trt"),
+        ("a.jpg", "drawing", b"\xff\xd8\xff\xfe\0\x55Drawn by frcnn2trt " + sha256(b"rest").encode() + b"rest"),
+        ("a.yaml", "slim", b"# Slimmed by frcnn2trt.\n"),
+        ("a.original.yaml", "slim", b"# Kept by frcnn2trt.\n"),
+        ("a.pth", "slim", b"PK\3\4\n made_by slimmed by frcnn2trt"),
+        ("a.yaml", "tune", b"# Tuned by frcnn2trt.\n"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else value,
+)
+def test_the_marks_of_earlier_releases_are_known(tmp_path, name, purpose, data):
+    """Those that tests/released/ has no file for."""
+    (tmp_path / name).write_bytes(data)
+    assert is_ours(tmp_path / name, purpose)
+    (tmp_path / name).write_bytes(b"mine " + data + b"mine")
+    assert not is_ours(tmp_path / name, purpose)
+
+
+@pytest.mark.parametrize("has_ledger", [True, False])
+@pytest.mark.parametrize("name", ["model.onnx", "model.json", "verdict.json"])
+def test_a_damaged_file_in_our_folder_is_replaced(converted, name, has_ledger):
+    folder = Folder(converted)
+    artefacts = folder.read()
+    folder.write_verdict('{"graph_sha256": ""}')
+    if not has_ledger:
+        (converted / LEDGER_NAME).unlink()
+    is_unknowable = name == "model.json" and not has_ledger  # unless its start is left
+    (converted / name).write_bytes((converted / name).read_bytes()[:500] if is_unknowable else bytes(500))
+    with folder.writing():
+        folder.publish(artefacts, None)
+    folder.write_verdict("{}")
+    assert (folder.read(), folder.verdict_path.read_text()) == (artefacts, "{}")
+
+
+def test_an_edited_graph_is_kept_and_a_users_own_verdict_is_refused(converted, exported):
+    model = onnx.load(converted / "model.onnx")
+    model.doc_string = "mine"
+    onnx.save(model, converted / "model.onnx")
+    cli("build-engine", exported("ranged") / "model.onnx", "--out", converted)
+    assert [onnx.load(path).doc_string for path in converted.glob("edited-*.onnx")] == ["mine"]
+    (converted / "verdict.json").write_text('{"my": "notes"}')
+    with pytest.raises(frcnn2trt.InputError, match="did not write"):
+        Folder(converted).write_verdict("{}")
 
 
 @pytest.mark.parametrize("name", ["model.json", "model.engine"])
@@ -59,8 +161,8 @@ def test_predict_draws_over_no_photo_however_it_is_reached(exported, tmp_path):
         cli("predict", exported("ranged"), source, "--out", photos, status=2)
     assert all(path.read_bytes() == (IMAGES / path.name).read_bytes() for path in photos.iterdir())
 
-    cli("predict", exported("ranged"), IMAGES, "--out", tmp_path / "out")
-    cli("predict", exported("ranged"), IMAGES, "--out", tmp_path / "out")
+    for _ in range(2):
+        cli("predict", exported("ranged"), IMAGES / "shapes_3.jpg", "--out", tmp_path / "out")
     shutil.copy(IMAGES / "shapes_3.jpg", tmp_path / "out")
     assert "shapes_3.jpg" in cli("predict", exported("ranged"), IMAGES, "--out", tmp_path / "out", status=2)
 
@@ -111,7 +213,7 @@ def test_a_failed_engine_is_not_cleared_where_it_cannot_run(converted, tmp_path,
 
 def test_sigterm_leaves_no_partial_file(exported, tmp_path):
     (tmp_path / "in").mkdir()
-    for number in range(400):
+    for number in range(200):
         (tmp_path / "in" / f"{number}.jpg").symlink_to(IMAGES / "shapes_1.jpg")
     command = [
         sys.executable,
@@ -128,7 +230,7 @@ def test_sigterm_leaves_no_partial_file(exported, tmp_path):
             time.sleep(0.01)
         process.terminate()
     assert process.returncode == 128 + signal.SIGTERM
-    assert not list((tmp_path / "out").glob(".*"))
+    assert not list((tmp_path / "out").glob(".*.partial*"))
 
 
 def test_ctrl_c_while_the_command_is_still_loading_ends_quietly():

@@ -22,9 +22,9 @@ from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.runtime.feed import size_of
 from frcnn2trt.runtime.inputs import above
 from frcnn2trt.runtime.predict.outputs import Predicted, claim_video, start_recording, unused_video_files
+from frcnn2trt.runtime.result import ImageResult
 from frcnn2trt.runtime.tiles import Tiling
 from frcnn2trt.spec.contract import Contract
-from frcnn2trt.spec.kinds.kind import Detections
 
 _WAITING_WRITES = 4  # which bounds memory
 
@@ -45,7 +45,7 @@ def predict_video(
         partial = stack.enter_context(partial_files(out)) if video.path else None
         files: _VideoFiles | None = None
 
-        def write(frame: VideoFrame, found: Detections) -> None:
+        def write(frame: VideoFrame, found: ImageResult) -> None:
             nonlocal files
             if files is None and partial:
                 files = _VideoFiles(partial(".jsonl"), VideoWriter(partial(".mp4"), video.rate))
@@ -113,7 +113,7 @@ def _write_all(
     detector: Detector,
     video: VideoReader,
     tiling: Tiling | None,
-    write: Callable[[VideoFrame, Detections], None],
+    write: Callable[[VideoFrame, ImageResult], None],
     stage: Stage,
 ) -> BaseException | None:
     """Returns what stopped the frames early, once those before it are written. An error in writing is raised."""
@@ -134,12 +134,12 @@ def _write_all(
     return stopped_by
 
 
-def _line(frame: VideoFrame, found: Detections, contract: Contract) -> dict[str, Any]:
+def _line(frame: VideoFrame, found: ImageResult, contract: Contract) -> dict[str, Any]:
     rows = [
         {"category_id": label, "class": contract.classes[label], "category_name": contract.classes[label], **fields}
         for label, fields in coco_fields(found, size_of(frame.pixels), contract)
     ]
-    inexact = {"exact": False} if getattr(found, "exact", None) is False else {}
+    inexact = {"exact": False} if found.exact is False else {}
     line = {"frame": frame.number, "seconds": round(frame.seconds, 3), "detections": rows}
     return line | inexact | {"written_by": "frcnn2trt"}
 
