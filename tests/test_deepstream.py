@@ -106,3 +106,16 @@ def test_other_outputs_are_dropped_aloud_and_nothing_is_replaced_unasked(exporte
 @pytest.mark.parametrize("variant", ["any", "camera"])
 def test_inputs_that_deepstream_cannot_feed_are_refused(exported, tmp_path, variant):
     assert "planar floats of one size" in cli("package", exported(variant), "--deepstream", tmp_path, status=2)
+
+
+def test_an_engine_of_another_graph_is_never_left_in_service(exported, tmp_path):
+    plan, command = tmp_path / "model.plan", ("--deepstream", tmp_path, "--force")
+    cli("package", exported("ranged"), *command)
+    plan.write_text("first")
+    cli("package", exported("ranged"), *command)
+    assert plan.read_text() == "first"
+    assert "Build it again" in cli("package", exported("detectron2"), *command)
+    plan.write_text("second")
+    cli("package", exported("ranged"), *command)
+    assert [path.read_text() for path in sorted(tmp_path.glob("*.plan"))] == ["first", "second"]
+    assert not plan.exists()

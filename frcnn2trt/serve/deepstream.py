@@ -1,6 +1,7 @@
 """A folder for DeepStream: an nvinfer config, labels, and a graph that NVIDIA's EfficientDet parser reads."""
 
 import copy
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from frcnn2trt.artefact.folder import Folder, Source
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.base.files import prepare_folder, write_files
+from frcnn2trt.base.files import explaining_write_errors, prepare_folder, write_files
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.base.templates import render
 from frcnn2trt.engine.profile import trtexec_line
@@ -23,6 +24,7 @@ _PARSER_NAMES = {
     "det_scores": "detection_scores",
     "det_classes": "detection_classes",
 }
+_PLAN = "model.plan"
 _Y_FIRST = "deepstream/y_first"
 
 
@@ -42,9 +44,10 @@ def write_deepstream(
     }
     if out.resolve() == folder.path.resolve():
         raise InputError(f"{out} is the converted folder, whose graph would be replaced. Choose another.")
-    if not replace and (taken := [path for path in contents if path.exists()]):
+    if not replace and (taken := [path for path in (*contents, out / _PLAN) if path.exists()]):
         raise InputError(f"{taken[0]} exists. Pass --force to replace it, or choose another folder.")
     prepare_folder(out)
+    _set_stale_plan_aside(out, contents[out / "model.onnx"], progress)
     write_files(contents)
     if contract.graph.exact_output:
         progress.notice(
@@ -53,8 +56,6 @@ def write_deepstream(
         )
     if dropped := [each.name for each in contract.outputs if each.name not in (*_PARSER_NAMES, "det_exact")]:
         progress.notice(f"The parser reads boxes only, so this graph lacks {', '.join(dropped)}.")
-    if (out / "model.plan").exists():
-        progress.notice(f"{out / 'model.plan'} is from an earlier graph. Build it again.")
     return list(contents)
 
 
@@ -76,6 +77,17 @@ def for_the_parser(model: onnx.ModelProto) -> onnx.ModelProto:
         ours[name].name = theirs
         graph.output.append(ours[name])
     return model
+
+
+def _set_stale_plan_aside(out: Path, graph: bytes, progress: Progress) -> None:
+    """nvinfer would go on serving the earlier graph's engine, under the new labels."""
+    plan, earlier_graph = out / _PLAN, out / "model.onnx"
+    with explaining_write_errors(plan):
+        if not plan.exists() or (earlier_graph.is_file() and earlier_graph.read_bytes() == graph):
+            return
+        names = (f"earlier.{number}.plan" for number in itertools.count(1))
+        aside = plan.rename(next(out / name for name in names if not (out / name).exists()))
+    progress.notice(f"{plan} was built from another graph, and is now {aside.name}. Build it again.")
 
 
 def _check_input(contract: Contract) -> None:
