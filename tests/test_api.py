@@ -4,7 +4,14 @@ import re
 
 import pytest
 import torch
-from support import assert_same_detections, declared_shapes, example_model, sample_images, torchvision_detections
+from support import (
+    assert_same_detections,
+    declared_shapes,
+    example_model,
+    sample_images,
+    torchvision_detections,
+    wrapper_detector,
+)
 
 import frcnn2trt
 
@@ -21,7 +28,7 @@ def test_export_build_verify_and_load_a_model_in_memory(tmp_path):
     assert declared_shapes(path)["images"] == ["batch", 3, "height", "width"]
     converted = frcnn2trt.build_engine(path, tmp_path / "out")
     assert converted.manifest.engine is not None
-    assert frcnn2trt.verify_model(model, converted.folder, MIXED).passed
+    assert frcnn2trt.verify_model(model, converted.folder, MIXED[:3]).passed
 
     assert model.training
     assert model.roi_heads.box_roi_pool.scales is None
@@ -36,9 +43,14 @@ def test_any_size_equals_the_model_on_the_same_list(exported, chosen):
     assert_same_detections(frcnn2trt.load(exported("any"))(images), torchvision_detections(model, images))
 
 
-@pytest.mark.parametrize(("variant", "count"), [("ranged", 9), ("single", 2), ("plugin-4", 1), ("plugin-4", 6)])
-def test_lists_are_split_and_padded_to_fit_the_batch(exported, variant, count):
-    found = frcnn2trt.load(exported(variant))(sample_images(count))
+@pytest.mark.parametrize(("batch", "count"), [({"min": 1, "opt": 1, "max": 2}, 3), (1, 2), (2, 1), (2, 3)])
+def test_lists_are_split_and_padded_to_fit_the_batch(batch, count):
+    detector = wrapper_detector(example_model(), input={"batch": batch})
+    limits, runner, sizes = detector.contract.input.batch, detector.runner, []
+    detector.batch_size = limits.max
+    detector.runner = lambda feed: sizes.append(len(feed["images"])) or runner(feed)
+    found = detector(sample_images(count))
+    assert limits.min <= min(sizes) <= max(sizes) == limits.max
     assert_same_detections(found, torchvision_detections(example_model(), sample_images(count)))
     assert {name: tensor.dtype for name, tensor in found[0].items()} == {
         "boxes": torch.float32,

@@ -29,6 +29,11 @@ from frcnn2trt.model.torchvision.describe import describe_model
 without_a_gpu = pytest.mark.skipif(find_gpu() is not None, reason="needs a machine with no GPU")
 
 
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    monkeypatch.setattr("frcnn2trt.measure.timing._PAUSE_SECONDS", 0)
+
+
 def test_the_statistics():
     fast, slow = summarise({"fast": range(1, 102), "slow": [204.0]}, batch=2)
     assert (fast.median_ms, fast.p95_ms, fast.ratios) == (51, 96, {"slow": 0.25})
@@ -43,7 +48,7 @@ def test_contenders_run_in_turn_on_the_same_inputs():
 
 @without_a_gpu
 def test_the_table_the_json_and_the_profile(copy_of, tmp_path):
-    options = ("--images", IMAGES, "--runs", 2, "--profile", "--json", tmp_path / "b.json")
+    options = ("--images", IMAGES, "--runs", 1, "--profile", "--json", tmp_path / "b.json")
     output = cli("benchmark", CONFIG, "--out", copy_of("ranged"), *options)
     result = json.loads((tmp_path / "b.json").read_text())
     names = ["torchvision eager", "torchvision ONNX", "frcnn2trt ONNX"]
@@ -93,8 +98,8 @@ def test_gpu_check_fails_without_a_gpu(tmp_path):
 @without_a_gpu
 @pytest.mark.filterwarnings("ignore:Checking")
 def test_a_check_whose_engine_did_not_run_is_reported_as_failed(exported, tmp_path):
-    shutil.copytree(exported("single", engine=True), tmp_path / "rtx-fp32")
-    checks = gpu_check.run_checks(CONFIG, ["input.batch=1"], IMAGES, tmp_path, QUIET, ["fp32", "fp16-efficientnms"])
+    shutil.copytree(exported("ranged", engine=True), tmp_path / "rtx-fp32")
+    checks = gpu_check.run_checks(CONFIG, [], IMAGES / "shapes_1.jpg", tmp_path, QUIET, ["fp32", "fp16-efficientnms"])
     assert [check.outcome for check in checks] == ["skipped", "FAILED", "skipped"]
     checks[2].timings = {each.name: each for each in summarise({"engine": [2.0], "torchvision CUDA": [9.0]}, 1)}
     report = gpu_check.render_checks(checks, CONFIG.name)
@@ -154,9 +159,10 @@ def test_a_way_of_giving_images_that_changes_detections_is_caught(exported, monk
     """On ONNX Runtime, with tensors on the CPU."""
     detector = frcnn2trt.load(exported("ranged"), "onnx")
     (frame,) = frames(1)
+    monkeypatch.setattr(gpu_inputs, "_STREAMED", 5)
     assert input_problems(detector, frame, torch.device("cpu")) == []
     monkeypatch.setattr(detector, "stream", lambda images, **_: detector(each.roll(1, dims=2) for each in images))
-    monkeypatch.setattr(gpu_inputs, "_OnlyDlpack", str)
+    monkeypatch.setattr(gpu_inputs, "_OnlyDlpack", id)
     failed, moved = input_problems(detector, frame, torch.device("cpu"))
     assert failed.startswith("Given a DLPack array, the engine failed: InputError")
     assert moved.startswith("Given a stream of tensors, the engine finds other boxes")

@@ -3,6 +3,7 @@
 import json
 
 import onnx
+import onnx_ir as ir
 import pytest
 from support import assert_same_detections, example_model, sample_images, torchvision_detections
 
@@ -34,7 +35,7 @@ def test_a_graph_that_needs_a_newer_reader_says_so(exported, tmp_path):
         frcnn2trt.load(with_metadata(exported("ranged"), tmp_path / "m.onnx", lambda data: data.update(version=99)))
 
 
-def test_an_exporter_that_does_not_name_modules_is_refused(monkeypatch, tmp_path):
+def test_an_exporter_that_does_not_name_modules_is_refused(exported, monkeypatch):
     monkeypatch.setattr(trace, "_SCOPES_KEY", "renamed in a later torch")
     with pytest.raises(frcnn2trt.StageError, match="which module each node came from"):
-        frcnn2trt.export(example_model(), sample_images(1), tmp_path / "m.onnx")
+        trace._name_by_stage(ir.from_proto(onnx.load(exported("ranged") / "model.onnx")).graph)

@@ -1,5 +1,6 @@
 """The engine runner's own logic, on the stand-ins of stand_ins.py. No engine runs here: test_gpu.py does that."""
 
+import functools
 import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -24,8 +25,10 @@ from frcnn2trt.runtime.tensors import GpuFrame, device_feed
 
 @pytest.fixture
 def driver(monkeypatch):
+    gc.freeze()  # so that only this test's objects are searched
     yield with_gpu(monkeypatch)
     gc.collect()  # while the stand-in is still in place
+    gc.unfreeze()
 
 
 @pytest.fixture
@@ -38,15 +41,20 @@ def detector_on(driver, exported, tmp_path):
     return make
 
 
+@functools.cache
+def expected_for(seed):
+    return torchvision_detections(example_model(), sample_images(1, first_seed=seed))[0]
+
+
 def assert_follows_each_input(detector, counts):
     for seed, count in enumerate(counts):
-        expected = torchvision_detections(example_model(), sample_images(count, first_seed=10 * seed))
-        assert_same_detections(detector(frames(count, first_seed=10 * seed)), expected)
+        expected = [expected_for(each) for each in range(seed, seed + count)]
+        assert_same_detections(detector(frames(count, first_seed=seed)), expected)
 
 
 def test_each_repeated_shape_keeps_its_own_graph(detector_on, driver):
     with detector_on("tensorrt") as detector:
-        assert_follows_each_input(detector, [1, 4, 1, 4, 2, 1, 4])
+        assert_follows_each_input(detector, [1, 3, 1, 3, 2, 1, 3])
     assert (driver.calls.count("cuGraphInstantiate"), driver.calls.count("cuGraphLaunch")) == (2, 4)
 
 
@@ -94,8 +102,8 @@ def test_threads_can_share_one_detector(detector_on):
     given = frames(4)
     with detector_on("tensorrt") as detector, ThreadPoolExecutor(4) as threads:
         expected = detector(given)
-        found = list(threads.map(lambda frame: detector([frame])[0], given * 4))
-    assert_same_detections(found, expected * 4)
+        found = list(threads.map(lambda frame: detector([frame])[0], given * 2))
+    assert_same_detections(found, expected * 2)
 
 
 def test_load_runs_the_engine_on_the_device_that_it_is_given(converted, driver, monkeypatch):

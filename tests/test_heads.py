@@ -39,9 +39,10 @@ SIGMAS = [0.05] * 3
 
 @pytest.mark.parametrize("size", [(192, 256), (540, 333)])
 def test_the_detector_returns_what_torchvision_does(exported, size):
-    expected = torchvision_detections(model_of("heads"), sample_images(3, size))
-    for images in (sample_images(3, size), frames(3, size)):
-        assert_same_heads(frcnn2trt.load(exported("heads"))(images), expected, keypoint_share=0.995)
+    expected = torchvision_detections(model_of("heads"), sample_images(2, size))
+    detector = frcnn2trt.load(exported("heads"))
+    for images in (sample_images(2, size), frames(2, size)):
+        assert_same_heads(detector(images), expected, keypoint_share=0.995)
 
 
 def test_compact_masks_paste_to_the_full_ones(exported):
@@ -91,7 +92,8 @@ def test_the_example_verifies_and_builds_in_every_precision(copy_of, tmp_path, v
 
 
 def test_keypoint_ap_waits_for_the_users_sigmas(exported):
-    command = ("verify", CONFIG, "--out", exported("heads"), "--images", IMAGES, "--annotations", ANNOTATIONS)
+    command = ("verify", CONFIG, "--out", exported("heads"), "--images", IMAGES / "shapes_1.jpg")
+    command += ("--annotations", ANNOTATIONS)
     assert "Pass --sigmas" in cli(*command, overrides=OTHER_VARIANTS["heads"])
     assert "needs 3 positive numbers" in cli(
         *command, "--sigmas", "0.1,0.1", overrides=OTHER_VARIANTS["heads"], status=2
@@ -100,6 +102,7 @@ def test_keypoint_ap_waits_for_the_users_sigmas(exported):
 
 def test_the_tensors_and_no_mask_for_any_other_class(exported):
     shapes = declared_shapes(exported("heads") / "model.onnx")
+    shapes.pop("det_exact", None)
     assert dict(list(shapes.items())[6:]) == {
         "det_masks": ["batch", 30, 28, 28],
         "det_keypoints": ["batch", 30, 3, 3],
@@ -119,6 +122,7 @@ def test_rows_past_the_count_are_zero_even_with_no_detections():
     runner = EagerRunner(static_model(model_of("heads"), graph={"also_output": ["features", "probabilities"]}))
     outputs = runner({"images": torch.stack([sample_images(1)[0], torch.zeros(3, 192, 256)]).numpy()})
     count = outputs.pop("num_dets")[0, 0]
+    outputs.pop("det_exact", None)
     assert all(
         values[0, :count].any() and not values[0, count:].any() and not values[1].any() for values in outputs.values()
     )

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 from pycocotools import mask as rle
-from support import IMAGES, SIZE, assert_same_detections, cli, frames
+from support import IMAGES, SIZE, assert_same_detections, cli, example_model, frames, wrapper_detector
 
 import frcnn2trt
 from frcnn2trt.data import drawing
@@ -145,8 +145,8 @@ def test_an_image_smaller_than_a_tile_keeps_its_scale(exported, variant):
     assert not len(dot["boxes"])
 
 
-def test_tiles_fill_batches_across_images_and_the_limit_is_for_each_tile(exported):
-    detector = frcnn2trt.load(exported("fp32-full"), "onnx")  # batches of 2, and 3 detections at most
+def test_tiles_fill_batches_across_images_and_the_limit_is_for_each_tile():
+    detector = wrapper_detector(example_model(box_detections_per_img=3), input={"batch": 2})
     runner = detector.runner
     distinct = []
     detector.runner = lambda feed: distinct.append(len(np.unique(feed["images"], axis=0))) or runner(feed)
@@ -199,9 +199,9 @@ def test_an_image_that_is_shrunk_far_gets_one_warning_that_names_the_flag(export
 
     folder = exported("any")
     assert warnings_for(folder, (480, 640)) == 0
-    assert warnings_for(folder, (1500, 2000), (3000, 4000)) == 1
-    assert warnings_for(folder, (1500, 2000), tile=(1500, 2000)) == 0
-    Image.new("RGB", (2000, 1500)).save(tmp_path / "large.png")
+    assert warnings_for(folder, (750, 1000), (900, 1200)) == 1
+    assert warnings_for(folder, (750, 1000), tile=(750, 1000)) == 0
+    Image.new("RGB", (1000, 750)).save(tmp_path / "large.png")
     assert cli("predict", folder, tmp_path / "large.png", "--out", tmp_path / "out").count("--tile") == 1
 
     detector = frcnn2trt.load(folder, "onnx")

@@ -57,7 +57,7 @@ def test_the_onnx_repository_parses_and_fits_the_graph(exported, tmp_path, varia
 
 
 def test_the_config_for_an_engine_parses_and_fits_the_graph(exported):
-    model = onnx.load(exported("plugin-ranged") / "model.onnx")
+    model = onnx.load(exported("ranged") / "model.onnx")
     contract = read_contract(model)
     config = text_format.Parse(
         render_config(graph_model("shapes", contract, "engine", {}), contract), schema.ModelConfig()
