@@ -24,7 +24,7 @@ from support import (
 )
 
 import frcnn2trt
-from frcnn2trt.data.video import VideoWriter
+from frcnn2trt.data.video_writer import VideoWriter
 from frcnn2trt.runtime.feed import check_shape, fit_to_graph, make_feed
 from frcnn2trt.runtime.tensors import GpuFrame, device_feed
 from frcnn2trt.runtime.tiles import default_tile_size
@@ -48,8 +48,8 @@ def with_resize(contract, **values):
 
 def write_video(path, images):
     writer = VideoWriter(path, 10)
-    for image in images:
-        writer.write(image)
+    for number, image in enumerate(images):
+        writer.write(image, number / 10)
     writer.close()
     return path
 
@@ -242,3 +242,5 @@ def test_predict_names_the_images_and_frames_whose_budget_ran_out(exported, tmp_
     video = write_video(tmp_path / "a.mp4", [plain, dark * 0, dark * 0])
     said = cli("predict", exported("ranged"), video, "--out", tmp_path / "out")
     assert ("ran out on frame 1," in said, "ran out on 2 frames" in said, said.count("budget")) == (True, True, 2)
+    lines = (tmp_path / "out" / "a.detections.jsonl").read_text().splitlines()
+    assert [json.loads(line).get("exact") for line in lines] == [None, False, False]
