@@ -120,8 +120,9 @@ def test_a_new_export_removes_the_old_graphs_engine_and_says_so(converted, expor
 
 
 @pytest.fixture
-def _instant_builder(monkeypatch):
+def _instant_builder(monkeypatch, exported):
     """A stand-in, for tests of how an engine is written."""
+    exported("ranged", engine=True)  # first, or other tests would get a stand-in's engine
     monkeypatch.setattr(stage, "build_engine", lambda *_: Built(b"another engine", ""))
 
 

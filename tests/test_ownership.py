@@ -25,9 +25,10 @@ from frcnn2trt.runtime.loading import NoEngineError
 from frcnn2trt.runtime.onnx_runner import OnnxRunner
 
 
-@pytest.fixture(autouse=True)
-def _instant_builder(monkeypatch):
+@pytest.fixture
+def _instant_builder(monkeypatch, exported):
     """A stand-in, since these tests are about which files are written."""
+    exported("ranged", engine=True)  # first, or other tests would get a stand-in's engine
     monkeypatch.setattr(stage, "build_engine", lambda *_: Built(b"an engine", ""))
 
 
@@ -109,6 +110,7 @@ def test_a_damaged_file_in_our_folder_is_replaced(converted, name, has_ledger):
     assert (folder.read(), folder.verdict_path.read_text()) == (artefacts, "{}")
 
 
+@pytest.mark.usefixtures("_instant_builder")
 def test_an_edited_graph_is_kept_and_a_users_own_verdict_is_refused(converted, exported):
     model = onnx.load(converted / "model.onnx")
     model.doc_string = "mine"
@@ -128,6 +130,7 @@ def test_building_beside_a_users_own_file_leaves_it(exported, tmp_path, name):
     assert (tmp_path / name).read_text() == '{"my": "labels"}'
 
 
+@pytest.mark.usefixtures("_instant_builder")
 def test_exporting_leaves_a_users_own_graph_and_engine(copy_of, tmp_path):
     theirs = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["": 17]> g (float[1] x) => (float[1] y) {y = Relu(x)}'
@@ -176,6 +179,7 @@ def test_an_earlier_pass_does_not_survive_a_run_that_errors(converted, tmp_path)
     assert not any(path.exists() for path in reports)
 
 
+@pytest.mark.usefixtures("_instant_builder")
 def test_package_follows_the_verdict_on_these_very_files(copy_of, exported, tmp_path):
     folder = copy_of("ranged")
     (folder / "verdict.json").unlink(missing_ok=True)
