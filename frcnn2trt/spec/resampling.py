@@ -37,10 +37,33 @@ def resample(
     method: ResizeMethod,
     rows: Taps,
     columns: Taps,
-    divide: Callable[[Any, int], Any],
+    divide: Callable[[Any, Any], Any],
     take: Callable[[Any, int, Any], Any] = _index_select,
+    join: Callable[[list[Any], int], Any] = np.concatenate,
 ) -> Any:
-    """Resize int32 tensors [B,C,H,W] of 0..255. The taps are tensors too, and `divide` rounds down."""
+    """Resize int32 tensors [B,C,H,W] of 0..255. The taps are tensors too, and `divide` rounds down.
+
+    `take` and `join` are the tensors' library's way to look up and to concatenate along an axis.
+    """
+    if method != "pillow" or images.shape[1] != 4:
+        return _by_channel(images, method, rows, columns, divide, take)
+    # Pillow takes a fourth channel for alpha, and resizes the colours multiplied by it.
+    product = images[:, :3] * images[:, 3:] + 128
+    weighted = join([divide(divide(product, 256) + product, 256), images[:, 3:]], 1)
+    resized = _by_channel(weighted, method, rows, columns, divide, take)
+    alpha = resized[:, 3:]
+    divisor = alpha + 255 * (1 - alpha.clip(0, 1))  # where alpha is 0, the colours stay
+    return join([divide(255 * resized[:, :3], divisor).clip(0, 255), alpha], 1)
+
+
+def _by_channel(
+    images: Any,
+    method: ResizeMethod,
+    rows: Taps,
+    columns: Taps,
+    divide: Callable[[Any, Any], Any],
+    take: Callable[[Any, int, Any], Any],
+) -> Any:
     across = sum(_terms(images, columns, 3, take))
     if method == "pillow":  # it rounds to whole levels after each axis
         across = divide(across + _PILLOW_ONE // 2, _PILLOW_ONE)
