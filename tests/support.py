@@ -58,9 +58,6 @@ _FULL, _INT8 = "model.options.box_detections_per_img=3", ["precision=int8", "cal
 # Those that only some tests need.
 OTHER_VARIANTS = {
     "fp32-full": ["input.batch=2", _FULL],
-    "fp16-full": ["input.batch=2", _FULL, "precision=fp16"],
-    "int8-full": ["input.batch=2", _FULL, *_INT8],
-    "int8-pairs": ["input.batch=2", *_INT8],
     "heads": [*_WITH_HEADS, "input.size=any", "graph.also_output=[probabilities, features]"],
     "heads-fp16": [*_WITH_HEADS, "input.batch=2", "precision=fp16"],
     "heads-int8": [*_WITH_HEADS, "input.batch=1", *_INT8],

@@ -14,7 +14,7 @@ with_and_without_labels = pytest.mark.parametrize("labels", [ANNOTATIONS, None],
 @pytest.fixture(scope="module")
 def spoilt(exported, tmp_path_factory):
     """The graph with heads, changed so that squares score under a half, and masks and keypoints are wrong."""
-    faults = [lower_squares, times("det_masks", 0.4), HEAD_FAULTS["keypoints"]["keypoints exchanged"]]
+    faults = [lower_squares, times("det_masks", 0.4), HEAD_FAULTS["keypoints exchanged"]]
     return with_faults(exported("heads"), tmp_path_factory.mktemp("spoilt") / "model.onnx", *faults)
 
 

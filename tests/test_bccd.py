@@ -10,7 +10,6 @@ from PIL import Image
 from support import (
     BCCD,
     assert_same_detections,
-    kinds_of,
     needs_bccd,
     read_tensor,
     static_model,
@@ -18,7 +17,7 @@ from support import (
 )
 
 import frcnn2trt
-from frcnn2trt.autoconfig.check import SettingsCheck, check_settings
+from frcnn2trt.autoconfig.check import check_settings
 from frcnn2trt.base.progress import QUIET
 from frcnn2trt.data.images import find_images
 from frcnn2trt.exporter.eager import EagerRunner
@@ -49,7 +48,7 @@ def convert(tmp_path, monkeypatch):
         return unmatched
 
     monkeypatch.setattr(Agreement, "add", remembering)
-    monkeypatch.setattr("frcnn2trt.autoconfig.check.check_settings", lambda *_: SettingsCheck())  # tested below, once
+    monkeypatch.setattr("frcnn2trt.autoconfig.check.check_settings", lambda *_: ([], []))  # tested below, once
 
     def converted(*overrides):
         config = frcnn2trt.load_config(CONFIG, overrides)
@@ -106,14 +105,14 @@ def test_init_finds_settings_from_eight_unlabelled_images(tmp_path):
 
 def test_the_lazy_path_fails_with_the_right_values_and_the_right_config_is_left_alone(tmp_path):
     frcnn2trt.init(BCCD / "detector.pth", tmp_path / "m.yaml")
-    lazy, right = (
+    ((lazy,), _), right = (
         check_settings(prepare(frcnn2trt.load_config(config), QUIET), find_images(IMAGES).spread(4), QUIET)
         for config in (tmp_path / "m.yaml", CONFIG)
     )
-    assert kinds_of(lazy) == {"assumed_setting"}
-    assert "model.anchors.sizes: [[16], [32], [64], [128], [256]]" in lazy.failures[0]
-    assert any(f"min_size: {size}" in lazy.failures[0] for size in (300, 320))
-    assert (right.failures, right.notes) == ([], [])
+    assert lazy.kind == "assumed_setting"
+    assert "model.anchors.sizes: [[16], [32], [64], [128], [256]]" in lazy
+    assert any(f"min_size: {size}" in lazy for size in (300, 320))
+    assert right == ([], [])
 
 
 def test_crowds_stay_exact_with_the_default_budgets():

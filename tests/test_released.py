@@ -3,7 +3,9 @@
 released/format1.tar.xz was written by commit 1ff59b5: a config with its factory and weights, its output folder with
 predictions, and both kinds of report. released/format2.tar.xz was written by 09c0289: a config with masks and
 keypoints, its FP16 folder with a failed verdict and predictions, and a Triton repository, less its copy of the graph.
-Never make them again with later code.
+released/format2-0.3.0.tar.xz was written by
+22c003b: a config, its folder with predictions and a verdict that failed --min-map, and as passed.json the verdict from
+before that, proved by predictions. Never make them again with later code.
 """
 
 import json
@@ -95,8 +97,36 @@ def test_format_2_keeps_its_failed_verdict_until_the_evidence_for_it_is_given_ag
     package = ("package", format_2, "--triton", "repository", "--format", "python", "--name", "old", "--force")
     graph = (format_2 / "model.onnx").read_bytes()
     verify = ("verify", "heads.yaml", "--out", format_2, "--images", IMAGES)
-    assert "failed an earlier verification" in cli(*verify)
+    assert "failed an earlier verification" in cli(*verify, status=1)
     assert "--ignore-verdict" in cli(*package, status=1)
     cli(*verify, "--annotations", ANNOTATIONS, "--sigmas", "0.1,0.1,0.1", "--json", "report.json")
     cli(*package)
     assert (format_2 / "model.onnx").read_bytes() == graph
+
+
+@pytest.fixture
+def last_release(tmp_path, monkeypatch):
+    return unpacked("format2-0.3.0.tar.xz", tmp_path, monkeypatch)
+
+
+PACKAGE = ("package", "folder", "--triton", "repository", "--format", "python", "--force")
+
+
+def test_the_last_releases_failure_clears_under_its_own_rule(last_release):
+    verify = ("verify", "shapes.yaml", "--out", last_release, "--images")
+    assert "below --min-map 0.999" in cli(*PACKAGE, status=1)
+    assert "with --annotations, on 8 images" in cli(
+        *verify, IMAGES / "shapes_1.jpg", "--annotations", ANNOTATIONS, status=1
+    )
+    cli(*verify, IMAGES, "--annotations", ANNOTATIONS)
+    cli(*PACKAGE)
+
+
+def test_the_last_releases_pass_keeps_its_proof_and_its_predictions_are_known_as_ours(last_release):
+    (last_release.parent / "passed.json").replace(last_release / "verdict.json")
+    assert "not been verified" not in cli(*PACKAGE)
+    output = cli(
+        "verify", last_release, "--images", IMAGES, "--expected", last_release / "predictions" / "results.json"
+    )
+    assert "it gives what `predict` gave before" in output
+    assert json.loads((last_release / "verdict.json").read_text())["proof"] == "predictions"

@@ -18,6 +18,7 @@ from frcnn2trt.autoconfig.recognise import recognise
 from frcnn2trt.base.errors import InputError, UnsupportedModelError
 from frcnn2trt.base.progress import Progress, Stage
 from frcnn2trt.judge.accuracy import Loss
+from frcnn2trt.judge.losses import Change, Limits, Losses
 from frcnn2trt.judge.sources import Recording
 from frcnn2trt.model import eager
 from frcnn2trt.model.build import build_model
@@ -27,7 +28,6 @@ from frcnn2trt.model.torchvision.architectures import build_architecture
 from frcnn2trt.model.torchvision.describe import describe_model
 from frcnn2trt.model.wiring import Channels, Writer, hidden_layers, pyramid_of
 from frcnn2trt.optimizer import drawn_labels
-from frcnn2trt.optimizer.losses import Change, Limits, Losses
 from frcnn2trt.optimizer.slimming import algebra, narrowing, run
 from frcnn2trt.optimizer.slimming.result import TriedWidth
 from frcnn2trt.optimizer.slimming.statistics import Moments

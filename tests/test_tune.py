@@ -11,9 +11,9 @@ import frcnn2trt
 from frcnn2trt.base.progress import QUIET, Stage
 from frcnn2trt.exporter.pipeline import prepare
 from frcnn2trt.judge.accuracy import Loss, Scorecard
+from frcnn2trt.judge.losses import Change, Limits, Losses
 from frcnn2trt.optimizer.config_text import changed
 from frcnn2trt.optimizer.evaluator import Evaluator, detector
-from frcnn2trt.optimizer.losses import Change, Limits, Losses
 from frcnn2trt.optimizer.tuning import finalists, run
 from frcnn2trt.optimizer.tuning.choices import Choice
 from frcnn2trt.optimizer.tuning.search import safest_of_cheapest, search, within_limits

@@ -4,12 +4,14 @@ No engine runs here. Where a test has one, it is a stand-in that runs the graph 
 """
 
 import json
+from dataclasses import replace
 
 import pytest
 from predictions import rows_of, saved
-from support import ANNOTATIONS, CONFIG, IMAGES, cli, example_model, kinds_of
+from support import ANNOTATIONS, CONFIG, IMAGES, cli, config_of, example_model, kinds_of
 
 import frcnn2trt
+from frcnn2trt.judge.tolerances import TOLERANCES
 from frcnn2trt.runtime.onnx_runner import OnnxRunner
 
 
@@ -30,7 +32,7 @@ def stand_in_engine(monkeypatch):
                 sizes.add(len(feed["images"]))
                 return outputs | {"det_boxes": outputs["det_boxes"] * (1.001 if len(feed["images"]) == wrong_at else 1)}
 
-        monkeypatch.setattr("frcnn2trt.verify.folder.open_engine", lambda source: StandIn(source.model))
+        monkeypatch.setattr("frcnn2trt.verify.graph_matching.open_engine", lambda source: StandIn(source.model))
         return sizes
 
     return install
@@ -50,7 +52,7 @@ def test_a_stand_in_engine_that_is_wrong_at_one_batch_size_fails(converted, stan
     assert {failure.artefact for failure in report.failures} == {side}
     assert "expected" in kinds_of(report)
     # Without the engine, no verification clears its failure.
-    assert "which stands" in cli("verify", CONFIG, "--out", converted, "--images", IMAGES)
+    assert "which stands" in cli("verify", CONFIG, "--out", converted, "--images", IMAGES, status=1)
     assert not stored(converted)["passed"]
     stand_in_engine()
     cli("verify", converted, "--images", IMAGES, "--expected", tmp_path / "results.json")
@@ -77,22 +79,112 @@ def test_a_folder_is_judged_against_predictions_with_no_engine(exported, tmp_pat
     assert (stored(folder)["passed"], stored(folder)["proof"]) == (True, "predictions")
 
 
-def test_weaker_evidence_never_replaces_stronger(exported, tmp_path):
+def test_an_engine_that_fails_on_the_built_in_images_is_recorded_after_a_pass(converted, stand_in_engine):
+    stand_in_engine()
+    assert frcnn2trt.verify_folder(converted, IMAGES).passed
+    stand_in_engine(wrong_at=1)
+    assert not frcnn2trt.verify_folder(converted).passed
+    assert not stored(converted)["passed"]
+
+
+def packaged(folder, status=0):
+    return cli("package", folder, "--triton", folder / "repository", "--format", "python", "--force", status=status)
+
+
+def test_a_folder_that_holds_a_failure_neither_passes_nor_ships(exported):
     folder = exported("ranged")
     verify = ("verify", CONFIG, "--out", folder)
     labelled = ("--images", IMAGES, "--annotations", ANNOTATIONS)
     cli(*verify, *labelled, "--min-map", 0.999, status=1)
-    one_image = ("--images", IMAGES / "shapes_1.jpg", "--annotations", ANNOTATIONS)
-    for weaker in [(), ("--images", IMAGES), one_image]:
-        assert "failed an earlier verification, which stands" in cli(*verify, *weaker)
-        cli("package", folder, "--triton", tmp_path / "repository", "--format", "python", status=1)
+    output = cli(*verify, "--images", IMAGES, status=1)
+    assert "which stands" in output
+    assert "To clear it, verify with --annotations, on 8 images or more." in output
+    assert "Verification passed" not in output
+    assert "--min-map 0.999" in packaged(folder, status=1)
     cli(*verify, *labelled, "--min-map", 0.5)
-    cli("package", folder, "--triton", tmp_path / "repository", "--format", "python")
+    packaged(folder)
 
 
 def test_a_plain_verification_keeps_the_stronger_proof(exported, tmp_path):
     folder = exported("ranged")
-    verify = ("verify", CONFIG, "--out", folder, "--images", IMAGES)
-    cli(*verify, "--expected", saved(rows_of(example_model()), tmp_path))
-    cli(*verify)
+    frcnn2trt.verify_folder(folder, IMAGES, expected=saved(rows_of(example_model()), tmp_path))
+    frcnn2trt.verify_config(CONFIG, folder, images=IMAGES / "shapes_1.jpg")
     assert stored(folder)["proof"] == "predictions"
+    assert list(stored(folder))[:6] == ["graph_sha256", "engine_sha256", "passed", "images", "failures", "proof"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [('{"graph_sha256": "', "damaged"), ("", "damaged"), ("[]", "damaged"), ('{"version": 99}', "newer")],
+)
+def test_a_verdict_that_cannot_be_read_blocks_and_is_not_written_over(exported, text, cause):
+    folder = exported("ranged")
+    (folder / "verdict.json").write_text(text)
+    assert cause in packaged(folder, status=1)
+    assert cause in cli("verify", folder, "--images", IMAGES, status=2)
+    assert (folder / "verdict.json").read_text() == text
+
+
+def test_a_baseline_of_the_same_weights_excuses_rounding_and_clears_nothing(exported):
+    def verified(variant, **options):
+        config = config_of(variant)
+        return frcnn2trt.verify_config(config, exported(variant), images=IMAGES, annotations=ANNOTATIONS, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for precision in ("fp32", "fp16"):  # so strict that the right graphs fail
+            patch.setitem(TOLERANCES, precision, replace(TOLERANCES[precision], box_px=0, box_share=0))
+        assert "unmatched" in kinds_of(verified("ranged", baseline=CONFIG))
+        assert verified("fp16", baseline=CONFIG).conclusion().endswith("it keeps the accuracy of your own code.")
+        assert "unmatched" in kinds_of(verified("fp16"))
+        assert "which stands" in verified("fp16", baseline=CONFIG).failures[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"min_score": 0.3}, "Pass --baseline"),
+        ({"sigmas": [0.1]}, "Pass --annotations"),
+        ({"sigmas": [0.1], "annotations": ANNOTATIONS}, "gives no keypoints"),
+        ({"min_map": 0.5}, "needs labels"),
+    ],
+)
+def test_an_option_that_no_check_can_use_is_refused(exported, options, message):
+    with pytest.raises(frcnn2trt.InputError, match=message):
+        frcnn2trt.verify_folder(exported("ranged"), IMAGES, **options)
+
+
+def test_a_limit_with_no_engine_to_hold_to_it_fails(exported, tmp_path):
+    file = saved(rows_of(example_model()), tmp_path)
+    assert kinds_of(frcnn2trt.verify_folder(exported("ranged"), IMAGES, expected=file, max_map_drop=0.01)) == {
+        "no_engine"
+    }
+
+
+GUESSES = ["model.options={min_size: 160, box_detections_per_img: 100}"]
+ASSUMED = "model.assumed={options.min_size: 160, options.box_detections_per_img: 100}"
+
+
+@pytest.fixture
+def guessed(exported):
+    """The example's own values, as if `init` had guessed them."""
+    return exported("single", *GUESSES, ASSUMED)
+
+
+def test_a_guess_blocks_the_package_until_predictions_prove_it(guessed, tmp_path):
+    assert "options.min_size, options.box_detections_per_img" in packaged(guessed, status=1)
+    config = config_of("single", *GUESSES, ASSUMED)
+    report = frcnn2trt.verify_config(config, guessed, images=IMAGES / "shapes_1.jpg")
+    assert (report.passed, any("`package` will refuse" in each for each in report.caveats)) == (True, True)
+    assert "the detections: options.min_size. Check each" in packaged(guessed, status=1)  # the count changes nothing
+    frcnn2trt.predict(guessed, IMAGES, tmp_path)
+    assert frcnn2trt.verify_folder(guessed, IMAGES, expected=tmp_path / "results.json").passed
+    packaged(guessed, status=1)
+    frcnn2trt.verify_config(
+        config, guessed, images=IMAGES, expected=saved(rows_of(example_model()), tmp_path, "own.json")
+    )
+    packaged(guessed)
+
+
+def test_a_guess_that_the_user_confirms_no_longer_blocks(guessed):
+    frcnn2trt.verify_config(config_of("single", *GUESSES), guessed)
+    packaged(guessed)

@@ -190,7 +190,7 @@ def test_priming_the_pooling_scales_is_said_where_it_matters(exported):
 
 
 def test_too_few_detections_are_called_that(exported):
-    report = frcnn2trt.verify_model(example_model(), exported("int8-pairs") / "model.onnx", sample_images(1))
+    report = frcnn2trt.verify_model(example_model(), exported("int8") / "model.onnx", sample_images(1))
     assert report.passed
     assert [caveat[:18] for caveat in report.caveats] == ["Too few detections"] * 2
 

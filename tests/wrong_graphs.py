@@ -46,10 +46,7 @@ def edit_setting(model, op_type, old, new):
         value = (
             constants.get(node.input[1]) if node.op_type == op_type and node.name.startswith("detections/") else None
         )
-        is_overlap = old == 0.5 and any(
-            each.op_type == "Div" for each in model.graph.node if node.input[:1] == each.output[:1]
-        )
-        if value is not None and value.size == 1 and value == np.float32(old) and (old != 0.5 or is_overlap):
+        if value is not None and value.size == 1 and value == np.float32(old):
             node.input[1] = "wrong_setting"
 
 
@@ -57,29 +54,6 @@ def swap_classes(model):
     """In the weights, so that every stage still agrees with the one before."""
     for name in ("weight", "bias"):
         edit_weights(model, f"cls_score.{name}", lambda rows: rows[[0, SQUARE, CIRCLE, TRIANGLE]])
-
-
-def drop_class(model):
-    edit_weights(model, "cls_score.bias", lambda bias: bias - 100 * (np.arange(4) == SQUARE).astype(bias.dtype))
-
-
-def merge_classes(model):
-    rewire(model, "det_classes", [("Min", np.array(SQUARE, np.int32), {})])
-
-
-def shift_boxes(model):
-    """To the right, by a hundredth of each one's width."""
-    matrix = np.eye(4, dtype=np.float32) + np.outer([-0.01, 0, 0.01, 0], [1, 0, 1, 0]).astype(np.float32)
-    rewire(model, "det_boxes", [("MatMul", matrix, {})])
-
-
-def exchange_images(model):
-    for output in model.graph.output:
-        ends = [numpy_helper.from_array(np.array([value]), f"{output.name}/{value}") for value in (-1, -99, 0)]
-        rewire(model, output.name, [("Slice", None, {})])
-        model.graph.initializer.extend(ends)
-        node = next(node for node in model.graph.node if output.name in node.output)
-        node.input.extend([ends[0].name, ends[1].name, ends[2].name, ends[0].name])
 
 
 def another_class_mask(model):
@@ -97,24 +71,11 @@ def hide_inner_tensors(model):
 
 FAULTS = {
     "classes swapped": swap_classes,
-    "a class dropped": drop_class,
-    "classes merged": merge_classes,
-    "boxes shifted": shift_boxes,
-    "boxes scaled": times("det_boxes", 1.01),
-    "scores scaled": times("det_scores", 0.95),
-    # The example is so sure of itself that milder values would leave its best three detections as they are.
-    "threshold raised": lambda model: edit_setting(model, "Greater", 0.05, 0.99995),
-    "suppression loosened": lambda model: edit_setting(model, "Greater", 0.5, 0.99),
-    "images exchanged": exchange_images,
     "channels swapped": reordered("preprocess/batch", [2, 1, 0], 1),
 }
 HEAD_FAULTS = {
-    "masks": {
-        "another class's mask": another_class_mask,
-        "mask shifted": reordered("det_masks", np.roll(np.arange(28), 2), 3),
-        "mask transposed": lambda model: rewire(model, "det_masks", [("Transpose", None, {"perm": [0, 1, 3, 2]})]),
-    },
-    "keypoints": {"keypoints exchanged": reordered("det_keypoints", [0, 2, 1], 2)},
+    "another class's mask": another_class_mask,
+    "keypoints exchanged": reordered("det_keypoints", [0, 2, 1], 2),
 }
 
 

@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING
 
 from frcnn2trt.api.arguments import PathLike, as_config
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.base.files import is_replaceable, prepare_file, refusal, write_text
+from frcnn2trt.base.files import prepare_file
 from frcnn2trt.base.libraries import require_full_package
+from frcnn2trt.base.ownership import claim, write_ours
 from frcnn2trt.base.progress import QUIET, Progress
-from frcnn2trt.spec.config import DEFAULT_MAP_DROP, Config
+from frcnn2trt.spec.config import Config
+from frcnn2trt.spec.limits import DEFAULT_MAP_DROP
 
 if TYPE_CHECKING:
     from frcnn2trt.optimizer.slimming.result import Slimming
@@ -61,7 +63,7 @@ def slim(
         raise InputError(f"This model is slimmed already. Slim its original, {settings.model.slimmed_from}, further.")
     if channels is not None and (max_map_drop, max_class_drop) != (None, None):
         raise InputError("--channels sets the width, and a limit on the loss finds it. Give one or the other.")
-    from frcnn2trt.optimizer.losses import Limits
+    from frcnn2trt.judge.losses import Limits
     from frcnn2trt.optimizer.slimming.files import SlimFiles
     from frcnn2trt.optimizer.slimming.run import run_slimming
     from frcnn2trt.optimizer.slimming.widths import MULTIPLE
@@ -70,7 +72,9 @@ def slim(
     if channels is not None and (channels < MULTIPLE or channels % MULTIPLE):
         raise InputError(f"--channels must be a multiple of {MULTIPLE}, for tensor cores, such as 64. Got {channels}.")
     limits = Limits.of(DEFAULT_SLIM_DROP if max_map_drop is None else max_map_drop, max_class_drop)
-    evidence = Evidence.gather(images, annotations, max_map_drop=limits.mean, sigmas=sigmas)
+    evidence = Evidence.gather(
+        images, annotations, max_map_drop=max_map_drop, max_class_drop=max_class_drop, sigmas=sigmas
+    )
     files = SlimFiles(path, settings, None if isinstance(config, Config) else Path(config))
     return run_slimming(settings, channels, evidence, limits, files, progress)
 
@@ -116,20 +120,20 @@ def tune(
     _refuse_to_replace(path, config, baseline)
     original = None if baseline is None else as_config(baseline)
     from frcnn2trt.engine import cuda
-    from frcnn2trt.optimizer.losses import Limits
-    from frcnn2trt.optimizer.tuning.result import HEADING
+    from frcnn2trt.judge.losses import Limits
     from frcnn2trt.optimizer.tuning.run import run_tuning
     from frcnn2trt.verify.evidence import Evidence
 
     limits = Limits.of(max_map_drop, max_class_drop)
-    evidence = Evidence.gather(images, annotations, max_map_drop=max_map_drop, sigmas=sigmas)
+    evidence = Evidence.gather(
+        images, annotations, max_map_drop=max_map_drop, max_class_drop=max_class_drop, sigmas=sigmas
+    )
     prepare_file(path)
-    if not is_replaceable(path, HEADING.encode()):
-        raise refusal(path, "Choose another name")
+    claim(path, "tune", "Choose another name")
     with cuda.using_gpu(device):
         tuning = run_tuning(settings, original, evidence, limits, progress)
     if tuning.winner:
-        write_text(path, tuning.to_yaml(settings, path.parent))
+        write_ours({path: tuning.to_yaml(settings, path.parent)}, "tune")
     return tuning
 
 

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from frcnn2trt.api.arguments import PathLike, as_baseline, as_config, output_folder
 from frcnn2trt.base.libraries import require_full_package
 from frcnn2trt.base.progress import QUIET, Progress
-from frcnn2trt.spec.config import DEFAULT_MAP_DROP, Config
+from frcnn2trt.spec.config import Config
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from frcnn2trt.verify.accuracy import Baseline
+    from frcnn2trt.verify.baseline import Baseline
     from frcnn2trt.verify.evidence import Evidence
     from frcnn2trt.verify.report import Report
 
@@ -27,7 +28,7 @@ def verify_config(
     expected: PathLike | None = None,
     onnx: PathLike | None = None,
     annotations: PathLike | None = None,
-    max_map_drop: float = DEFAULT_MAP_DROP,
+    max_map_drop: float | None = None,
     max_class_drop: float | None = None,
     min_map: float | None = None,
     baseline: PathLike | Config | None = None,
@@ -43,10 +44,10 @@ def verify_config(
         config: A YAML file, or what `load_config` returned.
         out: The output folder, where the verdict is recorded. Default: build/<config's name>.
         images: An image or a folder of them. Default: built-in images.
-        expected: What your own code predicts on `images`, as a file in COCO's results format.
+        expected: What your own code predicts on `images`, as COCO results or the folder of a DetInferencer.
         onnx: A graph to compare in place of the folder's.
         annotations: Ground truth, as a COCO file or a folder of Pascal VOC files.
-        max_map_drop: The most mAP, from 0 to 1, that may be lost.
+        max_map_drop: The most mAP, from 0 to 1, that may be lost. Default: the folder's last, or else 0.005.
         max_class_drop: The most AP that any one class may lose.
         min_map: Fail below this mAP.
         baseline: The config or the output folder of a model that this one is to replace.
@@ -120,13 +121,15 @@ def verify_folder(
     """
     from frcnn2trt.artefact.folder import Source
     from frcnn2trt.engine.cuda import using_gpu
-    from frcnn2trt.verify import folder
     from frcnn2trt.verify.evidence import Evidence
+    from frcnn2trt.verify.graph_matching import measure_folder
+    from frcnn2trt.verify.run import verify
 
     evidence = Evidence.gather(images, **checks)
     source = Source.at(Path(converted))
     with using_gpu(device):
-        return folder.verify_folder(source, evidence, progress, _run_baseline(baseline, evidence, progress))
+        standard = _run_baseline(baseline, evidence, progress)
+        return verify(source, evidence, progress, partial(measure_folder, source, evidence, bool(standard)), standard)
 
 
 def verify_model(
@@ -160,24 +163,21 @@ def verify_model(
     require_full_package("verify")
     from frcnn2trt.artefact.folder import Source
     from frcnn2trt.engine.cuda import using_gpu
-    from frcnn2trt.exporter.assemble import assemble, form_of
     from frcnn2trt.model.build import BuiltModel
-    from frcnn2trt.reference.run import verify_source
+    from frcnn2trt.reference.run import measure_model
     from frcnn2trt.verify.evidence import Evidence
-    from frcnn2trt.verify.record import record_verdict
+    from frcnn2trt.verify.run import verify
 
     evidence = Evidence.gather(images, **checks)
     source = Source.at(Path(converted))
     built = BuiltModel.of(model)
-    static = assemble(built.description, form_of(source.contract), source.contract.classes)
     with using_gpu(device):
-        report = verify_source(built, static, source, evidence, progress, _run_baseline(baseline, evidence, progress))
-    record_verdict(report, source, evidence)
-    return report
+        standard = _run_baseline(baseline, evidence, progress)
+        return verify(source, evidence, progress, partial(measure_model, built, source, evidence, standard), standard)
 
 
 def _run_baseline(baseline: PathLike | Config | None, evidence: Evidence, progress: Progress) -> Baseline | None:
-    from frcnn2trt.verify.accuracy import folder_as_baseline
+    from frcnn2trt.verify.baseline import folder_as_baseline
 
     standard = as_baseline(baseline)
     if not isinstance(standard, Config):

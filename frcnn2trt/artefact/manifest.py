@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from frcnn2trt.spec.config import PATH_KEYS
 from frcnn2trt.spec.contract import Cutoffs, TensorSpec
+from frcnn2trt.spec.model_config import assumed_keys
 
 FORMAT_VERSION = 2
 _FORMAT_1_SOURCES = {"the weights": "weights", "the model's code": "code", "the model's settings": "settings"}
@@ -42,8 +43,18 @@ class Manifest(BaseModel):
     versions: dict[str, str]
     weights_sha256: str | None = None
     cutoffs: Cutoffs | None = None  # for verifying the folder without its model
+    normalisation: tuple[list[float], list[float]] | None = None  # the mean and std, for the same
+    guesses: list[str] = []  # about the model, beside the config's assumed values
     graph: GraphRecord
     engine: EngineRecord | None = None
+
+    @property
+    def still_assumed(self) -> list[str]:
+        return [*assumed_keys(self.config["model"] if self.config else {}), *self.guesses]
+
+    @property
+    def is_slimmed(self) -> bool:
+        return bool(self.config and self.config["model"].get("slimmed_from"))
 
     def to_bytes(self) -> bytes:
         return (json.dumps(self.model_dump(mode="json"), indent=2) + "\n").encode()

@@ -11,6 +11,7 @@ from frcnn2trt.judge.tolerances import TOLERANCES
 from frcnn2trt.model import eager
 from frcnn2trt.model.options import with_options
 from frcnn2trt.model.torchvision.adjust import set_batch_norm_eps
+from frcnn2trt.runtime.feed import fit_to_graph
 from frcnn2trt.spec.kinds.kind import Detections, select
 
 _IMAGES = 2
@@ -26,25 +27,19 @@ _USUAL_VALUES = {
     "options.box_detections_per_img": (100, 300),
     "batch_norm_eps": (1e-5, 0.0),
 }
-# People change these so seldom that naming them would only hide the others.
-_SELDOM_CHANGED = ("pooler.sampling_ratio", "mask_head.pool_size", "keypoint_head.pool_size")
-_TOGETHER = {"options.image_std": "options.image_mean", "anchors.aspect_ratios": "anchors.sizes"}
 
 
 @torch.no_grad()
 def would_change_results(prepared: Prepared, assumed: list[str], images: ImageFiles | None) -> list[str]:
     """The sizes, anchors and normalisation always would. Thresholds and counts are tried on a few of the images."""
-    keys = [key for key in assumed if key not in _SELDOM_CHANGED]
-    if images and keys:
-        contract = prepared.static.contract
-        frames = [each.frame for each in images.spread(_IMAGES).read(contract.pixels)]
-        harmless = _harmless(prepared, keys, [to_tensor(frame, contract) for frame in frames])
-        keys = [key for key in keys if key not in harmless]
-    names = {key: key for key in keys}
-    for key, partner in _TOGETHER.items():
-        if key in names and partner in names:
-            names[partner] += f" and {names.pop(key).rpartition('.')[2]}"
-    return list(names.values())
+    contract = prepared.static.contract
+    left_out = ("mask_head.",) * (not contract.mask_size) + ("keypoint_head.",) * (not contract.keypoints)
+    keys = [key for key in assumed if not key.startswith(left_out)]
+    if not (images and keys):
+        return keys
+    frames = [fit_to_graph(each.frame, contract) for each in images.spread(_IMAGES).read(contract.pixels)]
+    harmless = _harmless(prepared, keys, [to_tensor(frame, contract) for frame in frames])
+    return [key for key in keys if key not in harmless]
 
 
 def _harmless(prepared: Prepared, keys: list[str], images: list[torch.Tensor]) -> set[str]:

@@ -12,8 +12,8 @@ from frcnn2trt.cli.command import command
 from frcnn2trt.cli.options import ConfigFile, Device, Labels, MaxMapDrop, Overrides, Sigmas, Verbose
 from frcnn2trt.cli.summary import as_options, show_files, show_next
 from frcnn2trt.cli.verification import parse_sigmas
-from frcnn2trt.spec.config import DEFAULT_MAP_DROP
 from frcnn2trt.spec.config_file import load_config
+from frcnn2trt.spec.limits import DEFAULT_MAP_DROP, limits_for_verify
 
 Images = Annotated[Path, typer.Option(help="A folder of your images: 100 or more, if you can.")]
 MaxClassDrop = Annotated[
@@ -65,7 +65,7 @@ def slim(
         show_files(terminal, slimming.files)
         if slimming.winner:
             options = as_options(images=images, annotations=annotations, sigmas=sigmas)
-            limits = as_options(max_map_drop=slimming.limits.mean, max_class_drop=max_class_drop)
+            limits = as_options(**limits_for_verify(slimming.limits.mean, max_class_drop, annotations is None))
             show_next(terminal, "convert", write, *options, *limits)
 
 
@@ -115,5 +115,6 @@ def tune(
         if tuning.winner:
             original = baseline or (None if settings.model.slimmed_from else config)
             options = as_options(images=images, annotations=annotations, sigmas=sigmas, baseline=original)
-            limits = as_options(max_map_drop=max_map_drop, max_class_drop=max_class_drop)
+            is_estimated = annotations is None and settings.model.slimmed_from is not None
+            limits = as_options(**limits_for_verify(max_map_drop, max_class_drop, is_estimated))
             show_next(terminal, "convert", write, *options, *limits)

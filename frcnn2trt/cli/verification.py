@@ -15,7 +15,6 @@ from frcnn2trt.cli.options import (
     Images,
     JsonFile,
     Labels,
-    MaxMapDrop,
     MinMap,
     Out,
     Overrides,
@@ -26,8 +25,8 @@ from frcnn2trt.cli.options import (
     Verbose,
 )
 from frcnn2trt.cli.summary import as_options, command_line, show_files, show_folder, show_next, show_report
-from frcnn2trt.spec.config import DEFAULT_MAP_DROP
 from frcnn2trt.spec.config_file import default_folder, load_config
+from frcnn2trt.spec.limits import DEFAULT_MAP_DROP
 
 Expected = Annotated[
     Path | None, typer.Option(metavar="RESULTS.json", help="What your own code predicts on --images, in COCO's format.")
@@ -39,6 +38,9 @@ Baseline = Annotated[
 WorkingScore = Annotated[
     float | None, typer.Option("--min-score", help="Compare classes with --baseline from this score up. Default: 0.5.")
 ]
+MaxMapDrop = Annotated[
+    float | None, typer.Option(help=f"The most mAP, from 0 to 1, that may be lost. Default: {DEFAULT_MAP_DROP}.")
+]
 MaxClassDrop = Annotated[float | None, typer.Option(help="The most AP, from 0 to 1, that any one class may lose.")]
 
 
@@ -49,7 +51,7 @@ def verify(
     expected: Expected = None,
     onnx: Annotated[Path | None, typer.Option(metavar="FILE", help="Compare this file as it is, not DIR's.")] = None,
     annotations: Labels = None,
-    max_map_drop: MaxMapDrop = DEFAULT_MAP_DROP,
+    max_map_drop: MaxMapDrop = None,
     max_class_drop: MaxClassDrop = None,
     min_map: MinMap = None,
     baseline: Baseline = None,
@@ -73,7 +75,7 @@ def verify(
             "max_class_drop": max_class_drop,
             "min_map": min_map,
             "baseline": baseline,
-            "min_score": _for_baseline(min_score, baseline),
+            "min_score": min_score,
             "sigmas": parse_sigmas(sigmas),
             "require_engine": require_engine,
             "device": device,
@@ -102,7 +104,7 @@ def convert(
     images: Images = None,
     expected: Expected = None,
     annotations: Labels = None,
-    max_map_drop: MaxMapDrop = DEFAULT_MAP_DROP,
+    max_map_drop: MaxMapDrop = None,
     max_class_drop: MaxClassDrop = None,
     min_map: MinMap = None,
     baseline: Baseline = None,
@@ -129,7 +131,7 @@ def convert(
             max_class_drop=max_class_drop,
             min_map=min_map,
             baseline=baseline,
-            min_score=_for_baseline(min_score, baseline),
+            min_score=min_score,
             sigmas=parse_sigmas(sigmas),
             require_engine=require_engine,
             force=force,
@@ -155,12 +157,6 @@ def convert(
 def _with_predictions(config: Path, images: Path | None, out: Path | None, overrides: list[str] | None) -> str:
     words = ["verify", config, "--images", images or "YOUR_IMAGES", "--expected", "RESULTS.json"]
     return command_line(*words, out=out, overrides=overrides)
-
-
-def _for_baseline(min_score: float | None, baseline: Path | None) -> float | None:
-    if min_score is not None and baseline is None:
-        raise InputError("--min-score is the score at which --baseline is compared. Pass --baseline too.")
-    return min_score
 
 
 def parse_sigmas(text: str | None) -> list[float] | None:

@@ -1,31 +1,33 @@
 """COCO's format for results: writing detections in it, and reading a file that the user's own code wrote."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Annotated, Any
 
 import numpy as np
-from pycocotools import mask as rle
-from pydantic import AliasChoices, BaseModel, Field, FiniteFloat
+from pydantic import BaseModel, BeforeValidator, Field, FiniteFloat
 
-from frcnn2trt.base.errors import InputError, counted, describe, first_few
-from frcnn2trt.base.files import read_bytes
-from frcnn2trt.base.progress import megabytes
+from frcnn2trt.base.errors import InputError, counted, first_few
 from frcnn2trt.base.validation import validate
-from frcnn2trt.data.annotations import Annotations, Id, plain_name
-from frcnn2trt.data.decoding import stored_size
+from frcnn2trt.data.annotations import Annotations, plain_name
+from frcnn2trt.data.decoding import is_turned, stored_size
 from frcnn2trt.data.images import ImageFiles
+from frcnn2trt.data.labels import Category, LabelMap, map_predicted
+from frcnn2trt.data.masks import as_rle
+from frcnn2trt.data.results_formats import FORMAT, Saved, read_saved
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections, select
 from frcnn2trt.spec.sizes import Size
 
-MAX_RESULTS_BYTES = 200_000_000
-OUR_RESULTS = rb'\[\n(\]\n$|\{"image_id": [^\n]*, "file_name": )'  # how a file that `predict` wrote starts
-_FORMAT = "A results file is a JSON list with a file_name or image_id, category_id, bbox and score for each detection."
+_NAME_KEYS = ("category_name", "class")
+_OUR_DECIMALS = {"bbox": 3, "score": 6}
+LIKE_GROUND_TRUTH = (
+    "So it looks like ground truth, which goes with --annotations. For --expected, save your model's own scores, "
+    "unrounded."
+)
 
 
 def coco_fields(found: Detections, size: tuple[int, int], contract: Contract) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -35,15 +37,23 @@ def coco_fields(found: Detections, size: tuple[int, int], contract: Contract) ->
         yield label, {key: value for kind in contract.kinds for key, value in kind.coco(one, size).items()}
 
 
+def _id_text(value: Any) -> str:
+    """COCO's file 000000000139.jpg has the id 139, and a table of floats writes that as 139.0."""
+    whole = re.fullmatch(r"0*([0-9]+)(\.0*)?", text := plain_name(str(value)))
+    return whole[1] if whole else text
+
+
+def _flattened(points: Any) -> Any:
+    is_nested = isinstance(points, list) and all(isinstance(each, list) for each in points)
+    return [value for point in points for value in point] if is_nested else points
+
+
 class ResultRow(BaseModel):
-    image_id: Id | None = None
-    file_name: str | None = None
-    category_id: Id
-    category_name: str | None = Field(None, validation_alias=AliasChoices("category_name", "class"))
+    category_id: Annotated[str, BeforeValidator(_id_text)]
     bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
     score: Annotated[FiniteFloat, Field(ge=0, le=1.0001)]
     segmentation: Any = None
-    keypoints: list[FiniteFloat] | None = None
+    keypoints: Annotated[list[FiniteFloat] | None, BeforeValidator(_flattened)] = None
 
 
 @dataclass(frozen=True)
@@ -51,54 +61,85 @@ class Results:
     """A results file's rows for some images, each image's by descending score. Their masks are RLE by now."""
 
     path: Path
+    sha256: str
     rows: dict[str, list[ResultRow]]  # by the image's name; one that the file is silent about has none
     sizes: dict[str, Size]
-    category_ids: set[str]  # in the whole file
+    categories: list[Category]  # in the whole file
     has_polygons: bool
     written_by_predict: bool
+    rotation_hint: str | None  # a sentence, if some of the images have an EXIF orientation
     notes: list[str]
 
-    def labels_by_category(
-        self, contract: Contract, annotations: Annotations | None
-    ) -> tuple[dict[str, int], str | None]:
-        """The label for each category id, and a note if they differ.
-
-        The boxes play no part in this, or a model with its classes swapped would pass.
-        """
-        ours = contract.names_by_label
-        names = {str(row.category_id): row.category_name for rows in self.rows.values() for row in rows}
-        by_name = {name.strip().casefold(): label for label, name in ours.items()}
-        if all(name and name.strip().casefold() in by_name for name in names.values()):
-            mapping = {each: by_name[str(name).strip().casefold()] for each, name in names.items()}
-            return mapping, _mapping_note(mapping, "by the class names in its rows")
-        if annotations:
-            mapping = {str(each): label for each, label in annotations.labels_by_category(contract).labels.items()}
-            if set(names) <= set(mapping):
-                return mapping, _mapping_note(mapping, f"as category ids of {annotations.path.name}")
-        for shift in (0, 1, -1):
-            mapping = {str(label + shift): label for label in ours}
-            if self.category_ids <= set(mapping):
-                how = f"as ours {'plus' if shift > 0 else 'minus'} one, because some lie just outside ours"
-                return mapping, _mapping_note(mapping, how)
-        raise InputError(
-            f"{self.path} has the category ids {first_few(sorted(self.category_ids), 8)}, and the model's labels are "
-            f"{min(ours)} to {max(ours)}. If those are a dataset's ids, pass its --annotations."
-        )
+    def labels_by_category(self, contract: Contract, annotations: Annotations | None) -> LabelMap:
+        """The boxes play no part in this, or a model with its classes swapped would pass."""
+        categories = self.categories
+        known = {name.casefold() for name in contract.names_by_label.values()}
+        is_named = all(each.name and each.name.strip().casefold() in known for each in categories)
+        if annotations and annotations.has_ids and not is_named and not self.path.is_dir():
+            theirs = annotations.labels_by_category(contract).labels
+            labels: dict[int | str, int] = {_id_text(each): label for each, label in theirs.items()}
+            if all(each.id in labels for each in categories):
+                # The file's own names must still agree.
+                map_predicted([each._replace(id=labels[each.id]) for each in categories], contract, str(self.path))
+                moved = [f"{each.id} -> {labels[each.id]}" for each in categories if each.id != str(labels[each.id])]
+                note = f"The file's labels are read as category ids of {annotations.path.name}: {first_few(moved)}."
+                return LabelMap(labels, note if moved else None)
+        return map_predicted(categories, contract, str(self.path))
 
 
 def read_results(path: Path, images: ImageFiles, annotations: Annotations | None) -> Results:
     """With `annotations`, only the images that they list are taken to be covered."""
-    if path.is_file() and (size := path.stat().st_size) > MAX_RESULTS_BYTES:
+    saved = read_saved(path)
+    _check_predictions(path, saved.rows)
+    rows, notes = _rows_by_image(path, saved, images, annotations)
+    every_row = [row for each in rows.values() for row in each]
+    sizes = {name: stored_size(images.root / name) for name in rows}
+    has_polygons = any(row.segmentation and isinstance(row.segmentation, list) for row in every_row)
+    rotation_hint = _rotation_hint([name for name in rows if is_turned(images.root / name)])
+    try:
+        _check_box_format(path, rows, sizes)
+        for name, each in rows.items():
+            each.sort(key=lambda row: -row.score)
+            for row in each:
+                row.segmentation = as_rle(row.segmentation, sizes[name], f"{path}: a mask of {name}")
+    except InputError as error:
+        raise InputError(f"{error} {rotation_hint}") if rotation_hint else error from None
+    # A confident model's rounded scores can all be 1 too. Its boxes then have decimals, and must match to those.
+    if len({row.score for row in every_row}) == 1 and all(
+        value.is_integer() for row in every_row for value in row.bbox
+    ):
+        raise InputError(f"{path} has whole pixels, and the same score in every row. {LIKE_GROUND_TRUTH}")
+    lengths = sorted({len(row.keypoints) for row in every_row if row.keypoints})
+    if len(lengths) > 1 or any(length % 3 for length in lengths):
         raise InputError(
-            f"{path} is {megabytes(size)}, over the limit of {megabytes(MAX_RESULTS_BYTES)} for a results file. Write "
-            "the predictions for a few dozen images."
+            f"The keypoints in {path} are lists of {first_few(lengths)} numbers. Give every row the same keypoints, "
+            "each as x, y and a third number."
         )
-    text = read_bytes(path, "results file")
-    listed = _listed_rows(path, text)
-    finder = _ImageFinder(images, annotations)
-    rows: dict[str, list[ResultRow]] = {name: [] for name in images.names if not annotations or annotations.find(name)}
+    is_ours = any(row.get("written_by") == "frcnn2trt" for row in saved.rows) or _has_our_decimals(every_row)
+    categories = _categories(path, saved.rows)
+    return Results(path, saved.sha256, rows, sizes, categories, has_polygons, is_ours, rotation_hint, notes)
+
+
+def _check_predictions(path: Path, rows: list[dict[str, Any]]) -> None:
+    if not rows:
+        raise InputError(f"{path} lists no detections, so it proves nothing. Write it from images of your objects.")
+    if unnamed := [number for number, row in enumerate(rows, 1) if not row.keys() & {"file_name", "image_id"}]:
+        raise InputError(f"{path}, row {unnamed[0]} does not say which image it is for. {FORMAT}")
+    if not any("score" in row for row in rows):
+        raise InputError(f"{path} has no scores. {LIKE_GROUND_TRUTH}")
+
+
+def _rows_by_image(
+    path: Path, saved: Saved, images: ImageFiles, annotations: Annotations | None
+) -> tuple[dict[str, list[ResultRow]], list[str]]:
+    finder = _ImageFinder(path, saved.rows, images, annotations if saved.stems is None else None)
+    if saved.stems is None:
+        covered = [name for name in images.names if not annotations or annotations.find(name)]
+    else:
+        covered = [name for stem in saved.stems if (name := finder.find({"image_id": stem}))]
+    rows: dict[str, list[ResultRow]] = {name: [] for name in covered}
     others = set()
-    for number, entry in enumerate(listed, 1):
+    for number, entry in enumerate(saved.rows, 1):
         if name := finder.find(entry):
             rows.setdefault(name, []).append(validate(ResultRow, entry, f"{path}, row {number}"))
         else:
@@ -109,60 +150,84 @@ def read_results(path: Path, images: ImageFiles, annotations: Annotations | None
             f"{first_few(sorted(others), 3)}. Give the images that it was made from, and for image ids that are not "
             "the files' names, the dataset's --annotations."
         )
-    sizes = {name: stored_size(images.root / name) for name in rows}
-    _check_box_format(path, rows, sizes)
-    has_polygons = any(isinstance(row.segmentation, list) for each in rows.values() for row in each)
-    for name, each in rows.items():
-        each.sort(key=lambda row: -row.score)
-        for row in each:
-            row.segmentation = _as_rle(row.segmentation, sizes[name], f"{path}: a mask of {name}")
     notes = [f"{path.name} also has rows for {counted(len(others), 'image')} not in --images."] if others else []
-    categories = {str(entry.get("category_id")).removesuffix(".0") for entry in listed}
-    return Results(path, rows, sizes, categories, has_polygons, bool(re.match(OUR_RESULTS, text)), notes)
-
-
-def _listed_rows(path: Path, text: bytes) -> list[dict[str, Any]]:
-    try:
-        data = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is empty, cut short or not UTF-8 JSON: {error}. {_FORMAT}") from error
-    if not isinstance(data, list) or not all(isinstance(entry, dict) for entry in data):
-        is_dataset = isinstance(data, dict) and "annotations" in data
-        hint = " This one is a dataset's labels, which go with --annotations." if is_dataset else ""
-        raise InputError(f"{path} is not a results file. {_FORMAT}{hint}")
-    if not data:
-        raise InputError(f"{path} lists no detections, so it proves nothing. Write it from images of your objects.")
-    if unnamed := [number for number, entry in enumerate(data, 1) if not entry.keys() & {"file_name", "image_id"}]:
-        raise InputError(f"{path}, row {unnamed[0]} does not say which image it is for. {_FORMAT}")
-    return data
+    if left_out := [name for name in images.names if name not in rows]:
+        notes.append(f"Not compared with {path.name}, which does not cover them: {first_few(left_out, 3)}.")
+    return rows, notes
 
 
 class _ImageFinder:
     """A row's image is its `file_name`, or its `image_id` in the annotations, or the file whose stem is that id."""
 
-    def __init__(self, images: ImageFiles, annotations: Annotations | None) -> None:
+    def __init__(
+        self, path: Path, rows: list[dict[str, Any]], images: ImageFiles, annotations: Annotations | None
+    ) -> None:
+        self._path = path
+        self._folder_name = images.root.resolve().name
         self._by_name = {plain_name(name): name for name in images.names}
         self._by_id: dict[str, list[str]] = defaultdict(list)
         for name in images.names:
-            if annotations and (image := annotations.find(name)) and annotations.path.is_file():
-                self._by_id[_id_text(image.id)].append(name)
-            elif not annotations or annotations.path.is_dir():
+            if not (annotations and annotations.has_ids):
                 self._by_id[_id_text(PurePosixPath(name).stem)].append(name)
+            elif image := annotations.find(name):
+                self._by_id[_id_text(image.id)].append(name)
+        self._paths_by_name: dict[str, set[PureWindowsPath]] = defaultdict(set)
+        for row in rows:
+            written = str(row.get("file_name") or row.get("image_id"))
+            self._paths_by_name[plain_name(written)].add(PureWindowsPath(written))
 
     def find(self, entry: dict[str, Any]) -> str | None:
-        if file_name := entry.get("file_name"):
-            return self._by_name.get(plain_name(str(file_name)))
-        image_id = str(entry.get("image_id"))
-        names = self._by_id.get(_id_text(image_id)) or [self._by_name.get(plain_name(image_id), "")]
+        written = str(entry.get("file_name") or entry.get("image_id"))
+        names = [] if entry.get("file_name") else self._by_id.get(_id_text(written), [])
         if len(names) > 1:
-            raise InputError(f"The image id {image_id} could be {' or '.join(names)}. Give each row its file_name.")
-        return names[0] or None
+            raise InputError(f"The image id {written} could be {' or '.join(names)}. Give each row its file_name.")
+        name = names[0] if names else self._by_name.get(plain_name(written))
+        return name if name and self._is_in_our_folder(written) else None
+
+    def _is_in_our_folder(self, written: str) -> bool:
+        paths = self._paths_by_name.get(plain_name(written), set())
+        if len(paths) < 2:
+            return True
+        ours = [each for each in paths if each.parent.name == self._folder_name]
+        if len(ours) != 1:
+            raise InputError(
+                f"{self._path} has rows for images of the same name in different folders: "
+                f"{first_few(sorted(each.as_posix() for each in paths), 3)}. Images are found by name, so keep the "
+                "rows of one folder, or give --images as one of those folders."
+            )
+        return ours[0] == PureWindowsPath(written)
 
 
-def _id_text(image_id: Id) -> str:
-    """COCO's file 000000000139.jpg has the id 139."""
-    text = plain_name(str(image_id))
-    return text.lstrip("0") or "0" if text.isdigit() else text
+def _categories(path: Path, rows: list[dict[str, Any]]) -> list[Category]:
+    names: dict[str, set[str]] = defaultdict(set)
+    for row in rows:
+        names[_id_text(row.get("category_id"))].update([str(row[key]) for key in _NAME_KEYS if row.get(key)][:1])
+    for category_id, given in names.items():
+        if len(given) > 1:
+            raise InputError(f"{path} calls category {category_id} both {' and '.join(sorted(given))}. Keep one name.")
+    return [Category(category_id, min(given, default=None)) for category_id, given in names.items()]
+
+
+def _has_our_decimals(rows: list[ResultRow]) -> bool:
+    """`predict` has always rounded so, and that outlasts any reformatting, a trip through float32 included."""
+
+    def is_rounded(values: np.ndarray, decimals: int) -> bool:
+        return bool((np.abs(values - values.round(decimals)) <= 1e-7 * np.abs(values)).all())
+
+    columns = {key: np.array([getattr(row, key) for row in rows]) for key in _OUR_DECIMALS}
+    return all(
+        is_rounded(columns[key], decimals) and not is_rounded(columns[key], decimals - 1)
+        for key, decimals in _OUR_DECIMALS.items()
+    )
+
+
+def _rotation_hint(turned: list[str]) -> str | None:
+    if not turned:
+        return None
+    return (
+        f"These photos have an EXIF orientation, which frcnn2trt applies and your code may not: "
+        f"{first_few(turned, 3)}. Read them with PIL.ImageOps.exif_transpose, or save them without the orientation."
+    )
 
 
 def _check_box_format(path: Path, rows: dict[str, list[ResultRow]], sizes: dict[str, Size]) -> None:
@@ -182,31 +247,3 @@ def _check_box_format(path: Path, rows: dict[str, list[ResultRow]], sizes: dict[
             f"Many boxes in {path} leave their image. {wanted} They may be centres and sizes, or in the pixels of a "
             "resized image, or from other images with the same names."
         )
-
-
-def _as_rle(segmentation: Any, size: Size, subject: str) -> dict[str, Any] | None:
-    if segmentation is None:
-        return None
-    try:
-        if isinstance(segmentation, list):
-            polygons = [np.array(each, float).ravel() for each in segmentation]
-            # Clipped, because pycocotools walks along every edge.
-            polygons = [
-                each.clip(-1, max(size) + 1).tolist() for each in polygons if len(each) >= 6 and np.isfinite(each).all()
-            ]
-            empty = {"size": list(size), "counts": [size[0] * size[1]]}
-            encoded = rle.merge(rle.frPyObjects(polygons, *size)) if polygons else rle.frPyObjects(empty, *size)
-        elif tuple(segmentation["size"]) != size:
-            raise ValueError(f"its size is {segmentation['size']}, and the image's is {list(size)}")
-        elif isinstance(segmentation["counts"], str):
-            return {"size": list(size), "counts": segmentation["counts"]}
-        else:
-            encoded = rle.frPyObjects(segmentation, *size)
-    except (ValueError, TypeError, KeyError, OverflowError) as error:
-        raise InputError(f"{subject} is neither COCO's RLE nor its polygons ({describe(error)}).") from error
-    return {"size": list(size), "counts": encoded["counts"].decode()}
-
-
-def _mapping_note(mapping: dict[str, int], how: str) -> str | None:
-    moved = [f"{each} -> {label}" for each, label in mapping.items() if each != str(label)]
-    return f"The file's labels are read {how}: {first_few(moved)}." if moved else None

@@ -1,6 +1,6 @@
 """For gpu-check: every way of handing an image to an engine must give what a plain NumPy frame gives."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module, util
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from frcnn2trt.base.errors import describe
 from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.spec.kinds.boxes import box_iou
 
-Results = list[dict[str, Any]]
+Results = Sequence[dict[str, Any]]
 
 _THREADS = 4
 _STREAMED = 9  # more than a batch, and no whole number of them

@@ -74,9 +74,10 @@ def produce(
 def rebuild_engine(config: Config, folder: Folder, progress: Progress, force: bool) -> Artefacts:
     backend = backend_for(config)
     with folder.writing():
-        old = current_artefacts(prepare(config, progress), folder, need_engine_intact=False)
+        prepared = prepare(config, progress)
+        old = current_artefacts(prepared, folder, need_engine_intact=False)
         new = engine_stage(
-            _recording_config(old.without_engine() if force else old, config), config.engine, backend, progress
+            _recording_config(old.without_engine() if force else old, prepared), config.engine, backend, progress
         )
         folder.publish(new, old, progress)
     return new
@@ -98,14 +99,17 @@ def current_artefacts(prepared: Prepared, folder: Folder, need_engine_intact: bo
 def _export_stage(prepared: Prepared, old: Artefacts | None, progress: Progress) -> Artefacts:
     if old and staleness.is_reusable(old.manifest, prepared.sources):
         progress.skip("Export", "the model, config and libraries")
-        return _recording_config(old, prepared.config)
+        return _recording_config(old, prepared)
     new = artefacts_of(export_graph(prepared.static, prepared.config, progress))
     new.manifest.weights_sha256 = prepared.sources["weights"]
     new.manifest.graph.sources = prepared.sources
     new.manifest.cutoffs = prepared.built.description.detections.cutoffs
-    return _recording_config(new, prepared.config)
+    pixels = prepared.built.description.preprocessing
+    new.manifest.normalisation = (list(pixels.mean), list(pixels.std))
+    return _recording_config(new, prepared)
 
 
-def _recording_config(artefacts: Artefacts, config: Config) -> Artefacts:
-    manifest = artefacts.manifest.model_copy(update={"config": without_folders(config.model_dump(mode="json"))})
+def _recording_config(artefacts: Artefacts, prepared: Prepared) -> Artefacts:
+    config = without_folders(prepared.config.model_dump(mode="json"))
+    manifest = artefacts.manifest.model_copy(update={"config": config, "guesses": prepared.built.guesses})
     return Artefacts(manifest, artefacts.graph, artefacts.engine)

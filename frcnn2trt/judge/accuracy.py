@@ -50,6 +50,7 @@ class Scorecard:
         self._images: list[CocoImage] = []
         self._results: list[Record] = []
         self._tasks: dict[str, str] = {}
+        self._evaluations: dict[tuple[str, bool], COCOeval] = {}
         boxes = annotations.file.annotations
         self.notes = [note] if note else []
         if contract.mask_size and all(box.segmentation for box in boxes):
@@ -78,6 +79,7 @@ class Scorecard:
                 f"{name} is {size[0]}×{size[1]} (height × width, upright), but {self._annotations.path} says "
                 f"{image.height}×{image.width}. Use the images that were annotated, with the same rotation."
             )
+        self._evaluations.clear()
         self._images.append(image.model_copy(update={"height": size[0], "width": size[1]}))
         for label, fields in coco_fields(found, size, self._contract):
             self._results.append({"image_id": len(self._images), "category_id": label, **fields})
@@ -104,6 +106,11 @@ class Scorecard:
 
     def evaluation(self, task: str = "bbox", by_class: bool = True) -> COCOeval:
         """Each image's boxes, matched with the ground truth."""
+        if (task, by_class) not in self._evaluations:
+            self._evaluations[task, by_class] = self._evaluate(task, by_class)
+        return self._evaluations[task, by_class]
+
+    def _evaluate(self, task: str, by_class: bool) -> COCOeval:
         truth = self._truth()
         if all(each["iscrowd"] for each in truth):
             raise InputError(f"{self._annotations.path} has no boxes on these images, so there is no mAP to measure.")
@@ -160,8 +167,9 @@ class Scorecard:
 
 def precisions(evaluation: COCOeval) -> np.ndarray:
     """Average precision [IoU thresholds,classes], with NaN for a class that has nothing to find."""
-    with redirect_stdout(io.StringIO()):
-        evaluation.accumulate()
+    if not evaluation.eval:
+        with redirect_stdout(io.StringIO()):
+            evaluation.accumulate()
     by_recall = evaluation.eval["precision"][:, :, :, 0, 0]
     return np.where(by_recall < 0, np.nan, by_recall).mean(axis=1)
 
@@ -183,7 +191,12 @@ class LossByLabel(NamedTuple):
 
 
 def losses_of(
-    baseline: Scorecard, candidate: Scorecard, task: str = "bbox", ious: slice = slice(None), copies: int = 1
+    baseline: Scorecard,
+    candidate: Scorecard,
+    task: str = "bbox",
+    ious: slice = slice(None),
+    copies: int = 1,
+    resample: bool = True,
 ) -> LossByLabel:
     """By a paired bootstrap over the images, which both have scored in the same order.
 
@@ -196,12 +209,14 @@ def losses_of(
     rng = np.random.default_rng(0)
     images = count // copies
     draws = [np.arange(count)]
-    for _ in range(_RESAMPLES):
+    for _ in range(_RESAMPLES if resample else 0):
         draws.append((copies * rng.integers(images, size=(images, 1)) + np.arange(copies)).ravel())
     gaps = np.array([(_precisions_on(theirs, draw) - _precisions_on(ours, draw))[ious].mean(axis=0) for draw in draws])
 
     def loss(values: np.ndarray) -> Loss:
-        return Loss(float(values[0]), 2 * float(np.nan_to_num(np.ma.masked_invalid(values[1:]).std())))
+        return Loss(
+            float(values[0]), 2 * float(np.nan_to_num(np.ma.masked_invalid(values[1:]).std())) if resample else 0
+        )
 
     overall = np.ma.masked_invalid(gaps).mean(axis=1).filled(np.nan)
     columns = zip(theirs.params.catIds, gaps.T, strict=True)

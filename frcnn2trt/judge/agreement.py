@@ -159,11 +159,14 @@ class Agreement:
 
     def _compare_parts(self, name: str, theirs: Detections, ours: Detections, pairing: Pairing) -> int:
         """Returns how many of the matched boxes have a part outside its tolerance."""
-        rows = pairing.theirs[pairing.within]
         differing = 0
-        longer_sides = sides(theirs["boxes"][rows]).max(axis=1, keepdims=True)
         for kind in self._parts:
-            errors = kind.errors(select(theirs, rows), select(ours, pairing.ours[pairing.within]))
+            # A results file need not have a mask, or keypoints, in every row.
+            has_part = theirs.get(f"has_{kind.name}", np.ones(len(theirs["scores"]), bool))
+            pairs = pairing.within & has_part[pairing.theirs]
+            rows = pairing.theirs[pairs]
+            longer_sides = sides(theirs["boxes"][rows]).max(axis=1, keepdims=True)
+            errors = kind.errors(select(theirs, rows), select(ours, pairing.ours[pairs]))
             errors = errors[:, None] if errors.ndim == 1 else errors
             limit = self._tolerance.parts[kind.name]
             outside = ~(errors <= np.maximum(limit.error, limit.box_share * longer_sides))

@@ -44,6 +44,9 @@ class Recording:
     def changed(self, change: Callable[[Detections], Detections]) -> "Recording":
         return Recording(self.title, {name: change(found) for name, found in self.found.items()}, self.sizes)
 
+    def only(self, names: Iterable[str]) -> "Recording":
+        return Recording(self.title, {name: self.found[name] for name in names}, self.sizes)
+
     def joined(self, key: str) -> np.ndarray:
         """One key's rows, of all images."""
         return np.concatenate([found[key] for found in self.found.values()])

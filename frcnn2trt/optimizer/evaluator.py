@@ -14,15 +14,17 @@ from frcnn2trt.exporter.pipeline import Prepared
 from frcnn2trt.judge import sources
 from frcnn2trt.judge.accuracy import Scorecard
 from frcnn2trt.judge.agreement import CONFIDENT
+from frcnn2trt.judge.losses import Losses
 from frcnn2trt.judge.sources import Detect, Recording
 from frcnn2trt.model import eager
 from frcnn2trt.optimizer import drawn_labels
-from frcnn2trt.optimizer.losses import Losses
+from frcnn2trt.reference.run import proof_by
 from frcnn2trt.runtime.feed import fit_to_graph, rescaled, size_of
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections
 from frcnn2trt.static.description import Description
-from frcnn2trt.verify.accuracy import MODEL_LABELS_NOTE, Baseline, GroundTruth
+from frcnn2trt.verify.accuracy import MODEL_LABELS_NOTE, GroundTruth
+from frcnn2trt.verify.baseline import Baseline
 from frcnn2trt.verify.evidence import Evidence
 from frcnn2trt.verify.report import BASELINE
 
@@ -59,7 +61,7 @@ class Evaluator:
         theirs = original.static.contract.model_copy(update={"precision": "fp32", "vectors": {}})
         with progress.stage("Original") as stage:
             found = record(detector(model, theirs), images, theirs, stage)
-            baseline = labels = Baseline(found, theirs, original.sources["weights"])
+            baseline = labels = Baseline(found, theirs, original.sources, proof_by(original.built))
             notes = [] if evidence.dataset else [MODEL_LABELS_NOTE if same_weights else drawn_labels.NOTE]
             is_drawn = not evidence.dataset and not same_weights
             if is_drawn:
@@ -121,8 +123,7 @@ class Evaluator:
         return Losses.between(original, candidate, self.scoring.contract.names_by_label, len(images.paths), self.copies)
 
     def _scored(self, recording: Recording, images: ImageFiles) -> Scorecard:
-        found = {name: recording.found[name] for name in images.names}
-        return self.scorecard().add_all(replace(recording, found=found))
+        return self.scorecard().add_all(recording.only(images.names))
 
     def unprotected(self, losses: Losses) -> Iterator[str]:
         """A sentence if there are classes that these losses say nothing of."""

@@ -32,7 +32,7 @@ class Comparison:
         }
         self.recordings = {name: Recording(name) for name in (runs.reference.name, *runs.runners) if recording}
         self._budgets = Budgets(runs.static)
-        self._images = self._stretched = self._thin = 0
+        self._images = self._rescaled = self._thin = 0
         self._smallest_scale = math.inf
         self._worst_unmatched = -1
         self.worst_batch: list[NamedImage] = []
@@ -42,7 +42,7 @@ class Comparison:
     def add(self, batch: BatchRun) -> None:
         self._images += len(batch.samples)
         for frame, original in zip(batch.frames, batch.originals, strict=True):
-            self._stretched += size_of(frame) != size_of(original.frame)
+            self._rescaled += size_of(frame) != size_of(original.frame)
             self._smallest_scale = min(self._smallest_scale, scale_of(size_of(original.frame), self.contract))
         for trace, frames in zip(batch.traces, batches(batch.frames, [len(batch.traces[0].detections)]), strict=True):
             self._budgets.add(trace, frames)
@@ -62,7 +62,7 @@ class Comparison:
                 self._worst_unmatched = unmatched
                 self.worst_batch = batch.originals
 
-    def report(self, notes: list[str]) -> Report:
+    def report(self, notes: list[str], has_own_images: bool) -> Report:
         """The figures, with no verdict yet."""
         all_stats = {name: agreement.result() for name, agreement in self._agreements.items()}
         return Report(
@@ -78,8 +78,9 @@ class Comparison:
             fp16_peak=max(self._runs.reference.peaks.items(), key=lambda item: item[1], default=None),
             int8_clipping=self._runs.clipping.worst(),
             reference=self._runs.reference.name,
-            stretched=self._stretched,
-            smallest_scale=self._smallest_scale if self._images else None,
+            rescaled=self._rescaled,
+            smallest_scale=self._smallest_scale if self._images and has_own_images else None,
+            has_own_images=has_own_images,
         )
 
     def _inspect(self, batch: BatchRun, outputs: Outputs) -> int:
@@ -105,10 +106,11 @@ class Comparison:
     def _notes(self) -> list[str]:
         notes = []
         size = self.contract.input.size
-        if size and self._stretched:
+        if size and self._rescaled:
+            how = "stretched" if self.contract.input.stretch else "scaled"
             notes.append(
-                f"{self._stretched} of {counted(self._images, 'image')} had to be stretched to {size[0]}×{size[1]}, "
-                "for the reference too. `input.size: any` keeps each image's shape."
+                f"{self._rescaled} of {counted(self._images, 'image')} had to be {how} to {size[0]}×{size[1]}, for the "
+                "reference too. `input.size: any` takes each image as it is."
             )
         if self._thin:
             notes.append(

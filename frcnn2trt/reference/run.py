@@ -1,78 +1,123 @@
-"""A verification from end to end: run both runs, compare, and judge."""
+"""The first step of `verify CONFIG`: the graph, and its engine if that runs, beside the eager model."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any
 
+from frcnn2trt.artefact.checks import Proof
 from frcnn2trt.artefact.folder import Source
 from frcnn2trt.artefact.onnx_file import graph_inputs, graph_outputs, read_contract
 from frcnn2trt.base.errors import InputError, first_few
-from frcnn2trt.base.progress import Progress
+from frcnn2trt.base.progress import Progress, Stage
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.exporter.assemble import StaticModel, assemble, form_of
 from frcnn2trt.exporter.pipeline import Prepared
 from frcnn2trt.exporter.staleness import weights_hash
 from frcnn2trt.judge.failures import Failure, FailureKind
+from frcnn2trt.judge.sources import Detect
 from frcnn2trt.model.build import BuiltModel
+from frcnn2trt.reference.checks import add_checks
 from frcnn2trt.reference.comparison import Comparison
 from frcnn2trt.reference.paired_runs import open_runs
-from frcnn2trt.reference.reference import reference_for
+from frcnn2trt.reference.reference import Reference, reference_for
 from frcnn2trt.reference.stage_errors import diagnose
-from frcnn2trt.reference.verdict import judge
-from frcnn2trt.spec.contract import are_named
-from frcnn2trt.verify.accuracy import Baseline, add_accuracy, against_baseline, record_baseline
+from frcnn2trt.spec.contract import Contract, are_named
+from frcnn2trt.verify.baseline import Baseline, may_replace_matching, model_hash, record_baseline
 from frcnn2trt.verify.evidence import Evidence
-from frcnn2trt.verify.expected import add_expected
-from frcnn2trt.verify.report import ONNX, ROUNDED, Proof, Report
+from frcnn2trt.verify.measured import MeanAndStd, Measured, Rerunner
+from frcnn2trt.verify.report import ONNX, ROUNDED
 
 
 def model_as_baseline(prepared: Prepared, images: ImageFiles | None, progress: Progress) -> Baseline:
     """A config's untouched model, on frames as its graph would see them."""
-    contract = prepared.static.contract.model_copy(update={"precision": "fp32", "vectors": {}})
-    detect = reference_for(prepared.built, contract).detect
-    return record_baseline(detect, contract, prepared.sources["weights"], images, progress)
+    contract = _in_fp32(prepared.static.contract)
+    model = _rerunner(prepared.built, reference_for(prepared.built, contract), contract)
+    recording = record_baseline(model.detect, contract, images, progress)
+    return Baseline(recording, contract, prepared.sources, proof_by(prepared.built), rerunner=model)
 
 
-def verify_source(
+def proof_by(built: BuiltModel) -> Proof:
+    return Proof.REBUILT if built.is_rebuilt else Proof.CODE
+
+
+def measure_prepared(
+    prepared: Prepared, source: Source, evidence: Evidence, baseline: Baseline | None, stage: Stage
+) -> Measured:
+    # A slim model is our work, whatever code built its original.
+    proof = Proof.REBUILT if prepared.config.model.slimmed_from else proof_by(prepared.built)
+    return _measure(prepared.built, prepared.static, prepared.sources, proof, source, evidence, baseline, stage)
+
+
+def measure_model(
+    built: BuiltModel, source: Source, evidence: Evidence, baseline: Baseline | None, stage: Stage
+) -> Measured:
+    """For a model in memory."""
+    static = assemble(built.description, form_of(source.contract), source.contract.classes)
+    stored = source.artefacts.manifest.graph.sources if source.artefacts else {}
+    return _measure(
+        built, static, stored | {"weights": weights_hash(built)}, Proof.CODE, source, evidence, baseline, stage
+    )
+
+
+def _measure(
     built: BuiltModel,
     static: StaticModel,
+    sources: dict[str, Any],
+    proof: Proof,
     source: Source,
     evidence: Evidence,
-    progress: Progress,
-    baseline: Baseline | None = None,
-    known_failures: Sequence[Failure] = (),
-) -> Report:
-    """Compare a graph, and its engine if that runs, with the eager model and with the other evidence."""
-    with progress.stage("Verify") as stage:
-        notes = list(evidence.notes)
-        as_exported = _as_the_file_is(static, source, notes)
-        contract = as_exported.contract
-        cutoffs = built.description.detections.cutoffs
-        runs = open_runs(reference_for(built, contract), as_exported, source)
-        try:
-            comparison = Comparison(runs, recording=bool(evidence.dataset or evidence.expected or baseline))
-            done = 0
-            for batch in runs.run(evidence.read(contract), as_if_alone=bool(evidence.expected or baseline)):
-                comparison.add(batch)
-                done += len(batch.samples)
-                stage.update(batch.originals[0].name, done, evidence.count)
-                del batch  # before the next one takes as much memory again
-            report = comparison.report(notes)
-        finally:
-            runs.close()
-        report.proof = Proof.REBUILT if built.is_rebuilt else Proof.CODE
-        report.failures += [*known_failures, *_class_name_failures(static, source)]
-        if baseline:
-            report.baseline = against_baseline(baseline, evidence, weights_hash(built), cutoffs.score_thresh)
-        judge(report, comparison, evidence, runs.reference.peaks)
-        if any(each.artefact in (ONNX, ROUNDED) for each in report.failures):
-            report.diagnosis = diagnose(source.model, runs, comparison.worst_batch, report)
-        if evidence.expected:
-            stage.update(evidence.expected.path.name)
-            add_expected(report, evidence, comparison.recordings, runs.reference.detect, contract, cutoffs)
-        if evidence.has_ground_truth or baseline:
-            add_accuracy(report, evidence, comparison.recordings, contract, baseline)
-        stage.result = f"{'passed' if report.passed else 'FAILED'}: {report.headline()}"
-    return report
+    baseline: Baseline | None,
+    stage: Stage,
+) -> Measured:
+    notes = list(evidence.notes)
+    as_exported = _as_the_file_is(static, source, notes)
+    contract = as_exported.contract
+    runs = open_runs(reference_for(built, contract), as_exported, source)
+    has_other_checks = bool(evidence.dataset or evidence.expected or baseline or evidence.limits_a_drop)
+    try:
+        comparison = Comparison(runs, recording=has_other_checks)
+        done = 0
+        as_if_alone = bool(evidence.expected or baseline) or contract.pads_each_alone
+        for batch in runs.run(evidence.read(contract), as_if_alone):
+            comparison.add(batch)
+            done += len(batch.samples)
+            stage.update(batch.originals[0].name, done, evidence.count)
+            del batch  # before the next one takes as much memory again
+        report = comparison.report(notes, has_own_images=evidence.images is not None)
+    finally:
+        runs.close()
+    report.reference_proof = proof
+    report.reference_sha256 = model_hash(sources)
+    if misnamed := list(_class_name_failures(static, source)):  # only with --onnx, where nothing is recorded
+        report.add("class_names", misnamed)
+    add_checks(report, comparison, runs, may_replace_matching(baseline, sources["weights"], contract.precision))
+    if any(each.artefact in (ONNX, ROUNDED) for each in report.failures):
+        report.diagnosis = diagnose(source.model, runs, comparison.worst_batch, report)
+    return Measured(report, comparison.recordings, _rerunner(built, runs.reference, contract), sources)
+
+
+def _rerunner(built: BuiltModel, reference: Reference, contract: Contract) -> Rerunner:
+    own = built.description.preprocessing
+
+    def varied(**changes: Any) -> Detect:
+        model = dataclasses.replace(
+            reference.description.without_heads(), preprocessing=dataclasses.replace(own, **changes)
+        )
+        return Reference(model, _in_fp32(contract).model_copy(update={"mask_size": None, "keypoints": None})).detect
+
+    return Rerunner(
+        reference.detect,
+        contract,
+        built.description.detections.cutoffs,
+        "fp32",
+        MeanAndStd(own.mean, own.std),
+        normalised=lambda other: varied(**other._asdict()),
+        resized=lambda resize: varied(resize=resize),
+    )
+
+
+def _in_fp32(contract: Contract) -> Contract:
+    return contract.model_copy(update={"precision": "fp32", "vectors": {}})
 
 
 def _class_name_failures(static: StaticModel, source: Source) -> Iterator[Failure]:

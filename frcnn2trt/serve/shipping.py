@@ -1,23 +1,21 @@
 """What every package checks and holds, whichever server it is for."""
 
 from frcnn2trt.artefact.folder import Artefacts, Folder
-from frcnn2trt.artefact.verdict import read_verdict
-from frcnn2trt.base.errors import StageError
+from frcnn2trt.artefact.verdict import how_to_settle, read_verdict, refuse_failures, refuse_unless_ignored
 from frcnn2trt.base.progress import Progress
 
 
 def open_for_shipping(folder: Folder, with_engine: bool, ignore_verdict: bool, progress: Progress) -> Artefacts:
-    """The folder's files. Raises StageError if their recorded verdict is a failure."""
+    """The folder's files. Raises StageError if they failed a check, or rest on a guess."""
     artefacts = folder.read(need_engine_intact=with_engine)
     artefacts = artefacts if with_engine else artefacts.without_engine()
     verdict = read_verdict(folder, artefacts.manifest)
+    refuse_failures(folder, verdict, ignore_verdict, progress)
+    assumed = artefacts.manifest.still_assumed
+    if guesses := verdict.open_guesses(assumed) if verdict else assumed:
+        refuse_unless_ignored(f"{folder.path} is not proved. {how_to_settle(guesses)}", ignore_verdict, progress)
     if verdict is None:
         progress.notice(f"{folder.path} has not been verified. `frcnn2trt verify` records its verdict there.")
-    elif not verdict.passed:
-        problem = f"{folder.path} failed its verification. {verdict.failures[0].message}"
-        if not ignore_verdict:
-            raise StageError(f"{problem}\nFix that and verify again, or pass --ignore-verdict.")
-        progress.notice(problem)
     elif artefacts.engine and verdict.engine_sha256 is None:
         progress.notice("The graph has been verified, but this engine has not. Verify on a GPU that loads it.")
     return artefacts

@@ -26,8 +26,6 @@ from frcnn2trt.spec.fields import (
 )
 from frcnn2trt.spec.model_config import ModelConfig
 
-DEFAULT_MAP_DROP = 0.005
-
 BACKEND_TITLES = {"tensorrt": "TensorRT", "rtx": "TensorRT-RTX"}
 PATH_KEYS = (
     ("model", "weights"),

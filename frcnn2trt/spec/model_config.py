@@ -58,6 +58,11 @@ def _at(values: Any, dotted_key: str) -> Any:
     return values
 
 
+def assumed_keys(model: dict[str, Any]) -> list[str]:
+    """Of a `model` section as plain data."""
+    return [key for key, guess in model.get("assumed", {}).items() if _at(model, key) == guess]
+
+
 class Anchors(Section):
     sizes: list[Positives] = Field(min_length=1)
     aspect_ratios: Positives | Annotated[list[Positives], Field(min_length=1)] = [0.5, 1.0, 2.0]
@@ -237,8 +242,7 @@ class ModelConfig(Section):
     @property
     def still_assumed(self) -> list[str]:
         """The keys that have the value which `init` guessed for them."""
-        values = self.model_dump(mode="json")
-        return [key for key, guess in self.assumed.items() if _at(values, key) == guess]
+        return assumed_keys(self.model_dump(mode="json"))
 
     @property
     def checkpoint(self) -> Path | None:

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.data.annotations import Dataset, labelled, read_annotations
+from frcnn2trt.base.files import sha256
+from frcnn2trt.data.annotations import Annotations, Dataset, labelled, read_annotations
 from frcnn2trt.data.images import BUILT_IN_COUNT, ImageFiles, NamedImage, built_in_images, find_images
 from frcnn2trt.data.results import Results, read_results
-from frcnn2trt.runtime.inputs import checked_images
+from frcnn2trt.runtime.feed import check_shape, size_of
+from frcnn2trt.runtime.inputs import check_range, checked_images
 from frcnn2trt.runtime.tensors import as_frame
-from frcnn2trt.spec.config import DEFAULT_MAP_DROP
 from frcnn2trt.spec.contract import Contract
 
 
@@ -19,7 +20,7 @@ from frcnn2trt.spec.contract import Contract
 class Evidence:
     images: ImageFiles | list[Any] | None  # None stands for the built-in images
     dataset: Dataset | None = None
-    max_map_drop: float = DEFAULT_MAP_DROP
+    max_map_drop: float | None = None  # each limit is None unless it was given
     min_map: float | None = None
     require_engine: bool = False
     sigmas: Sequence[float] | None = None
@@ -29,17 +30,11 @@ class Evidence:
     max_class_drop: float | None = None
 
     def __post_init__(self) -> None:
-        limits = {
-            "--max-map-drop": self.max_map_drop,
-            "--max-class-drop": self.max_class_drop,
-            "--min-map": self.min_map,
-            "--min-score": self.min_score,
-        }
-        for name, value in limits.items():
-            if value is not None and not 0 <= value <= 1:
-                raise InputError(f"{name} is from 0 to 1 (0.005 is half a point), not {value}.")
-        if self.min_map is not None and self.dataset is None:
-            raise InputError("--min-map needs labels to measure against. Pass --images and --annotations.")
+        for name, value in self.limits.items():
+            if not 0 <= value <= 1:
+                raise InputError(f"--{name.replace('_', '-')} is from 0 to 1 (0.005 is half a point), not {value}.")
+        if self.min_map is not None and not self.has_ground_truth:
+            raise InputError("--min-map needs labels to measure against. Pass --images and --annotations with boxes.")
 
     @staticmethod
     def gather(
@@ -69,6 +64,35 @@ class Evidence:
         return self.images if isinstance(self.images, ImageFiles) else None
 
     @property
+    def annotations(self) -> Annotations | None:
+        return self.dataset.annotations if self.dataset else None
+
+    @property
+    def labels_sha256(self) -> str | None:
+        return sha256(self.annotations.file.model_dump_json().encode()) if self.annotations else None
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """Those that were given."""
+        names = ("max_map_drop", "max_class_drop", "min_map", "min_score")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    @property
+    def limits_a_drop(self) -> bool:
+        return self.max_map_drop is not None or self.max_class_drop is not None
+
+    @property
+    def has_predictions(self) -> bool:
+        """From the user's own code, and not from `predict`."""
+        return self.expected is not None and not self.expected.written_by_predict
+
+    def refuse_unused_options(self, has_baseline: bool) -> None:
+        if self.min_score is not None and not has_baseline:
+            raise InputError("--min-score is the score at which --baseline is compared. Pass --baseline too.")
+        if self.sigmas and not (has_baseline or self.has_ground_truth or self.limits_a_drop):
+            raise InputError("--sigmas is for keypoint AP. Pass --annotations or --baseline too.")
+
+    @property
     def has_ground_truth(self) -> bool:
         """Some annotations only list images and categories, as those of a test split do."""
         return self.dataset is not None and not (self.expected and not self.dataset.annotations.file.annotations)
@@ -80,9 +104,21 @@ class Evidence:
         return len(self.images.paths if isinstance(self.images, ImageFiles) else self.images)
 
     def read(self, contract: Contract) -> Iterator[NamedImage]:
+        for image in self._read(contract):
+            check_shape(size_of(image.frame), contract, image.name)
+            yield image
+
+    def _read(self, contract: Contract) -> Iterator[NamedImage]:
         if self.images is None:
             return built_in_images(contract.input.size, contract.channels)
         if isinstance(self.images, ImageFiles):
             return self.images.read(contract.pixels)
         images = enumerate(checked_images(self.images, contract.channels))
-        return (NamedImage(f"image {index}", as_frame(each)) for index, each in images)
+        return (_in_memory(f"image {index}", each, contract) for index, each in images)
+
+
+def _in_memory(name: str, image: Any, contract: Contract) -> NamedImage:
+    frame = as_frame(image)
+    if not contract.raw_pixels:
+        check_range(frame, name)
+    return NamedImage(name, frame)

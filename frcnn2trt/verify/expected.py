@@ -3,14 +3,15 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-from frcnn2trt.base.errors import counted
-from frcnn2trt.data.annotations import Annotations
+from frcnn2trt.artefact.checks import Proof, ReferenceRecord
+from frcnn2trt.base.errors import counted, first_few
 from frcnn2trt.data.images import ImageFiles, NamedImage
-from frcnn2trt.data.results import Results
+from frcnn2trt.data.results import LIKE_GROUND_TRUTH
 from frcnn2trt.judge.agreement import CONFIDENT, compare, thumbnail_of
 from frcnn2trt.judge.checks import blind_spots, disagreements
 from frcnn2trt.judge.expected import (
@@ -23,215 +24,241 @@ from frcnn2trt.judge.expected import (
 )
 from frcnn2trt.judge.failures import Failure, FailureKind
 from frcnn2trt.judge.match_stats import MatchStats
-from frcnn2trt.judge.pixel_fit import PixelChange, fit_pixels, residuals_of
-from frcnn2trt.judge.sources import Detect, EncodedMasks, Recording, as_objects, record
+from frcnn2trt.judge.sources import EncodedMasks, Recording, record
 from frcnn2trt.judge.tolerances import TOLERANCES, Tolerance
-from frcnn2trt.spec.contract import Contract, Cutoffs
 from frcnn2trt.spec.kinds.keypoints import Keypoints
 from frcnn2trt.spec.kinds.kind import Kind
+from frcnn2trt.verify.alternatives import Fits, other_pixels_fit, try_alternatives
+from frcnn2trt.verify.baseline import Baseline
 from frcnn2trt.verify.evidence import Evidence
-from frcnn2trt.verify.report import MODEL, TORCHVISION, AgainstPredictions, Proof, Report
+from frcnn2trt.verify.measured import Measured, Rerunner
+from frcnn2trt.verify.report import ONNX, ORIGINAL, AgainstPredictions, Report
+from frcnn2trt.verify.results import as_recording
 
 _MOST_PROBED = 8  # images
 _ENOUGH_TO_PROBE = 150  # detections
 _DECODER_LEVELS = 2  # the most by which a simulated decoder moves a pixel, beside its colours
-_PAST_ANY_DECODER = 3 / 255  # a change of all pixels
-_CLEAR_GAIN = 0.75  # of the error that is left
 _HALF_PRECISION = 4e-4  # of an image's side: what a GPU under autocast may round a coordinate by
+_JPEG_SUFFIXES = (".jpg", ".jpeg", ".jfif")
+_KEYS_OF_PARTS = {"masks": "mask_head.", "keypoints": "keypoint_head."}
 
 
-def as_recording(results: Results, contract: Contract, annotations: Annotations | None) -> tuple[Recording, str | None]:
-    """The file as a source of detections, and a note if its labels had to be mapped."""
-    labels, note = results.labels_by_category(contract, annotations)
-    every_row = [row for rows in results.rows.values() for row in rows]
-    has_masks = all(row.segmentation for row in every_row)
-    lengths = {len(row.keypoints or ()) for row in every_row}
-    keypoints = lengths.pop() // 3 if len(lengths) == 1 and min(lengths) % 3 == 0 else 0
-    recording = Recording(results.path.name)
-    for name, rows in results.rows.items():
-        boxes = np.array([row.bbox for row in rows], float).reshape(-1, 4)
-        found = {
-            "boxes": np.concatenate([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], axis=1),
-            "labels": np.array([labels[str(row.category_id)] for row in rows], np.int64),
-            "scores": np.array([row.score for row in rows], float),
-        }
-        if has_masks:
-            found["segmentation"] = as_objects([row.segmentation for row in rows])
-        if keypoints:
-            found["keypoints"] = np.array([row.keypoints for row in rows], float).reshape(-1, keypoints, 3)
-            found["keypoints"][..., 2] = found["keypoints"][..., :2].any(axis=2)  # COCO puts a hidden one at 0, 0
-        recording.add(name, results.sizes[name], found)
-    return recording, note
-
-
-def add_expected(
+def check_expected(
     report: Report,
     evidence: Evidence,
-    sides: Mapping[str, Recording],
-    detect: Detect,
-    contract: Contract,
-    cutoffs: Cutoffs,
+    measured: Measured,
+    original: Baseline | None,
+    assumed: list[str],
+    misfit: str | None,
 ) -> None:
-    """Judge every side against the file. The first is the most exact one, and `detect` runs it again."""
-    assert evidence.expected is not None
-    assert evidence.files is not None
+    """Judge every side against the file, or for a slim model its `original`. `misfit` fails it, whatever matches."""
     results = evidence.expected
-    file, note = as_recording(results, contract, evidence.dataset.annotations if evidence.dataset else None)
-    check = _Check(file, Rounding.of(file, results.has_polygons), evidence.files, detect, contract, cutoffs)
+    assert results is not None
+    assert evidence.files is not None
+    sides = {ORIGINAL: original.recording} if original else measured.recordings
+    model = original.rerunner if original and original.rerunner else measured.rerunner
+    file, note = as_recording(results, model.contract, evidence.annotations)
+    judge = _FileJudge(file, Rounding.of(file, results.has_polygons), evidence.files, model)
+    if results.written_by_predict:  # by a graph or an engine, so only those are held to it
+        sides = {name: sides[name] for name in list(sides)[list(sides).index(ONNX) :]}
+        judge.model = model = replace(model, precision=report.precision)
     first = next(iter(sides))
-    tolerance, is_exact, problems = check.tolerance_for(sides[first], _precision(first, contract))
-    all_stats = {}
-    tolerances = {}
-    for name, recording in sides.items():
-        own = _with_precision(tolerance, _precision(name, contract)) if name != first else tolerance
-        tolerances[name] = own
-        all_stats[name] = check.stats(recording, own)
-        found = [each.partition(": ")[2] for each in disagreements(name, all_stats[name], own, contract.classes)]
-        if name == first and (found or problems):
-            causes = [*problems, *likely_causes(file, check.file_rounding.applied_to(recording), contract.classes)]
-            if report.stretched:
-                causes.append("The graph stretches these images to its fixed size. Try input.size: any.")
-            message = " ".join([f"{name} does not match {file.title}{':' if found else '.'}", *found[:2], *causes])
-            report.failures.append(Failure(FailureKind.EXPECTED, message))
-        elif found and not any(each.kind == FailureKind.EXPECTED and not each.artefact for each in report.failures):
-            report.failures.append(
-                Failure(FailureKind.EXPECTED, f"{name} does not match {file.title}: {found[0]}", name)
-            )
-    _add_thumbnails(list(all_stats.values())[-1], evidence.files, contract)
-    inferred = [*check.inferred(), *([note] if note else [])]
-    report.expected = AgainstPredictions(file.title, all_stats, tolerances, inferred, is_exact)
-    if not any(each.kind == FailureKind.EXPECTED for each in report.failures):
-        report.proof = Proof.PREDICTIONS
-        report.caveats += check.caveats(sides[first], is_exact, _precision(first, contract))
-        spots = blind_spots(all_stats[first], replace(tolerance, rounded=False), contract.names_by_label)
-        report.caveats += [spot.replace("detections", f"detections in {file.title}", 1) for spot in spots]
-    if results.written_by_predict:
+    has_one_score = len(set(file.joined("scores"))) == 1
+    fit = judge.fit(sides[first], allow_noise=not (results.written_by_predict or has_one_score))
+    converted = _with_precision(fit.tolerance, report.precision) if model.precision == "fp32" else fit.tolerance
+    tolerances = {name: fit.tolerance if name == first else converted for name in sides}
+    all_stats = {name: judge.stats(sides[name], tolerances[name]) for name in sides}
+    causes = [*([misfit] if misfit else []), *fit.problems]
+    hints = [results.rotation_hint] if results.rotation_hint else []
+    if has_one_score:
+        hints.append(f"It has the same score in every row. {LIKE_GROUND_TRUTH}")
+    if report.rescaled and not model.contract.input.stretch:
+        hints.append("The graph first scales these images to its fixed size. Try input.size: any.")
+    failures = judge.failures(sides, all_stats, tolerances, causes, hints)
+    _add_thumbnails(list(all_stats.values())[-1], evidence.files, model)
+    inferred = [*judge.inferred(), *([note] if note else [])]
+    report.expected = AgainstPredictions(file.title, all_stats, tolerances, inferred, fit.is_exact)
+
+    compared = [kind.name for kind in judge.parts]
+    is_unrounded = not judge.rounding.box_step
+    covers = [f"a file that has {name}" for name in compared] + ["unrounded boxes"] * is_unrounded
+    # An exact file's failure is not cleared by a file too noisy to tell the usual settings apart.
+    if is_unrounded and (failures or not fit.alternatives.as_well):
+        covers.append("a file that no other setting fits as well")
+    unproven = (*fit.alternatives.open_keys, *(key for name, key in _KEYS_OF_PARTS.items() if name not in compared))
+    is_proof = not results.written_by_predict
+    report.add(
+        "expected",
+        failures,
+        sides=list(sides),
+        reference=ReferenceRecord(kind="results", name=file.title, sha256=results.sha256, is_ours=not is_proof),
+        images=len(file.found),
+        covers=covers if is_proof else [],
+        proves=Proof.PREDICTIONS if is_proof else None,
+        settings=[key for key in assumed if is_proof and model.precision != "int8" and not key.startswith(unproven)],
+        subject_sha256=original.sha256 if original else None,
+    )
+    if not is_proof:
         report.caveats.append(
-            f"{file.title} looks written by `frcnn2trt predict`. It then shows only that this model matches that one."
+            f"{file.title} looks written by `frcnn2trt predict`, so it shows only whether this model has changed. It "
+            "proves nothing of your own system, and clears no failure. For that, save your code's unrounded results."
         )
+    elif not failures:
+        report.caveats += judge.caveats(sides[first], fit)
+        spots = blind_spots(all_stats[first], replace(fit.tolerance, rounded=False), model.contract.names_by_label)
+        report.caveats += [spot.replace("detections", f"detections in {file.title}", 1) for spot in spots]
+
+
+class _Fit(NamedTuple):
+    tolerance: Tolerance  # that the file calls for
+    is_exact: bool  # to within the rounding of the file, and of the side's precision
+    problems: list[str]  # differences that are no noise
+    alternatives: Fits
 
 
 @dataclass
-class _Check:
+class _FileJudge:
     file: Recording
-    file_rounding: Rounding
+    rounding: Rounding
     images: ImageFiles
-    detect: Detect
-    contract: Contract
-    model_cutoffs: Cutoffs
+    model: Rerunner
 
     @cached_property
     def parts(self) -> list[Kind]:
         """Those that both the file and the graph have."""
-        has_masks = self.contract.mask_size and self.file.has("segmentation")
-        count = self.file.joined("keypoints").shape[1] if self.file.has("keypoints") else None
-        keypoints = [Keypoints(count)] if count and count == self.contract.keypoints else []
-        return [*([EncodedMasks()] if has_masks else []), *keypoints]
+        contract = self.model.contract
+        masks = [EncodedMasks()] if contract.mask_size and self.file.has("segmentation") else []
+        return [*masks, *([Keypoints(contract.keypoints)] if contract.keypoints and self.file.has("keypoints") else [])]
 
     @cached_property
     def probed(self) -> list[NamedImage]:
-        """A few images with many detections, to run again with changed pixels."""
+        """A few images with many detections, to run again."""
         names = []
         total = 0
         for name in sorted(self.file.found, key=lambda name: -len(self.file.found[name]["scores"]))[:_MOST_PROBED]:
             if total < _ENOUGH_TO_PROBE:
                 names.append(name)
                 total += len(self.file.found[name]["scores"])
-        return list(self.images.named(names).read(self.contract.pixels))
+        return list(self.images.named(names).read(self.model.contract.pixels))
+
+    @property
+    def has_jpegs(self) -> bool:
+        return any(name.lower().endswith(_JPEG_SUFFIXES) for name in self.file.found)
 
     def stats(self, side: Recording, tolerance: Tolerance) -> MatchStats:
-        return compare(
-            self.file,
-            self.file_rounding.applied_to(side),
-            tolerance,
-            self.file_rounding.cutoffs(self.model_cutoffs),
-            self.parts,
-        )
+        cutoffs = self.rounding.cutoffs(self.model.cutoffs)
+        return compare(self.file, self.rounding.applied_to(side), tolerance, cutoffs, self.parts)
 
-    def tolerance_for(self, side: Recording, precision: str) -> tuple[Tolerance, bool, list[str]]:
-        """The tolerance that the file calls for, whether `side` is exact, and the differences that are no noise."""
-        file_rounding = self.file_rounding
-        ours = self.file_rounding.applied_to(side)
-        problems = list(differences_in_kind(self.file, ours, self.model_cutoffs))
-        rounding = _with_precision(file_rounding.tolerance(self.file), precision)
+    def fit(self, side: Recording, allow_noise: bool) -> _Fit:
+        """`side` is what the model found."""
+        precision = self.model.precision
+        box_step = self.rounding.box_step
+        ours = self.rounding.applied_to(side)
+        problems = list(differences_in_kind(self.file, ours, self.model.cutoffs))
+        tolerance = _with_precision(self.rounding.tolerance(self.file), precision)
         seen = closeness(self.file, ours)
-        within_rounding = seen.pixels <= 0.005 + 1.5 * file_rounding.box_step  # some code truncates
-        agrees = not disagreements("", self.stats(side, rounding), rounding, self.contract.classes)
-        if within_rounding and agrees:
-            return rounding, True, problems
-        # Where boxes agree this closely, there was no noise that could have tipped a decision.
-        if not seen.pairs or (within_rounding and file_rounding.box_step <= 0.01) or precision == "int8":
-            return rounding, False, problems
-        noisy = [NamedImage(name, _from_another_decoder(frame)) for name, frame in self.probed]
-        noisy_side = file_rounding.applied_to(record("", self.detect, noisy, self.contract.mask_pasting))
-        noise = closeness(ours, noisy_side)
-        longest_side = max(map(max, self.file.sizes.values()))
-        limit = NOISE_LIMIT * noise.pixels + 1.5 * file_rounding.box_step + _HALF_PRECISION * longest_side
-        if seen.pixels > limit or seen.score > NOISE_LIMIT * noise.score + file_rounding.score_step + 0.002:
-            problems.append(
-                f"Boxes are typically {seen.pixels:.2g} px apart and scores {seen.score:.2g}, and another JPEG decoder "
-                f"would explain {noise.pixels:.2g} px and {noise.score:.2g}. Check the resize limits."
-            )
-        problems += self._other_normalisation()
-        return (
-            rounding.plus(noise_tolerance(ours, noisy_side, seen, file_rounding.cutoffs(self.model_cutoffs))),
-            False,
-            problems,
-        )
+        within_rounding = seen.pixels <= 0.005 + 1.5 * box_step  # some code truncates
+        agrees = not disagreements("", self.stats(side, tolerance), tolerance, self.model.contract.classes)
+        is_exact = agrees and (within_rounding or precision != "fp32")
+        # Where boxes agree this closely, no noise could have tipped a decision or hidden a setting.
+        is_plain = within_rounding and box_step <= 0.01 and precision == "fp32"
+        if is_plain or not seen.pairs or not allow_noise:
+            return _Fit(tolerance, is_exact, problems, Fits())
+        if not is_exact and precision != "int8":
+            tolerance, too_far = self._allowing_for_noise(ours, tolerance)
+            problems += too_far
+        alternatives = try_alternatives(self.model, self.file, self.rounding, self.probed)
+        if alternatives.better:
+            problems.append(f"The file fits better with {' or '.join(alternatives.better)}.")
+        elif not within_rounding and precision != "int8":
+            problems += other_pixels_fit(self.model, self.file, self.probed)
+        return _Fit(tolerance, is_exact, problems, alternatives)
+
+    def failures(
+        self,
+        sides: Mapping[str, Recording],
+        all_stats: Mapping[str, MatchStats],
+        tolerances: Mapping[str, Tolerance],
+        causes: list[str],
+        hints: list[str],
+    ) -> list[Failure]:
+        """If the most exact side fails, the config is at fault, and the other sides add nothing."""
+        classes = self.model.contract.classes
+        found = {
+            name: [each.partition(": ")[2] for each in disagreements(name, all_stats[name], tolerances[name], classes)]
+            for name in sides
+        }
+        first = next(iter(sides))
+        if found[first] or causes:
+            more = [*causes, *likely_causes(self.file, self.rounding.applied_to(sides[first]), classes)]
+            head = f"{first} does not match {self.file.title}{':' if found[first] else '.'}"
+            message = " ".join([head, *found[first][:2], *hints, *more])
+            return [Failure(FailureKind.EXPECTED, message)]
+        return [
+            Failure(FailureKind.EXPECTED, f"{name} does not match {self.file.title}: {problems[0]}", name)
+            for name, problems in found.items()
+            if problems
+        ]
 
     def inferred(self) -> Iterator[str]:
-        file_rounding = self.file_rounding
+        rounding = self.rounding
         steps = [
             f"{what} rounded to {step:g}"
-            for what, step in (("boxes", file_rounding.box_step), ("scores", file_rounding.score_step))
+            for what, step in (("boxes", rounding.box_step), ("scores", rounding.score_step))
             if step
         ]
-        cut = [f"no score below {file_rounding.cut:g}"] if file_rounding.cut > self.model_cutoffs.score_thresh else []
-        limit = [f"at most {file_rounding.longest} detections an image"] if file_rounding.longest else []
+        cut = [f"no score below {rounding.cut:g}"] if rounding.cut > self.model.cutoffs.score_thresh else []
+        limit = [f"at most {rounding.longest} detections an image"] if rounding.longest else []
         silent = sum(not len(found["scores"]) for found in self.file.found.values())
         empty = [f"no rows for {counted(silent, 'image')}, taken to be empty"] if silent else []
         if found := [*steps, *cut, *limit, *empty]:
             yield f"{self.file.title} has {', '.join(found)}. The comparison allows for that."
 
-    def caveats(self, side: Recording, is_exact: bool, precision: str) -> Iterator[str]:
+    def caveats(self, side: Recording, fit: _Fit) -> Iterator[str]:
         title = self.file.title
         scores = np.concatenate([ours["scores"] for _, _, ours in self.file.beside(side)])
-        if hidden := int(((scores >= CONFIDENT) & (scores < self.file_rounding.cut)).sum()):
+        if hidden := int(((scores >= CONFIDENT) & (scores < self.rounding.cut)).sum()):
             yield (
-                f"{title} has no score below {self.file_rounding.cut:g}, so it says nothing of "
+                f"{title} has no score below {self.rounding.cut:g}, so it says nothing of "
                 f"{counted(hidden, 'detection')} here above {CONFIDENT}."
             )
-        if precision == "int8":
+        if self.model.precision == "int8":
             yield "INT8 would hide a slightly wrong setting. `verify CONFIG --expected` compares the model itself."
-        elif not is_exact:
-            yield f"The match with {title} is not exact, but as close as another JPEG decoder or a GPU would leave it."
+        elif not fit.is_exact:
+            cause = "another JPEG decoder or a GPU" if self.has_jpegs else "a GPU"
+            yield f"The match with {title} is not exact, but as close as {cause} would leave it."
+        if as_well := fit.alternatives.as_well:
+            yield (
+                f"{title} does not rule out these settings, which fit it as well: {first_few(as_well, 8, '; ')}. "
+                "Unrounded predictions from a CPU, verified with the config, tell them apart."
+            )
+        if untried := fit.alternatives.untried:
+            yield f"This graph cannot try {' or '.join(untried)} against {title}. `verify CONFIG --expected` does."
         compared = {kind.name for kind in self.parts}
         for name, key in (("masks", "segmentation"), ("keypoints", "keypoints")):
             if name not in compared and (side.has(key) or self.file.has(key)):
                 yield f"The {name} are not compared with {title}, because only it or the graph has them."
+            elif name in compared and (lacking := int((~self.file.joined(f"has_{name}")).sum())):
+                yield f"{title} has {counted(lacking, 'row')} without {name}. They are compared on the others."
 
-    def _other_normalisation(self) -> list[str]:
-        white = np.float32(255 / self.contract.pixels.byte_divisor)  # the value of white in this model's floats
-
-        def residuals(change: PixelChange) -> np.ndarray:
-            rows = []
-            for name, frame in self.probed:
-                pixels = frame / (np.float32(255) if frame.dtype == np.uint8 else white)
-                changed = (pixels + change.offset + change.gain * (pixels - 0.5)) * white
-                rows.append(residuals_of(self.file.found[name], self.detect(changed.astype(np.float32))))
-            return np.concatenate(rows)
-
-        change, error_left = fit_pixels(residuals, self.contract.channels, rounds=2)
-        if error_left > _CLEAR_GAIN or change.largest < _PAST_ANY_DECODER:
-            return []
-        return [
-            f"Changing all pixels by up to {255 * change.largest:.0f} grey levels removes {1 - error_left:.0%} of the "
-            "difference, so check model.options.image_mean and image_std."
+    def _allowing_for_noise(self, ours: Recording, tolerance: Tolerance) -> tuple[Tolerance, list[str]]:
+        """The wider tolerance, and a sentence if the file is further off than any noise would leave it."""
+        if not self.has_jpegs:  # every decoder gives the same pixels, so only a GPU's rounding is left
+            return _with_precision(tolerance, "fp16") if self.model.precision == "fp32" else tolerance, []
+        rounding = self.rounding
+        images = [NamedImage(name, _from_another_decoder(frame)) for name, frame in self.probed]
+        noisy = rounding.applied_to(record("", self.model.detect, images, self.model.contract.mask_pasting))
+        seen = closeness(self.file, ours)
+        noise = closeness(ours, noisy)
+        wider = tolerance.plus(noise_tolerance(ours, noisy, seen, rounding.cutoffs(self.model.cutoffs)))
+        longest_side = max(map(max, self.file.sizes.values()))
+        limit = NOISE_LIMIT * noise.pixels + 1.5 * rounding.box_step + _HALF_PRECISION * longest_side
+        if seen.pixels <= limit and seen.score <= NOISE_LIMIT * noise.score + rounding.score_step + 0.002:
+            return wider, []
+        return wider, [
+            f"Boxes are typically {seen.pixels:.2g} px apart and scores {seen.score:.2g}, and another JPEG decoder "
+            f"would explain {noise.pixels:.2g} px and {noise.score:.2g}. Check the resize limits."
         ]
-
-
-def _precision(side: str, contract: Contract) -> str:
-    return "fp32" if side in (TORCHVISION, MODEL) else contract.precision
 
 
 def _with_precision(tolerance: Tolerance, precision: str) -> Tolerance:
@@ -255,8 +282,8 @@ def _from_another_decoder(frame: np.ndarray) -> np.ndarray:
     return (frame + noise).clip(0, 255).astype(np.uint8)
 
 
-def _add_thumbnails(stats: MatchStats, images: ImageFiles, contract: Contract) -> None:
-    named = images.named(each.name for each in stats.worst).read(contract.pixels)
+def _add_thumbnails(stats: MatchStats, images: ImageFiles, model: Rerunner) -> None:
+    named = images.named(each.name for each in stats.worst).read(model.contract.pixels)
     stats.worst = [
         replace(each, thumbnail=thumbnail_of(frame)) for each, (_, frame) in zip(stats.worst, named, strict=True)
     ]

@@ -2,13 +2,14 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import Enum
 from itertools import groupby
 
+from frcnn2trt.artefact.checks import CONFIG, LARGEST_BATCH, Check, Proof, ReferenceRecord, StoredFailure, proof_of
 from frcnn2trt.base.errors import counted
 from frcnn2trt.judge.accuracy import Accuracy
-from frcnn2trt.judge.failures import Failure
+from frcnn2trt.judge.failures import Failure, FailureKind, is_engine
 from frcnn2trt.judge.match_stats import MatchStats
 from frcnn2trt.judge.retraining import AtWorkingScore
 from frcnn2trt.judge.tolerances import Tolerance
@@ -22,15 +23,7 @@ ONNX = "onnx"
 ROUNDED = "onnx_rounded"
 ENGINE = "engine"
 BASELINE = "baseline"
-
-
-class Proof(str, Enum):
-    """What the converted model was shown to match, from the weakest to the strongest."""
-
-    GRAPH = "graph"
-    REBUILT = "rebuilt"
-    CODE = "code"
-    PREDICTIONS = "predictions"
+ORIGINAL = "original"  # that a slim model was made from
 
 
 @dataclass
@@ -82,6 +75,8 @@ class Report:
 
     Attributes:
         passed: Whether `failures` is empty.
+        checks: Each check of this run, with its subject, reference, limits and outcome.
+        standing: The failed checks of earlier runs on the folder that this one has not repeated.
         proof: What a pass shows that the converted model matches.
         failures: Sentences, each with a `kind` and the `artefact` at fault.
         caveats: What even a pass does not show.
@@ -103,17 +98,87 @@ class Report:
     fp16_peak: tuple[str, float] | None = None  # the layer and its largest magnitude
     int8_clipping: tuple[str, float] | None = None  # the activation that loses most to its range, and that share
     accuracy: dict[str, Accuracy] = field(default_factory=dict)  # of any baseline, the reference and each artefact
-    failures: list[Failure] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    standing: list[Check] = field(default_factory=list)
     caveats: list[str] = field(default_factory=list)  # what even a pass does not show
     diagnosis: Diagnosis | None = None
     reference: str = TORCHVISION
-    proof: Proof = Proof.CODE
+    reference_sha256: str | None = None
+    reference_proof: Proof = Proof.CODE  # what it shows to match the reference
+    has_own_images: bool = True
     expected: AgainstPredictions | None = None
     baseline: AgainstBaseline | None = None
-    stretched: int = 0  # images that were not of the graph's fixed size
+    rescaled: int = 0  # images that were not of the graph's fixed size
     smallest_scale: float | None = None  # the most that the model shrinks any of these images
     slimming: str | None = None  # for a slimmed model, how it compares with its original
     stronger_command: str = "frcnn2trt verify CONFIG --images YOUR_IMAGES --expected RESULTS.json"
+
+    def add(
+        self,
+        name: str,
+        failures: Sequence[Failure],
+        *,
+        sides: Sequence[str] = (ONNX,),
+        reference: ReferenceRecord | None = None,
+        images: int | None = None,
+        covers: Sequence[str] = (),
+        limits: dict[str, float] | None = None,
+        default_limits: dict[str, float] | None = None,
+        proves: Proof | None = None,
+        settings: Sequence[str] = (),
+        not_run: str | None = None,
+        subject_sha256: str | None = None,
+    ) -> None:
+        """Add a check of the graph, and one of the engine if that is among the `sides`. `limits` are the given ones."""
+        for of_engine in (False, True):
+            own_sides = [side for side in sides if is_engine(side) == of_engine]
+            # Where the model itself is at fault, nothing has been shown of the engine.
+            if not own_sides or (of_engine and any(each.artefact is None for each in failures)):
+                continue
+            own = [StoredFailure(**each.details()) for each in failures if is_engine(each.artefact) == of_engine]
+            needs = [CONFIG] if {TORCHVISION, MODEL, ROUNDED} & set(own_sides) else []
+            needs += [LARGEST_BATCH] if any("_batch_" in side for side in own_sides) else []
+            self.checks.append(
+                Check(
+                    name=name,
+                    subject="engine" if of_engine else "original" if ORIGINAL in sides else "graph",
+                    subject_sha256=subject_sha256,
+                    reference=reference or ReferenceRecord(),
+                    limits=(default_limits or {}) | (limits or {}),
+                    given_limits=list(limits or {}),
+                    images=self.images * self.has_own_images if images is None else images,
+                    covers=[*needs, *covers],
+                    proves=proves,
+                    settings=list(settings),
+                    outcome="not run" if not_run else "failed" if own else "passed",
+                    failures=own,
+                    reason=not_run,
+                )
+            )
+
+    @property
+    def failures(self) -> list[Failure]:
+        found = [
+            Failure(FailureKind(each.kind), each.message, each.artefact)
+            for check in self.checks
+            for each in check.failures
+        ]
+        for check in self.standing:
+            first = check.failures[0]
+            message = (
+                f"This folder failed an earlier verification, which stands. {first.message} {check.how_to_clear()}"
+            )
+            found.append(Failure(FailureKind(first.kind), message, first.artefact))
+        return found
+
+    @property
+    def proof(self) -> Proof:
+        return proof_of(self.checks) or Proof.GRAPH
+
+    @property
+    def reference_record(self) -> ReferenceRecord:
+        kind = "graph" if self.reference == ONNX else "model"
+        return ReferenceRecord.model_validate({"kind": kind, "name": self.reference, "sha256": self.reference_sha256})
 
     @property
     def passed(self) -> bool:
@@ -136,16 +201,19 @@ class Report:
         if not self.passed:
             return "Verification FAILED."
         passed = "Verification passed, within the limits named above" if self.caveats else "Verification passed"
-        by_accuracy = self.baseline is not None and self.baseline.replaces_matching
+        is_slim = any(each.name == "working_score" and each.reference.kind != BASELINE for each in self.checks)
+        if self.proof == Proof.PREDICTIONS and is_slim:
+            return f"{passed}: its original matches your predictions, and it keeps the original's accuracy."
         if self.proof == Proof.PREDICTIONS:
             return f"{passed}: it matches your predictions."
         if self.proof == Proof.CODE:
+            by_accuracy = is_slim or (self.baseline is not None and self.baseline.replaces_matching)
             return f"{passed}: it {'keeps the accuracy of' if by_accuracy else 'matches'} your own code."
+        if self.proof == Proof.GRAPH and ENGINE in self.artefacts:
+            return f"{passed}: the engine matches its ONNX graph."
         if self.proof == Proof.GRAPH:
-            shown = (
-                "the engine matches its ONNX graph" if ENGINE in self.artefacts else "it keeps the baseline's accuracy"
-            )
-            return f"{passed}: {shown}."
+            kept = "keeps the baseline's accuracy" if self.baseline else "gives what `predict` gave before"
+            return f"{passed}: it {kept}."
         return (
             f"{passed}, but only against a model rebuilt from the weights, which may not be what your code runs. "
             f"To prove that it is, save your code's predictions and run: {self.stronger_command}"
@@ -166,6 +234,7 @@ class Report:
         if self.baseline:
             title = f"Each class, from a score of {self.baseline.min_score:g} up"
             sections.append((title, tables.working_score_table(self.baseline.classes)))
+        sections.append(("Checks", tables.checks_table([*self.standing, *self.checks])))
         return [(title, table) for title, table in sections if table]
 
     @property
@@ -199,6 +268,7 @@ class Report:
     def to_json(self) -> str:
         """Every figure, with `passed` first and each failure's kind under `failure_details`."""
         data = dataclasses.asdict(self, dict_factory=lambda items: {key: each for key, each in items if key != "worst"})
-        head = {"passed": self.passed, "unmatched_allowed": self.unmatched_allowed}
-        tail = {"conclusion": self.conclusion(), "failure_details": [each.details() for each in self.failures]}
-        return json.dumps(head | data | tail, indent=2) + "\n"
+        head = {"passed": self.passed, "unmatched_allowed": self.unmatched_allowed, "proof": self.proof}
+        checks = {key: [each.model_dump(mode="json") for each in getattr(self, key)] for key in ("checks", "standing")}
+        failures = {"failures": self.failures, "failure_details": [each.details() for each in self.failures]}
+        return json.dumps(head | data | checks | failures | {"conclusion": self.conclusion()}, indent=2) + "\n"

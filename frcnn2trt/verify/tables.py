@@ -1,7 +1,8 @@
 """A report's figures as tables and sentences."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
+from frcnn2trt.artefact.checks import Check
 from frcnn2trt.judge.accuracy import Accuracy
 from frcnn2trt.judge.match_stats import BOX_MEASURES, MatchStats
 from frcnn2trt.judge.retraining import AtWorkingScore
@@ -65,6 +66,20 @@ def working_score_table(sides: Mapping[str, Mapping[str, AtWorkingScore]]) -> Ta
 
     names = next(iter(sides.values()))
     return [["", *sides], *([name, *(cell(each[name]) for each in sides.values())] for name in names)]
+
+
+def checks_table(checks: Sequence[Check]) -> Table:
+    rows = [
+        [
+            each.name,
+            each.subject,
+            each.reference.name or "",
+            ", ".join(f"{name} {value:g}" for name, value in each.limits.items()),
+            f"{each.outcome}: {each.reason}" if each.reason else each.outcome,
+        ]
+        for each in checks
+    ]
+    return [["check", "of", "against", "limit", "outcome"], *rows] if rows else []
 
 
 def range_facts(fp16_peak: tuple[str, float] | None, int8_clipping: tuple[str, float] | None) -> list[str]:

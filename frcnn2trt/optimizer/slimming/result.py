@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from frcnn2trt.base.errors import counted
-from frcnn2trt.optimizer.losses import Limits, Losses
+from frcnn2trt.judge.losses import Limits, Losses
 
 
 @dataclass

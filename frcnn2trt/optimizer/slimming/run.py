@@ -11,6 +11,7 @@ from frcnn2trt.base.progress import Progress
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.exporter import pipeline
 from frcnn2trt.exporter.pipeline import Prepared
+from frcnn2trt.judge.losses import Limits
 from frcnn2trt.model.wiring import hidden_layers, in_rpn, pyramid_of
 from frcnn2trt.optimizer.evaluator import (
     FEWEST_IMAGES,
@@ -20,7 +21,6 @@ from frcnn2trt.optimizer.evaluator import (
     labelled_images,
     record,
 )
-from frcnn2trt.optimizer.losses import Limits
 from frcnn2trt.optimizer.slimming.algebra import refuse_unless_linear
 from frcnn2trt.optimizer.slimming.files import SlimFiles, SlimModel
 from frcnn2trt.optimizer.slimming.narrowing import MOST_IMAGES, VIEWS, Narrower, placed, read_batches

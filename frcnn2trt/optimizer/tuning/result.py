@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from frcnn2trt.base.templates import render
+from frcnn2trt.judge.losses import Limits, Losses
 from frcnn2trt.measure.plan import OPERATIONS_PER_BYTE, Plan
 from frcnn2trt.optimizer.config_text import changed, config_text
-from frcnn2trt.optimizer.losses import Limits, Losses
 from frcnn2trt.optimizer.tuning.choices import Choice
 from frcnn2trt.optimizer.tuning.finalists import Finalist
 from frcnn2trt.optimizer.tuning.search import TuningSearch

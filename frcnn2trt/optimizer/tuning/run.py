@@ -2,7 +2,8 @@
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,9 @@ from frcnn2trt.base.errors import InputError
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.engine.backend import open_backend
 from frcnn2trt.exporter import pipeline
+from frcnn2trt.judge.losses import Limits, Losses
 from frcnn2trt.optimizer.config_text import changed
 from frcnn2trt.optimizer.evaluator import Evaluator, labelled_images
-from frcnn2trt.optimizer.losses import Limits, Losses
 from frcnn2trt.optimizer.tuning.finalists import (
     Finalist,
     Silent,
@@ -23,10 +24,12 @@ from frcnn2trt.optimizer.tuning.finalists import (
 )
 from frcnn2trt.optimizer.tuning.result import Exported, Tuning
 from frcnn2trt.optimizer.tuning.search import search
-from frcnn2trt.reference.run import verify_source
+from frcnn2trt.reference.run import measure_prepared
 from frcnn2trt.runtime.loading import open_detector
 from frcnn2trt.spec.config import Config
+from frcnn2trt.spec.limits import limits_for_verify
 from frcnn2trt.verify.evidence import Evidence
+from frcnn2trt.verify.run import verify
 
 _SAME_COST = 1.03  # a finalist must be cheaper than a safer one by more than this ratio
 _SAFEST_FIRST = ("fp32", "fp16", "int8")
@@ -126,9 +129,13 @@ class _Final:
             stage.result = f"mAP {row.losses.map.after:.3f}, against {row.losses.map.before:.3f}"
         if excess := row.losses.excess(self.result.limits):
             return excess
-        built = finalist.prepared.built
-        static = finalist.prepared.static
-        report = verify_source(built, static, finalist.source, self.evidence, self.progress, self.evaluator.baseline)
+        baseline = self.evaluator.baseline
+        is_estimated = self.evaluator.copies > 1
+        evidence = replace(
+            self.evidence, **limits_for_verify(self.result.limits.mean, self.evidence.max_class_drop, is_estimated)
+        )
+        measure = partial(measure_prepared, finalist.prepared, finalist.source, evidence, baseline)
+        report = verify(finalist.source, evidence, self.progress, measure, baseline)
         if not report.passed:
             return f"fails: {report.failures[0].kind.value}"
         self.result.winner = row

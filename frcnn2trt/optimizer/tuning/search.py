@@ -8,8 +8,8 @@ import numpy as np
 from frcnn2trt.base.progress import Progress, Stage
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.exporter.assemble import StaticModel
+from frcnn2trt.judge.losses import Limits, Losses
 from frcnn2trt.optimizer.evaluator import Evaluator, detector
-from frcnn2trt.optimizer.losses import Limits, Losses
 from frcnn2trt.optimizer.tuning import choices
 from frcnn2trt.optimizer.tuning.choices import Choice
 from frcnn2trt.optimizer.tuning.sweep import Scored, Sweep, ap_by_class

@@ -1,16 +1,16 @@
-"""What a faster model loses against the original, in the mean and class by class, and how much it may lose."""
+"""The accuracy gate of `verify`, `slim` and `tune`: what a model loses against an original, and what it may lose."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
-from frcnn2trt.base.errors import InputError
 from frcnn2trt.judge.accuracy import Loss, Scorecard, losses_of, precisions
 
 # One class has fewer objects than all together, so its AP is noisier.
 _CLASS_DROP_TIMES = 3
 _LEAST_CLASS_DROP = 0.05
+_FLOAT_ERROR = 1e-9
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,6 @@ class Limits:
 
     @staticmethod
     def of(max_map_drop: float, max_class_drop: float | None) -> "Limits":
-        for flag, value in (("--max-map-drop", max_map_drop), ("--max-class-drop", max_class_drop)):
-            if value is not None and not 0 <= value <= 1:
-                raise InputError(f"{flag} is from 0 to 1 (0.005 is half a point), not {value}.")
         default = min(max(round(_CLASS_DROP_TIMES * max_map_drop, 6), _LEAST_CLASS_DROP), 1)
         return Limits(max_map_drop, default if max_class_drop is None else max_class_drop)
 
@@ -61,15 +58,27 @@ class Losses:
     images: int
 
     @staticmethod
-    def between(original: Scorecard, candidate: Scorecard, names: dict[int, str], images: int, copies: int) -> "Losses":
+    def between(
+        original: Scorecard,
+        candidate: Scorecard,
+        names: dict[int, str],
+        images: int,
+        copies: int = 1,
+        by_ap50: bool = False,
+        with_margins: bool = True,
+    ) -> "Losses":
         """Both have scored the same images in the same order, each `copies` times in a row."""
+        ious = slice(1) if by_ap50 else slice(None)
         changes = []
-        for task, measure in candidate.tasks.items():
+        for task, title in candidate.tasks.items():
+            measure = f"{title}50" if by_ap50 else title
             evaluation = original.evaluation(task)
-            by_label = dict(zip(evaluation.params.catIds, precisions(evaluation).mean(axis=0).tolist(), strict=True))
+            by_label = dict(
+                zip(evaluation.params.catIds, precisions(evaluation)[ious].mean(axis=0).tolist(), strict=True)
+            )
             if np.isnan(list(by_label.values())).all():
                 continue
-            losses = losses_of(original, candidate, task, copies=copies)
+            losses = losses_of(original, candidate, task, ious, copies, with_margins)
             changes.append(Change(measure, None, float(np.nanmean(list(by_label.values()))), losses.overall))
             changes += [Change(measure, names[label], by_label[label], loss) for label, loss in losses.by_label.items()]
         return Losses(changes, images)
@@ -78,12 +87,18 @@ class Losses:
     def map(self) -> Change:
         return self.changes[0]
 
+    def beyond(self, limits: Limits, allow_chance: bool = False) -> list[Change]:
+        """Those past their limit. With `allow_chance`, a mean must be past it by its margin. A class never need be."""
+
+        def least_loss(change: Change) -> float:
+            return change.loss.value - (change.loss.margin if allow_chance and change.class_name is None else 0)
+
+        return [each for each in self.changes if least_loss(each) > each.limit(limits) + _FLOAT_ERROR]
+
     def excess(self, limits: Limits) -> str | None:
         """What is furthest past its limit, in words. None if all are within."""
-        worst = max(self.changes, key=lambda each: each.loss.value - each.limit(limits))
-        if worst.loss.value <= worst.limit(limits) + 1e-9:
-            return None
-        return f"loses {worst.loss.value:.3f} {worst.title}"
+        worst = max(self.beyond(limits), key=lambda each: each.loss.value - each.limit(limits), default=None)
+        return f"loses {worst.loss.value:.3f} {worst.title}" if worst else None
 
     def may_hold(self, limits: Limits) -> bool:
         """No loss is past its limit by more than one standard error."""

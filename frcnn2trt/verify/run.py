@@ -1,0 +1,112 @@
+"""A verification from end to end, for a config and for a folder alike. They differ only in the first step."""
+
+from collections.abc import Callable
+
+from frcnn2trt.artefact.checks import Check
+from frcnn2trt.artefact.folder import Source
+from frcnn2trt.artefact.verdict import Verdict, stored_verdict, write_verdict
+from frcnn2trt.base.errors import Frcnn2TrtError
+from frcnn2trt.base.progress import Progress, Stage
+from frcnn2trt.judge.failures import Failure, FailureKind
+from frcnn2trt.verify.accuracy import check_accuracy
+from frcnn2trt.verify.baseline import Baseline, check_against_baseline, results_as_baseline
+from frcnn2trt.verify.evidence import Evidence
+from frcnn2trt.verify.expected import check_expected
+from frcnn2trt.verify.guesses import ConfigFindings, check_guesses
+from frcnn2trt.verify.measured import Measured
+from frcnn2trt.verify.report import ENGINE, ONNX, Report
+
+_ENGINE_RAN = "engine_ran"
+_DETECTIONS = "detections"
+
+
+def verify(
+    source: Source,
+    evidence: Evidence,
+    progress: Progress,
+    measure: Callable[[Stage], Measured],
+    baseline: Baseline | None = None,
+    config: ConfigFindings | None = None,
+) -> Report:
+    """`measure` runs the graph, and any engine, beside their reference. The verdict is recorded in the folder."""
+    earlier = earlier_verdict(source)
+    manifest = source.artefacts.manifest if source.artefacts else None
+    assumed = config.assumed if config else manifest.still_assumed if manifest else []
+    # Predictions are a slim model's original's, which a folder does not hold. There they bound it as a baseline does.
+    is_slim_folder = config is None and manifest is not None and manifest.is_slimmed
+    file_is_baseline = is_slim_folder and evidence.has_predictions
+    evidence.refuse_unused_options(has_baseline=baseline is not None or file_is_baseline)
+    with progress.stage("Verify") as stage:
+        measured = measure(stage)
+        report = measured.report
+        if file_is_baseline:
+            baseline = results_as_baseline(evidence, measured, baseline, earlier)
+        elif evidence.expected:
+            stage.update(evidence.expected.path.name)
+            original = baseline if baseline and baseline.kind == "original" and evidence.has_predictions else None
+            check_expected(report, evidence, measured, original, assumed, config.misfit if config else None)
+        if baseline:
+            check_against_baseline(report, evidence, measured, baseline, earlier)
+        elif report.images:
+            check_accuracy(report, evidence, measured, earlier)
+        check_guesses(report, config, manifest, assumed, earlier)
+        _check_something_was_compared(report, evidence, has_baseline=baseline is not None)
+        _record(report, source)
+        stage.result = f"{'passed' if report.passed else 'FAILED'}: {report.headline()}"
+    return report
+
+
+def earlier_verdict(source: Source) -> Verdict:
+    """Raises InputError for one that cannot be read, since writing over it could lose a failure."""
+    if source.folder is None or source.artefacts is None:
+        return Verdict(graph_sha256="")
+    return stored_verdict(source.folder, source.artefacts.manifest).about(source.artefacts.manifest)
+
+
+def _check_something_was_compared(report: Report, evidence: Evidence, has_baseline: bool) -> None:
+    # Accuracy alone does not show that a graph is its model, so with no engine labels earn no pass.
+    is_alone = report.reference == ONNX and not has_baseline
+    if report.why_no_engine and (evidence.require_engine or (is_alone and not evidence.expected)):
+        fix = "--require-engine was given" if evidence.require_engine else "Pass --expected, or verify with the config"
+        _fail_for_no_engine(report, f"{fix}.")
+    elif report.why_no_engine and is_alone and evidence.limits_a_drop:
+        _fail_for_no_engine(report, "In a folder, a limit on lost accuracy compares it with the graph.")
+    if report.images:
+        found = report.reference_detections or any(stats.detections for stats in report.artefacts.values())
+        message = "Nothing was detected, so nothing was compared. Pass --images that show your objects."
+        report.add(_DETECTIONS, [] if found else [Failure(FailureKind.NOTHING_COMPARED, message)], images=0)
+
+
+def _fail_for_no_engine(report: Report, why_it_matters: str) -> None:
+    message = f"No engine ran, because {report.why_no_engine}. {why_it_matters}"
+    report.add(_ENGINE_RAN, [Failure(FailureKind.NO_ENGINE, message, ENGINE)], sides=[ENGINE])
+
+
+def _record(report: Report, source: Source) -> None:
+    if source.folder is None or source.artefacts is None:
+        return
+    manifest = source.artefacts.manifest
+    earlier = earlier_verdict(source)  # again, since another run may have ended meanwhile
+    hashes = {"graph": manifest.graph.sha256, "engine": manifest.engine.sha256 if manifest.engine else None}
+    for check in report.checks:
+        check.subject_sha256 = hashes.get(check.subject, check.subject_sha256)
+    run = _worth_keeping(report.checks, earlier)
+    scales = [each for each in (report.smallest_scale, earlier.smallest_scale) if each]
+    verdict = earlier.after(run).model_copy(
+        update={"slimming": report.slimming or earlier.slimming, "smallest_scale": min(scales, default=None)}
+    )
+    report.standing = [each for each in verdict.failed if each not in run]
+    # An earlier release would take any verdict that passes for a verified folder.
+    if run and (earlier.checks or verdict.failed or verdict.proof):
+        try:
+            write_verdict(source.folder, manifest, verdict, report.images)
+        except Frcnn2TrtError as error:  # a read-only folder can still be verified
+            report.caveats.append(f"The verdict is not recorded in the folder. {error}")
+
+
+def _worth_keeping(checks: list[Check], earlier: Verdict) -> list[Check]:
+    """A missing GPU is no fault of the folder's. Nor are images without objects, and passing on those shows nothing."""
+    kept = [each for each in checks if each.name != _ENGINE_RAN]
+    if any(each.name == _DETECTIONS and each.outcome == "failed" for each in kept):
+        return [each for each in kept if each.outcome == "failed" and not (each.name == _DETECTIONS and earlier.proof)]
+    return kept
