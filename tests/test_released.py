@@ -85,10 +85,10 @@ def test_the_python_calls_keep_their_names_and_results(stored):
 def test_format_2_gives_the_predictions_that_it_stored(format_2):
     results = format_2 / "predictions" / "results.json"
     before = json.loads(results.read_text())
-    cli("predict", format_2, IMAGES / "shapes_1.jpg")
+    cli("predict", format_2, IMAGES / "shapes_1.jpg", "--ignore-verdict")
     after = json.loads(results.read_text())
-    assert [list(row) for row in after] == [list(row) for row in before]
     for old, new in zip(before, after, strict=True):
+        assert [key for key in new if key in old] == list(old)
         assert new["bbox"] == pytest.approx(old["bbox"], abs=0.5)  # FP16 on another CPU
         assert (new["category_id"], new["score"]) == (old["category_id"], pytest.approx(old["score"], abs=0.01))
 

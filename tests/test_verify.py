@@ -10,7 +10,9 @@ import onnx
 import pytest
 import torch
 from PIL import Image
+from predictions import saved
 from support import (
+    ANNOTATIONS,
     CONFIG,
     IMAGES,
     VARIANTS,
@@ -181,6 +183,15 @@ def test_class_names_in_another_order_fail(exported):
     assert kinds_of(frcnn2trt.verify_config(config, onnx=exported("ranged") / "model.onnx", images=IMAGES)) == {
         "class_names"
     }
+
+
+def test_two_exchanged_names_fail_against_annotations(exported):
+    data = json.loads(ANNOTATIONS.read_text())
+    for category in data["categories"]:
+        category["name"] = {"circle": "square", "square": "circle"}.get(category["name"], category["name"])
+    folder = exported("ranged")
+    (failure,) = frcnn2trt.verify_config(CONFIG, folder, images=IMAGES, annotations=saved(data, folder)).failures
+    assert "next to never right: circle, square" in failure
 
 
 def test_priming_the_pooling_scales_is_said_where_it_matters(exported):

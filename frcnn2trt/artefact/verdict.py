@@ -66,7 +66,7 @@ class Verdict(BaseModel):
             return []
         tried = [each for each in reversed(self.checks) if each.name == "guesses"]
         telling = max(tried, key=lambda each: each.images).settings if tried else assumed
-        return [key for key in assumed if key in telling and not any(key in each.settings for each in passed)]
+        return [key for key in telling if not any(key in each.settings for each in passed)]
 
     def about(self, manifest: Manifest) -> "Verdict":
         """What it says of the files that are there now."""

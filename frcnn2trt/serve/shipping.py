@@ -14,7 +14,7 @@ def open_for_shipping(folder: Folder, with_engine: bool, ignore_verdict: bool, p
     assumed = artefacts.manifest.still_assumed
     if guesses := verdict.open_guesses(assumed) if verdict else assumed:
         refuse_unless_ignored(f"{folder.path} is not proved. {how_to_settle(guesses)}", ignore_verdict, progress)
-    if verdict is None:
+    if verdict is None or verdict.proof is None:
         progress.notice(f"{folder.path} has not been verified. `frcnn2trt verify` records its verdict there.")
     elif artefacts.engine and verdict.engine_sha256 is None:
         progress.notice("The graph has been verified, but this engine has not. Verify on a GPU that loads it.")

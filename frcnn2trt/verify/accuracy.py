@@ -20,6 +20,7 @@ from frcnn2trt.verify.measured import Measured
 from frcnn2trt.verify.report import ONNX, Report
 
 NEAR_ZERO_MAP = 0.02
+_FEWEST_WRONG = 3  # confident detections of a class
 _MODEL_LABELS_SIGMA = 0.07  # about the mean of COCO's
 MODEL_LABELS_NOTE = (
     f"With no --annotations, the original's own detections from a score of {CONFIDENT} up stand in as labels. "
@@ -66,6 +67,7 @@ class Gate:
     earlier: Verdict
     truth: GroundTruth
     cards: dict[str, Scorecard]  # by side, the original's first
+    graph: Recording
 
     @staticmethod
     def of(
@@ -78,7 +80,7 @@ class Gate:
         if evidence.sigmas and truth.contract.keypoints and "keypoints" not in cards[ONNX].tasks:
             raise InputError(f"--sigmas is for keypoint AP. {' '.join(cards[ONNX].notes)}")
         report.notes += [MODEL_LABELS_NOTE] if truth.is_model_labelled else cards[ONNX].notes
-        return Gate(report, evidence, earlier, truth, cards)
+        return Gate(report, evidence, earlier, truth, cards, sides[ONNX])
 
     @property
     def converted(self) -> list[str]:
@@ -142,6 +144,7 @@ class Gate:
             return
         given = self.given("min_map", "min_map")
         failures = [each for side in self.converted for each in self._too_low(side, given.get("min_map"))]
+        failures = failures or ([] if given else list(self._mixed_up_classes()))
         self.report.add(
             "min_map",
             failures,
@@ -157,6 +160,23 @@ class Gate:
             self.report.caveats.append(
                 f"These labelled classes are never found: {first_few(never)}. Check the order of model.classes, and "
                 "the categories' ids."
+            )
+
+    def _mixed_up_classes(self) -> Iterator[Failure]:
+        """A weak class is seldom detected. Classes whose names are exchanged are detected often, and never rightly."""
+        labels = self.graph.joined("labels")[self.graph.joined("scores") >= CONFIDENT]
+        accuracy = self.report.accuracy[ONNX]
+        wrong = [
+            name
+            for label, name in self.truth.contract.names_by_label.items()
+            if accuracy.per_class.get(name, 1) < NEAR_ZERO_MAP and (labels == label).sum() >= _FEWEST_WRONG
+        ]
+        if len(wrong) > 1 and accuracy.map50_ignoring_class > accuracy.map50:
+            yield Failure(
+                FailureKind.MAP_LOW,
+                f"The model is sure of objects of these classes, and is next to never right: {first_few(wrong)}. Check "
+                "the order of model.classes. If it is right, give your own --min-map.",
+                ONNX,
             )
 
     def _too_low(self, side: str, min_map: float | None) -> Iterator[Failure]:

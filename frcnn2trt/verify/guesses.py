@@ -28,7 +28,9 @@ def check_guesses(
         predictions_differ = any(each.name == "expected" and each.outcome == "failed" for each in report.checks)
         if config.contradicted or (config.contradicted is not None and not predictions_differ):
             report.add("anchors_and_size", config.contradicted)
-        if confirmed := [key for key in (manifest.still_assumed if manifest else []) if key not in assumed]:
+        if confirmed := [
+            key for key in earlier.open_guesses(manifest.still_assumed if manifest else []) if key not in assumed
+        ]:
             report.add("confirmed", [], settings=confirmed, images=0)
     if config and assumed:
         passed = [each for each in (*earlier.checks, *report.checks) if each.outcome == "passed"]
