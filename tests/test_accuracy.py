@@ -1,7 +1,10 @@
 import json
+import re
 
 import numpy as np
 import pytest
+from ground_truth import as_pascal_voc, voc_object
+from pycocotools import mask as rle
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from support import (
@@ -9,6 +12,7 @@ from support import (
     CONFIG,
     EXAMPLE,
     IMAGES,
+    SIZE,
     cli,
     config_of,
     example_model,
@@ -20,7 +24,8 @@ from support import (
 )
 
 import frcnn2trt
-from frcnn2trt.data.annotations import Annotations, CocoFile
+from frcnn2trt.data.annotations import Annotations, CocoFile, labelled, read_annotations
+from frcnn2trt.data.images import find_images
 from frcnn2trt.judge.accuracy import Scorecard
 
 
@@ -34,11 +39,18 @@ def coco_stats(annotations, results):
 
 
 @pytest.fixture(scope="module")
-def expected():
-    """torchvision's detections through pycocotools, with none of our code between."""
+def detections():
+    """torchvision's own, by the image's name."""
+    model = example_model()
+    return {path.name: torchvision_detections(model, [read_tensor(path)])[0] for path in sorted(IMAGES.iterdir())}
+
+
+@pytest.fixture(scope="module")
+def expected(detections):
+    """Those through pycocotools, with none of our code between."""
     results = []
     for image in json.loads(ANNOTATIONS.read_text())["images"]:
-        (found,) = torchvision_detections(example_model(), [read_tensor(IMAGES / image["file_name"])])
+        found = detections[image["file_name"]]
         for (x1, y1, x2, y2), label, score in zip(
             *(found[key].tolist() for key in ("boxes", "labels", "scores")), strict=True
         ):
@@ -46,6 +58,21 @@ def expected():
                 {"image_id": image["id"], "category_id": label, "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
             )
     return coco_stats(ANNOTATIONS, results)
+
+
+@pytest.fixture(scope="module")
+def scored(detections):
+    """Their scorecard against some annotations."""
+    names = ["__background__", "circle", "square", "triangle"]
+    contract = static_model(example_model()).contract.model_copy(update={"classes": names})
+
+    def scorecard_for(path):
+        scorecard = Scorecard(labelled(find_images(IMAGES), read_annotations(path)).annotations, contract)
+        for name, found in detections.items():
+            scorecard.add(name, SIZE, {key: values.numpy() for key, values in found.items()})
+        return scorecard
+
+    return scorecard_for
 
 
 def edited(tmp_path, edit, encoding="utf-8"):
@@ -80,12 +107,10 @@ def test_both_sides_get_pycocotools_figures(exported, expected, tmp_path):
         assert sum(side["per_class"].values()) / 3 == pytest.approx(side["map"])
 
 
-def test_other_ids_are_mapped_by_name(exported, expected, tmp_path):
-    report = frcnn2trt.verify_config(
-        CONFIG, exported("ranged"), images=IMAGES, annotations=edited(tmp_path, renumber, "utf-8-sig")
-    )
-    assert report.accuracy["onnx"].map == pytest.approx(expected[0], abs=1e-6)
-    assert any("mapped to labels by name" in note for note in report.notes)
+def test_other_ids_are_mapped_by_name(scored, expected, tmp_path):
+    scorecard = scored(edited(tmp_path, renumber, "utf-8-sig"))
+    assert scorecard.map() == pytest.approx(expected[0], abs=1e-6)
+    assert any("mapped to labels by name" in note for note in scorecard.notes)
 
 
 @pytest.mark.parametrize(("limit", "fails"), [([], True), (["--max-map-drop", "0.9"], False)])
@@ -112,9 +137,9 @@ def test_a_drop_past_the_limit_fails(exported, tmp_path, limit, fails):
         ),
     ],
 )
-def test_annotations_that_do_not_fit_are_explained(exported, tmp_path, edit, message):
-    options = ("--images", IMAGES, "--annotations", edited(tmp_path, edit))
-    assert message in cli("verify", CONFIG, "--out", exported("ranged"), *options, status=2)
+def test_annotations_that_do_not_fit_are_explained(scored, tmp_path, edit, message):
+    with pytest.raises(frcnn2trt.InputError, match=re.escape(message)):
+        scored(edited(tmp_path, edit)).map()
 
 
 def test_predict_writes_results_that_pycocotools_scores_the_same(exported, expected, tmp_path):
@@ -130,27 +155,45 @@ def as_some_tools_write_it(data):
         box.update(iscrowd=None, image_id=str(box["image_id"]), category_id=str(box["category_id"]))
 
 
-def as_pascal_voc(tmp_path):
-    data = json.loads(ANNOTATIONS.read_text())
-    for image in data["images"]:
-        objects = [
-            f"<object><name>{data['categories'][box['category_id'] - 1]['name']}</name><bndbox><xmin>{x}</xmin>"
-            f"<ymin>{y}</ymin><xmax>{x + w}</xmax><ymax>{y + h}</ymax></bndbox></object>"
-            for box in data["annotations"]
-            for x, y, w, h in [box["bbox"]]
-            if box["image_id"] == image["id"]
-        ]
-        text = f"<annotation><filename>before renaming.png</filename>{''.join(objects)}</annotation>"
-        (tmp_path / image["file_name"]).with_suffix(".xml").write_text(text)
-    return tmp_path
+def all_painted(data):
+    for box in data["annotations"]:
+        box["iscrowd"] = 1
+
+
+DIFFICULT = voc_object("square", 1, 1, 4, 4, "<difficult>1</difficult>")
+SPELLINGS = {
+    "quoted ids": lambda path: edited(path, as_some_tools_write_it),
+    "painted masks": lambda path: edited(path, all_painted),
+    "voc": as_pascal_voc,
+    "voc with difficult specks": lambda path: as_pascal_voc(path, more=DIFFICULT),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_other_spellings_of_the_same_labels(scored, expected, tmp_path, name):
+    assert scored(SPELLINGS[name](tmp_path)).map() == pytest.approx(expected[0], abs=1e-6)
+
+
+def test_crowds_that_may_be_painted_masks_are_named(tmp_path):
+    def notes(is_crowd):
+        path = edited(tmp_path, lambda data: [box.update(iscrowd=is_crowd(box)) for box in data["annotations"]])
+        return " ".join(labelled(find_images(IMAGES), read_annotations(path)).notes)
+
+    assert "Every square in coco.json is marked iscrowd" in notes(lambda box: box["category_id"] == 2)
+    assert "marked iscrowd, so they are not scored" in notes(lambda box: box["id"] % 2)
+    assert notes(lambda box: box["id"] == 1) == ""
+
+
+SQUARE = [10, 10, 30, 10, 30, 30, 10, 30]
 
 
 @pytest.mark.parametrize(
-    "write", [lambda path: edited(path, as_some_tools_write_it), as_pascal_voc], ids=["coco", "voc"]
+    ("form", "area"), [([SQUARE], 400), (SQUARE, 400), ([[1, 1, 2, 2], SQUARE], 400), ([[]], None)]
 )
-def test_other_spellings_of_the_same_labels(exported, expected, tmp_path, write):
-    report = frcnn2trt.verify_config(CONFIG, exported("ranged"), images=IMAGES, annotations=write(tmp_path))
-    assert report.accuracy["onnx"].map == pytest.approx(expected[0], abs=1e-6)
+def test_odd_polygons(tmp_path, form, area):
+    annotations = read_annotations(edited(tmp_path, lambda data: data["annotations"][0].update(segmentation=form)))
+    mask = annotations.mask_of(annotations.file.annotations[0], SIZE)
+    assert (mask and rle.area(mask)) == area
 
 
 def in_0_to_1(data):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -15,43 +16,54 @@ from support import (
     cli,
     enliven,
     example_model,
-    kinds_of,
-    read_tensor,
     static_model,
 )
 
 import frcnn2trt
 from frcnn2trt.autoconfig.check import check_settings
-from frcnn2trt.autoconfig.fit import Fit, Guess
-from frcnn2trt.autoconfig.search import Conclusion, search_labelled, search_unlabelled
+from frcnn2trt.autoconfig.estimate import (
+    Estimate,
+    contradicted_settings,
+    map_ignoring_classes,
+    search_labelled,
+    search_unlabelled,
+)
+from frcnn2trt.autoconfig.sensitivity import would_change_results
+from frcnn2trt.autoconfig.solver.settings import PIXEL_KEYS, Settings
+from frcnn2trt.autoconfig.solver.trials import Subject, Trials
 from frcnn2trt.base.progress import QUIET, Stage
 from frcnn2trt.data.annotations import read_annotations
 from frcnn2trt.data.images import find_images
 from frcnn2trt.exporter.pipeline import prepare
-from frcnn2trt.judge.accuracy import Scorecard
+from frcnn2trt.model.build import BuiltModel
 
-TRUTH = Guess.of(example_model())
+TRUTH = Settings.of(BuiltModel.of(example_model()), 3)
 WRONG = ["model.anchors={sizes: [[48], [96], [192]]}", "model.options={min_size: 800, max_size: 1333}"]
 
 
-def fit_of(model):
-    return Fit(model, [read_tensor(path) for path in sorted(IMAGES.iterdir())], Stage())
+def trials_of(model, count=8):
+    subject = Subject(BuiltModel.of(model), frcnn2trt.load_config(CONFIG).model, static_model(model, "any").contract)
+    return Trials(subject, find_images(IMAGES).spread(count), Stage())
 
 
-def checked(*overrides):
-    return check_settings(prepare(frcnn2trt.load_config(CONFIG, overrides), QUIET), find_images(IMAGES), QUIET)
+def checked(*overrides, count=8):
+    """The failures and the notes."""
+    prepared = prepare(frcnn2trt.load_config(CONFIG, overrides), QUIET)
+    return check_settings(prepared, find_images(IMAGES).spread(count), QUIET)
 
 
+@pytest.mark.slow
 def test_the_example_is_found_from_far_off():
-    finding = search_unlabelled(fit_of(example_model()), replace(TRUTH.scaled(4), limits=(800, 1333)))
-    assert (finding.guess.sizes, finding.clear) == (TRUTH.sizes, {"sizes", "limits"})
-    assert finding.guess.limits is None or 128 <= finding.guess.limits[0] <= 224  # its images are 192 high
+    found = search_unlabelled(trials_of(example_model()), TRUTH.with_anchors_scaled(4).with_limits(800, 1333))
+    assert found.settings.anchor_sizes == TRUTH.anchor_sizes
+    assert found.clear == {"anchors.sizes", "options.min_size", "resize"}
+    assert 128 <= found.settings.seen_size((192, 256))[0] <= 224
 
 
 def test_right_settings_are_left_alone():
-    assert search_unlabelled(fit_of(example_model()), TRUTH).guess == TRUTH
-    report = checked()
-    assert (report.failures, report.notes, report.caveats) == ([], [], [])
+    assert search_unlabelled(trials_of(example_model(), 3), TRUTH).settings == TRUTH
+    built, config, contract, _ = trials_of(example_model(), 1).subject
+    assert contradicted_settings(built, config, contract, find_images(IMAGES), QUIET) == ([], {})
 
 
 def untrained(seed):
@@ -61,51 +73,59 @@ def untrained(seed):
 
 @pytest.mark.slow
 def test_an_untrained_model_settles_nothing():
-    assert search_unlabelled(fit_of(untrained(0)), TRUTH) == Conclusion(TRUTH)
+    assert search_unlabelled(trials_of(untrained(0), 4), TRUTH) == Estimate(TRUTH)
 
 
 @pytest.mark.slow
 def test_anchors_that_fit_better_with_no_peak_refute_a_guess_and_are_not_offered(tmp_path):
     model = untrained(5)  # by chance it is sure of anchors 4 times as large, and as sure at 8 times
     torch.save(model.state_dict(), tmp_path / "plateau.pth")
-    report = checked(
+    (failure,), _ = checked(
         f"model.weights={tmp_path / 'plateau.pth'}",
         "model.assumed={anchors.sizes: [[24], [48], [96]]}",
         "model.anchors={sizes: [[24], [48], [96]]}",
     )
-    assert kinds_of(report) == {"assumed_setting"}
-    assert "Several anchor sizes fit alike" in report.failures[0]
-    assert "[[" not in report.failures[0]
+    assert failure.kind.value == "assumed_setting"
+    assert "Several anchor sizes fit alike" in failure
+    assert "[[" not in failure
 
 
 @pytest.mark.slow
-def test_anchors_with_no_peak_are_taken_only_if_labels_prefer_them():
+def test_anchors_with_no_peak_are_taken_only_if_labels_prefer_them(monkeypatch):
     """The scores stand in for an mAP, which an untrained model does not have."""
-    fit = fit_of(untrained(5))
-    rival = search_unlabelled(fit, TRUTH).rival
-    assert rival.sizes != TRUTH.sizes
-    assert search_labelled(fit, TRUTH, lambda guesses: [0.5] * len(guesses)).guess == TRUTH
-    assert search_labelled(fit, TRUTH, lambda guesses: [float(each == rival) for each in guesses]).guess == rival
+    trials = trials_of(untrained(5))
+    found = search_unlabelled(trials, TRUTH)
+    assert found.tied.anchor_sizes != TRUTH.anchor_sizes
+    monkeypatch.setattr("frcnn2trt.autoconfig.estimate.search_unlabelled", lambda *_: found)  # it would only repeat
+    assert search_labelled(trials, TRUTH, lambda tried: [0.5] * len(tried)).settings == TRUTH
+    assert search_labelled(trials, TRUTH, lambda tried: [each == found.tied for each in tried]).settings == found.tied
 
 
 @pytest.mark.slow
 def test_a_contradicted_guess_fails_and_a_users_own_value_is_a_note():
     fix = "model.anchors.sizes: [[24], [48], [96]]"
-    guessed = checked(*WRONG, "model.assumed={anchors.sizes: [[48], [96], [192]]}")
-    assert (kinds_of(guessed), fix in guessed.failures[0]) == ({"assumed_setting"}, True)
-    edited = checked(*WRONG, "model.assumed={anchors.sizes: [[32], [64], [128]]}")
-    assert (edited.failures, edited.caveats, fix in edited.notes[0]) == ([], [], True)
+    (failure,), _ = checked(*WRONG, "model.assumed={anchors.sizes: [[48], [96], [192]]}", count=3)
+    assert (failure.kind.value, fix in failure) == ("assumed_setting", True)
+    failures, (note,) = checked(*WRONG, "model.assumed={anchors.sizes: [[32], [64], [128]]}", count=3)
+    assert (failures, fix in note) == ([], True)
 
 
-def test_a_contradicted_guess_reaches_the_verdict(exported):
+def test_a_contradicted_guess_reaches_the_verdict(copy_of, tmp_path):
+    (tmp_path / "few").mkdir()
+    for path in sorted(IMAGES.iterdir())[:2]:
+        shutil.copy(path, tmp_path / "few")
     overrides = [WRONG[0], "model.assumed={anchors.sizes: [[48], [96], [192]]}"]
-    output = cli(
-        "verify", CONFIG, "--onnx", exported("ranged") / "model.onnx", "--images", IMAGES, overrides=overrides, status=1
-    )
-    assert "contradict the assumed anchors.sizes" in output
+    words = ["--onnx", copy_of("ranged") / "model.onnx", "--images", tmp_path / "few"]
+    assert "contradict the assumed anchors.sizes" in cli("verify", CONFIG, *words, overrides=overrides, status=1)
 
 
-def test_the_verdict_lists_the_assumed_values_that_would_change_the_results(copy_of):
+def test_only_the_assumed_values_that_would_change_the_results_are_listed():
+    def listed(options, images):
+        assumed = {f"options.{name}": value for name, value in options.items()}
+        overrides = [f"model.options={json.dumps(options)}", f"model.assumed={json.dumps(assumed)}"]
+        prepared = prepare(frcnn2trt.load_config(CONFIG, overrides), QUIET)
+        return would_change_results(prepared, list(assumed), images)
+
     options = {
         "min_size": 160,
         "max_size": 256,
@@ -113,53 +133,30 @@ def test_the_verdict_lists_the_assumed_values_that_would_change_the_results(copy
         "rpn_score_thresh": 0.0,
         "box_detections_per_img": 30,
     }
-    assumed = {f"options.{name}": value for name, value in options.items()} | {"resize": True}
-    overrides = [f"model.assumed={json.dumps(assumed)}", f"model.options={json.dumps(options)}"]
-    caveat = "Still assumed, and another value would change these results: options.min_size"
-    report = checked(*overrides)
-    assert (report.failures, report.caveats) == ([], [f"{caveat}."])
-    short = ["model.assumed={options.box_detections_per_img: 2}", "model.options.box_detections_per_img=2"]
-    assert "options.box_detections_per_img" in checked(*short).caveats[0]
-    # With no images, nothing can be ruled out.
-    output = cli("verify", CONFIG, "--onnx", copy_of("ranged") / "model.onnx", overrides=overrides)
-    assert f"{caveat}, options.max_size, options.box_nms_thresh" in output
-    assert output.endswith("Verification passed, within the limits named above: it matches your own code.\n")
-
-
-class Changed:
-    """Scores guesses by real detections on images that were changed so as to need another setting."""
-
-    def __init__(self, change, **options):
-        self.model, self.names = example_model(**options), find_images(IMAGES).names
-        self.fit = Fit(self.model, [change(read_tensor(IMAGES / name)) for name in self.names], Stage())
-        self.contract = static_model(self.model, "any").contract
-
-    def score(self, guesses):
-        scores = []
-        for results in self.fit.detections(guesses).values():
-            scorecard = Scorecard(read_annotations(ANNOTATIONS), self.contract)
-            for name, found in zip(self.names, results, strict=True):
-                scorecard.add(name, (192, 256), found)
-            scores.append(scorecard.map())
-        return scores
+    assert listed(options, find_images(IMAGES)) == ["options.min_size"]
+    assert listed({"box_detections_per_img": 2}, find_images(IMAGES)) == ["options.box_detections_per_img"]
+    assert listed(options, None) == [f"options.{name}" for name in options]  # with no images, nothing is ruled out
 
 
 MEAN, STD = torch.tensor([0.485, 0.456, 0.406])[:, None, None], torch.tensor([0.229, 0.224, 0.225])[:, None, None]
 
 
 @pytest.mark.parametrize(
-    ("change", "count"),
-    [(lambda image: (image - MEAN) / STD, 0), (lambda image: image * STD + MEAN, 2)],
+    ("change", "std"),
+    [(lambda image: (image - MEAN) / STD, 1), (lambda image: image * STD + MEAN, 0.229**2)],
     ids=["none", "twice"],
 )
 @pytest.mark.slow
-def test_labels_settle_the_normalisation_and_the_ratios(change, count):
-    changed = Changed(change)
-    finding = search_labelled(changed.fit, replace(TRUTH, ratios=((1.0, 2.0, 4.0),) * 3), changed.score)
-    assert (finding.guess.normalisations, finding.guess.ratios[0][1]) == (count, 1.0)
-    assert {"normalisations", "ratios"} <= finding.clear
-    assert not finding.guess.bgr
-    assert changed.score([finding.guess])[0] > 0.95
+def test_labels_settle_the_normalisation_and_the_ratios(change, std):
+    """The images are changed so as to need another normalisation."""
+    trials = trials_of(example_model(), 4)
+    trials.images = [each._replace(tensor=change(each.tensor)) for each in trials.images]
+    score = map_ignoring_classes(trials, read_annotations(ANNOTATIONS))
+    found = search_labelled(trials, replace(TRUTH, aspect_ratios=((1.0, 2.0, 4.0),) * 3), score)
+    assert (found.settings.pixels.std[0], found.settings.aspect_ratios[0][1]) == (pytest.approx(std), 1.0)
+    assert {*PIXEL_KEYS, "anchors.aspect_ratios"} <= found.clear
+    assert not found.settings.blue_first
+    assert score([found.settings])[0] > 0.95
 
 
 @pytest.mark.slow

@@ -258,3 +258,50 @@ def test_not_even_force_replaces_the_frameworks_own_config(tmp_path):
         "init", folder / "model_final.pth", "--out", folder / "config.yaml", "--force", status=2
     )
     assert (folder / "config.yaml").read_bytes() == before
+
+
+def test_a_mask_predictor_with_more_classes_than_the_boxes_is_read(tmp_path):
+    model = resnet(box_head=TwoMLPHead(256 * 49, 32), box_predictor=FastRCNNPredictor(32, 3), num_classes=None)
+    heads = model.roi_heads
+    heads.mask_head, heads.mask_predictor = MaskRCNNHeads(256, (16,), 1), MaskRCNNPredictor(16, 8, 91)
+    ours = build_model(load_config(initialised(tmp_path, model.state_dict())).model).model.roi_heads.mask_predictor
+    hidden = torch.rand(2, 16, 14, 14)
+    torch.testing.assert_close(ours(hidden), heads.mask_predictor(hidden)[:, :3])
+
+
+def with_factory(tmp_path, signature, classes, *options, status=0):
+    function = f"\ndef mine({signature}):\n    return build(box_predictor=FastRCNNPredictor(128, {classes}))\n"
+    (tmp_path / "mine.py").write_text((EXAMPLE / "model.py").read_text() + function)
+    words = ["--factory", f"{tmp_path / 'mine.py'}:mine", "--out", tmp_path / "m.yaml", *options]
+    return cli("init", EXAMPLE / "weights.pth", *words, status=status)
+
+
+@pytest.mark.parametrize(
+    ("signature", "classes", "line"),
+    [
+        ("num_classes", "num_classes", "num_classes: 4  # read"),
+        ("n_classes=90", "n_classes + 1", "n_classes: 3  # read"),
+    ],
+)
+def test_a_factory_is_given_the_number_of_classes(tmp_path, signature, classes, line):
+    assert line in with_factory(tmp_path, signature, classes)
+
+
+def test_a_factorys_other_arguments_come_from_set(tmp_path):
+    assert "pass --set model.options.kinds=VALUE" in with_factory(tmp_path, "kinds", "kinds", status=2)
+    assert "kinds: 4  # given" in with_factory(tmp_path, "kinds", "kinds", "--set", "model.options.kinds=4")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("min_size=600", "as in model.options.min_size"),
+        ("model.weights=other.pth", "cannot change model.weights"),
+        ("model.options=3", "names a section"),
+        ("model.options.min_size=large", "options.min_size"),
+        ("input.sise=any", "Did you mean size"),
+    ],
+)
+def test_a_wrong_set_is_explained(tmp_path, setting, message):
+    assert message in with_factory(tmp_path, "", 4, "--set", setting, status=2)
+    assert not (tmp_path / "m.yaml").exists()

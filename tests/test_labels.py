@@ -1,13 +1,19 @@
 """A file's categories as a model's labels."""
 
+import json
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
+from ground_truth import as_pascal_voc
+from support import ANNOTATIONS, EXAMPLE, IMAGES, ROOT, cli, example_state
 
-from frcnn2trt import InputError
+from frcnn2trt import InputError, load_config
+from frcnn2trt.autoconfig.naming import clear_pairs, fitting_labels
 from frcnn2trt.data.annotations import Annotations, CocoFile
-from frcnn2trt.data.labels import Category, map_predicted
+from frcnn2trt.data.labels import Category, map_predicted, numberings
 from frcnn2trt.spec.contract import class_names
 
 PARENT = {"id": 0, "name": "things", "supercategory": "none"}
@@ -90,3 +96,48 @@ def test_a_results_file_shows_only_some_categories():
         predicted([1, "dog"], [2, "cat"], [3, "foxes"])
     with pytest.raises(InputError, match="pass its --annotations"):
         predicted([1], [17])
+
+
+def named(tmp_path, annotations, checkpoint=None, status=0):
+    """What init printed, and the classes that it wrote."""
+    words = [checkpoint] if checkpoint else [tmp_path / "bare.pth", "--factory", f"{EXAMPLE / 'model.py'}:build"]
+    torch.save(example_state(), tmp_path / "bare.pth")
+    evidence = ["--images", IMAGES, "--annotations", annotations]
+    evidence += [] if checkpoint else ["--expected", EXAMPLE / "results.json"]  # the quickest way to its settings
+    output = cli("init", *words, *evidence, "--out", tmp_path / "m.yaml", status=status)
+    return output, load_config(tmp_path / "m.yaml").model.classes
+
+
+def test_init_names_the_classes_of_pascal_voc_by_the_boxes_that_each_label_finds(tmp_path):
+    voc = as_pascal_voc(tmp_path, names=["zero", "box", "wedge"])
+    assert named(tmp_path, voc)[1] == ["__background__", "zero", "box", "wedge"]
+
+
+def test_init_stops_where_the_boxes_do_not_show_the_order(tmp_path):
+    voc = as_pascal_voc(tmp_path, names=["circle", "square", "triangle"], moved_away=[2, 3])
+    output, classes = named(tmp_path, voc, status=1)
+    assert "[square -> 2, triangle -> 3] or as [square -> 3, triangle -> 2]" in output
+    assert classes is None
+
+
+@pytest.mark.parametrize(("order", "mark"), [([1, 2, 3], "read"), ([2, 3, 1], "measured")])
+def test_init_names_a_detectron2_models_classes_by_ids_unless_its_boxes_disagree(tmp_path, order, mark):
+    data = json.loads(ANNOTATIONS.read_text())
+    for each in data["categories"]:
+        each["id"] = order[each["id"] - 1]
+    for each in data["annotations"]:
+        each["category_id"] = order[each["category_id"] - 1]
+    (tmp_path / "coco.json").write_text(json.dumps(data))
+    output, _ = named(tmp_path, tmp_path / "coco.json", ROOT / "examples" / "detectron2" / "model_final.pth")
+    assert f"classes: [circle, square, triangle]  # {mark}" in output
+
+
+def test_boxes_choose_between_two_numberings():
+    categories = [Category(0, "things", is_class=False), Category(1, "a"), Category(2, "b")]
+    by_ids = numberings(categories, [1, 2, 3])
+    for votes, wanted in [
+        ({(1, 2): 3}, by_ids[1:]),
+        ({(1, 1): 3, (1, 2): 1}, by_ids[:1]),
+        ({(1, 1): 3, (1, 2): 2}, by_ids),
+    ]:
+        assert fitting_labels(categories[1:], [1, 2, 3], by_ids, clear_pairs(Counter(votes))) == wanted

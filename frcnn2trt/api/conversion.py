@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from frcnn2trt.api.arguments import PathLike, as_baseline, as_config, is_exported, output_folder
-from frcnn2trt.base.errors import InputError
+from frcnn2trt.base.errors import InputError, StageError
 from frcnn2trt.base.files import prepare_file, write_files, write_text
 from frcnn2trt.base.libraries import require_full_package
 from frcnn2trt.base.progress import QUIET, Progress
@@ -45,6 +45,7 @@ def init(
     framework_config: PathLike | None = None,
     weights_key: str | None = None,
     trust_pickle: bool = False,
+    settings: Mapping[str, Any] | None = None,
     force: bool = False,
     progress: Progress = QUIET,
 ) -> str:
@@ -61,6 +62,7 @@ def init(
         framework_config: The config of a detectron2 or MMDetection model.
         weights_key: Which model to take, if the file has several.
         trust_pickle: Load a pickled model. That runs code from the file.
+        settings: Values that you know, such as {"model.options.min_size": 600}. They are not searched for.
         force: Replace `out` if it exists.
         progress: Receives each stage and each notice.
 
@@ -69,6 +71,8 @@ def init(
 
     Raises:
         InputError: A file cannot be used, or `out` exists.
+        StageError: No settings reproduce `expected`, or the annotations leave the classes' order open. The nearest
+            config has been written all the same.
         UnsupportedModelError: The model is not one that frcnn2trt converts.
     """
     out = Path(out)
@@ -82,24 +86,35 @@ def init(
         raise InputError(
             f"{'--expected' if expected else '--annotations'} needs --images: the images that it describes."
         )
-    if checkpoint is None and (images or factory or framework_config):
-        raise InputError("--images, --factory and --framework-config need a checkpoint.")
+    if checkpoint is None and (images or factory or framework_config or settings):
+        raise InputError("--images, --factory, --framework-config and --set need a checkpoint.")
     require_full_package("init")
     from frcnn2trt.verify.evidence import Evidence
 
     evidence = None if images is None else Evidence.gather(images, annotations, expected)
+    if evidence and evidence.expected and evidence.expected.written_by_predict:
+        raise InputError(
+            f"{expected} was written by `frcnn2trt predict`, so it shows only the config that made it. For --expected, "
+            "save what your own code predicts."
+        )
     prepare_file(out)
-    from frcnn2trt.autoconfig.run import Origin, config_text
-    from frcnn2trt.autoconfig.starter import stock_config
+    from frcnn2trt.autoconfig.run import WrittenConfig, config_for
+    from frcnn2trt.autoconfig.starter import Origin, stock_config
 
     if checkpoint is None:
-        text = stock_config(str(architecture))
+        config = WrittenConfig(stock_config(str(architecture)), [])
     else:
         their_config = None if framework_config is None else Path(framework_config)
-        origin = Origin(Path(checkpoint), architecture, factory, their_config, weights_key, trust_pickle)
-        text = config_text(origin, out, evidence, progress)
-    write_text(out, text)
-    return text
+        origin = Origin(
+            Path(checkpoint), architecture, factory, their_config, weights_key, trust_pickle, settings or {}
+        )
+        config = config_for(origin, out, evidence, progress)
+    write_text(out, config.text)
+    if config.problems:
+        raise StageError(
+            " ".join([*config.problems, f"The nearest config is in {out}. To run init again, add --force."])
+        )
+    return config.text
 
 
 def export(

@@ -1,16 +1,20 @@
 """The config that `init` writes, in which every value says where it came from."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from frcnn2trt.base.errors import InputError
 from frcnn2trt.base.templates import render
 from frcnn2trt.base.validation import validate
+from frcnn2trt.spec.config import Config
 from frcnn2trt.spec.config_file import inline_yaml, with_values
 from frcnn2trt.spec.model_config import ModelConfig
 
 # Where a value came from.
+GIVEN = "given"  # by the user, with --set
 READ = "read"  # in the checkpoint or the user's code
 SOLVED = "solved"  # it reproduces the user's own predictions
 MEASURED = "measured"  # the images fit it far better than any other
@@ -24,12 +28,25 @@ _HINTS = {
     "loader_normalize": "what the data loader did before the model's own normalisation",
     "pooled_levels": "the backbone's levels that RoIAlign reads",
     "color": "the order of channels in training",
+    "input.size": "any, or [height, width] if all your images have one size; the graph then resizes them too",
+    "input.stretch": "your own code stretches every image to that size",
+    "input.batch": "or one number",
+    "precision": "once this verifies, try fp16",
+    "engine.backend": "auto is tensorrt where it imports and has a GPU, otherwise rtx",
 }
+_DEFAULTS = {
+    "input.size": "any",
+    "input.batch": {"min": 1, "opt": 1, "max": 4},
+    "precision": "fp32",
+    "engine.backend": "auto",
+}
+_SECTIONS = ("options", "anchors", "pooler", "mask_head", "keypoint_head", "input", "graph", "engine", "calibration")
+_SOURCE_KEYS = ("weights", "weights_key", "trust_pickle", "architecture", "factory", "framework", "framework_config")
 
 
 @dataclass
 class Draft:
-    """Dotted keys under `model`."""
+    """Its keys are dotted. Those under `model` lack that word, and the others begin with their section."""
 
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[str, str] = field(default_factory=dict)
@@ -46,24 +63,69 @@ class Draft:
             self.values.pop(key, None)
             self.origins.pop(key, None)
 
+    def give(self, settings: Mapping[str, Any]) -> None:
+        """The user's own values, by their whole keys."""
+        for whole_key, value in settings.items():
+            parts = whole_key.split(".")
+            if parts[0] not in Config.model_fields:
+                raise InputError(f"--set {whole_key}: a key begins with its section, as in model.options.min_size.")
+            parts = parts[1:] if parts[0] == "model" else parts
+            depth = 2 if parts and parts[0] in _SECTIONS else 1
+            key = ".".join(parts[:depth])
+            if key in (*_SOURCE_KEYS, "assumed"):
+                raise InputError(f"--set cannot change {whole_key}. `frcnn2trt init --help` lists init's own options.")
+            if len(parts) < depth and isinstance(value, Mapping):
+                self.give({f"{whole_key}.{name}": each for name, each in value.items()})
+            elif len(parts) < depth:
+                raise InputError(f"--set {whole_key} names a section. Set one of its keys.")
+            else:
+                own = {"value": (_DEFAULTS | self.values).get(key)}
+                self.remove(*([key] if value is None else []))
+                self.set({key: with_values(own, {".".join(["value", *parts[depth:]]): value})["value"]}, GIVEN)
+        self._drop_unused_limits()
+
+    @property
+    def given(self) -> list[str]:
+        return [key for key, origin in self.origins.items() if origin == GIVEN]
+
+    def revise(self, values: dict[str, Any], origins: dict[str, str]) -> list[str]:
+        """Take what a search found, and give the keys that it overrules. A key not in `origins` stays a guess."""
+        changed = {
+            key: value for key, value in values.items() if key not in self.given and self.values.get(key) != value
+        }
+        overruled = [key for key in changed if self.origins.get(key) == READ]
+        self.set(changed, ASSUMED)
+        self.origins |= {key: origin for key, origin in origins.items() if self.origins.get(key) == ASSUMED}
+        self._drop_unused_limits()
+        return overruled
+
     def config(self, folder: Path) -> ModelConfig:
-        return validate(ModelConfig, with_values({}, self.values), "The checkpoint's settings", folder)
+        return self.whole_config(folder).model
+
+    def whole_config(self, folder: Path) -> Config:
+        values = {_whole_key(key): value for key, value in (_DEFAULTS | self.values).items()}
+        subject = "The checkpoint's settings, with --set" if self.given else "The checkpoint's settings"
+        return validate(Config, with_values({}, values), subject, folder)
 
     def text(self) -> str:
         sections: dict[str, list[dict[str, str]]] = {}
-        for key, value in self.values.items():
-            section, _, name = key.rpartition(".")
-            comment = "; ".join(filter(None, (self.origins[key], _HINTS.get(key))))
+        for key, value in (_DEFAULTS | self.values).items():
+            section, _, name = _whole_key(key).rpartition(".")
+            comment = "; ".join(filter(None, (self.origins.get(key), _HINTS.get(key))))
             sections.setdefault(section, []).append({"name": name, "value": inline_yaml(value), "comment": comment})
-        assumed = {
-            key: inline_yaml(self.values[key]) for key, origin in self.origins.items() if origin in (ASSUMED, ESTIMATED)
-        }
-        unnamed = None if "classes" in self.values else self.class_count
+        guessed = [key for key, origin in self.origins.items() if origin in (ASSUMED, ESTIMATED)]
         return render(
             "autoconfig/checkpoint.yaml.j2",
-            top=sections.pop(""),
             sections=sections,
-            assumed=assumed,
-            unnamed=unnamed,
+            assumed={key: inline_yaml(self.values[key]) for key in guessed if _whole_key(key) != key},
+            unnamed=None if "classes" in self.values else self.class_count,
             is_imported="framework" in self.values,
         )
+
+    def _drop_unused_limits(self) -> None:
+        if self.values.get("resize") is False or "options.fixed_size" in self.values:
+            self.remove(*(key for key in ("options.min_size", "options.max_size") if key not in self.given))
+
+
+def _whole_key(key: str) -> str:
+    return key if key.partition(".")[0] in Config.model_fields else f"model.{key}"

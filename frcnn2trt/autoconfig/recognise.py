@@ -12,7 +12,12 @@ from frcnn2trt.autoconfig.recorded import recorded_architectures
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.base.validation import validate
 from frcnn2trt.model.checkpoint.contents import Checkpoint, modern_name
-from frcnn2trt.model.checkpoint.weights import inference_state, used_in_inference, with_pruning_applied
+from frcnn2trt.model.checkpoint.weights import (
+    inference_state,
+    used_in_inference,
+    with_pruning_applied,
+    without_spare_masks,
+)
 from frcnn2trt.model.narrow import narrow, stored_widths
 from frcnn2trt.model.torchvision.architectures import build_architecture, read_heads
 from frcnn2trt.spec.architectures import ONE_LEVEL_ARCHITECTURES, PYRAMID_ARCHITECTURES, STOCK_WITH_HEADS
@@ -32,7 +37,7 @@ Then run init again with --factory my_model.py:build."""
 
 def recognise(checkpoint: Checkpoint, architecture: str | None = None) -> ModelConfig:
     """The first architecture that, reshaped to the checkpoint's sizes, has exactly its keys and shapes."""
-    stored = with_pruning_applied(used_in_inference(checkpoint.state))
+    stored = without_spare_masks(with_pruning_applied(used_in_inference(checkpoint.state)))
     state = {modern_name(key): value for key, value in stored.items()}
     shapes = {key: value.shape for key, value in state.items()}
     part = "backbone"

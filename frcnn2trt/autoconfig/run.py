@@ -1,75 +1,84 @@
 """`init` for a checkpoint, from end to end: read what is recorded, and find the rest from the evidence."""
 
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from frcnn2trt.autoconfig.draft import Draft
-from frcnn2trt.autoconfig.estimate import measure_settings, name_classes
+from frcnn2trt.autoconfig.draft import READ, Draft
+from frcnn2trt.autoconfig.estimate import estimate_settings
 from frcnn2trt.autoconfig.imported import imported_draft
+from frcnn2trt.autoconfig.naming import name_classes, possible_numberings
 from frcnn2trt.autoconfig.solver.run import solve_settings
-from frcnn2trt.autoconfig.starter import draft_config
+from frcnn2trt.autoconfig.solver.settings import Settings
+from frcnn2trt.autoconfig.solver.trials import Subject
+from frcnn2trt.autoconfig.starter import Origin, draft_config
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.exporter.assemble import assemble
 from frcnn2trt.exporter.overrides import prove_harmless
 from frcnn2trt.model.build import build_model
-from frcnn2trt.spec.config import GraphForm
+from frcnn2trt.model.checkpoint.contents import Checkpoint, read_checkpoint
+from frcnn2trt.model.torchvision.factory import class_count_option
+from frcnn2trt.spec.config import GraphConfig, GraphForm
 from frcnn2trt.verify.evidence import Evidence
 
-_BOXES_ONLY = {"input": {"size": "any"}, "graph": {"leave_out": ["masks", "keypoints"]}}
+_BOXES_ONLY = GraphConfig(leave_out=["masks", "keypoints"])
 
 
-@dataclass(frozen=True)
-class Origin:
-    """A checkpoint, and what the user said about it."""
-
-    checkpoint: Path
-    architecture: str | None
-    factory: str | None
-    framework_config: Path | None
-    weights_key: str | None
-    trust_pickle: bool
+class WrittenConfig(NamedTuple):
+    text: str
+    problems: list[str]  # why it is only the nearest one
 
 
-def config_text(origin: Origin, out: Path, evidence: Evidence | None, progress: Progress) -> str:
+def config_for(origin: Origin, out: Path, evidence: Evidence | None, progress: Progress) -> WrittenConfig:
     """`out` is where the config will be saved."""
-    folder = out.parent
-    draft = _first_draft(origin, folder)
-    annotations = evidence.dataset.annotations if evidence and evidence.dataset else None
-    if annotations and "framework" not in draft.values:
-        name_classes(draft, annotations)
-    config = draft.config(folder)
-    built = build_model(config)
+    checkpoint = read_checkpoint(origin.checkpoint, origin.weights_key, origin.trust_pickle)
+    draft = _first_draft(origin, checkpoint, out.parent)
+    config = draft.whole_config(out.parent)
+    built = build_model(config.model)
     if out.resolve() in {path.resolve() for path in built.imported_files}:
         raise InputError(f"--out is {out}, which the model itself is read from. Name a new file.")
     for note in [*built.notes, *prove_harmless(built.user)]:
         progress.notice(note)
     for note in [] if evidence and evidence.expected else draft.notes:
         progress.notice(note)
-    if evidence is None or evidence.files is None:
-        return draft.text()
-    contract = assemble(built.description, GraphForm.model_validate(_BOXES_ONLY), built.classes).contract
-    if evidence.expected:
-        solve_settings(draft, built, config, contract, evidence, progress)
-    elif built.user:
-        measure_settings(draft, built, contract, evidence.files, annotations, progress)
-    else:
-        progress.notice("The framework's config gives every setting, so the images are not needed here.")
-    return draft.text()
+    problems = []
+    if evidence and evidence.files:
+        contract = assemble(built.description, GraphForm(input=config.input, graph=_BOXES_ONLY), built.classes).contract
+        problems = _use_evidence(draft, Subject(built, config.model, contract, draft.given), evidence, progress)
+    return WrittenConfig(draft.text(), problems)
 
 
-def _first_draft(origin: Origin, folder: Path) -> Draft:
-    is_torchvision = origin.architecture or origin.factory
-    if is_torchvision and origin.framework_config:
-        raise InputError(
-            "--architecture and --factory are for torchvision's models. Leave them out with --framework-config."
-        )
-    if not is_torchvision:
-        imported = imported_draft(
+def _first_draft(origin: Origin, checkpoint: Checkpoint, folder: Path) -> Draft:
+    draft = None
+    if not (origin.architecture or origin.factory):
+        draft = imported_draft(
             origin.checkpoint, folder, origin.framework_config, origin.weights_key, origin.trust_pickle
         )
-        if imported:
-            return imported
-    return draft_config(
-        origin.checkpoint, folder, origin.architecture, origin.factory, origin.weights_key, origin.trust_pickle
-    )
+    draft = draft or draft_config(origin, checkpoint, folder)
+    draft.give(origin.settings)
+    if origin.factory and draft.class_count:
+        config = draft.config(folder)
+        option = class_count_option(str(config.factory), config.options, draft.class_count)
+        draft.set({f"options.{name}": value for name, value in option.items()}, READ)
+    return draft
+
+
+def _use_evidence(draft: Draft, subject: Subject, evidence: Evidence, progress: Progress) -> list[str]:
+    assert evidence.files is not None
+    dataset = evidence.dataset
+    needs_names = dataset is not None and "classes" not in draft.values and not subject.built.classes
+    settings = Settings.of(subject.built, subject.contract.channels)
+    problems = []
+    if evidence.expected:
+        has_labels = dataset and not (needs_names and len(possible_numberings(dataset, subject.contract)) != 1)
+        annotations = dataset.annotations if dataset and has_labels else None
+        settings, problem = solve_settings(draft, subject, evidence, annotations, progress)
+        problems.append(problem)
+    elif subject.built.user:
+        has_boxes = dataset and dataset.annotations.file.annotations
+        settings = estimate_settings(draft, subject, evidence.files, dataset if has_boxes else None, progress)
+    elif not needs_names:
+        progress.notice("The framework's config gives every setting, so the images are not needed here.")
+    if dataset and needs_names:
+        problems.append(name_classes(draft, subject, settings, dataset, progress))
+    return [each for each in problems if each]

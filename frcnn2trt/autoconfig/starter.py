@@ -1,19 +1,21 @@
 """A first config for a checkpoint, from what its weights and its other entries say."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from frcnn2trt.autoconfig.draft import ASSUMED, READ, Draft
-from frcnn2trt.autoconfig.fit import Guess, anchor_values
 from frcnn2trt.autoconfig.imported import relative_path
 from frcnn2trt.autoconfig.recognise import recognise
 from frcnn2trt.autoconfig.recorded import is_torchgeo, recorded_anchors, recorded_architectures, recorded_options
+from frcnn2trt.autoconfig.solver.settings import anchor_values
 from frcnn2trt.base.errors import InputError, suggest
 from frcnn2trt.base.templates import render
 from frcnn2trt.model.build import class_count, may_need_zero_eps, stored_class_names
-from frcnn2trt.model.checkpoint.contents import Checkpoint, read_checkpoint
+from frcnn2trt.model.checkpoint.contents import Checkpoint
 from frcnn2trt.model.torchvision.adjust import get_option
 from frcnn2trt.model.torchvision.architectures import build_architecture
 from frcnn2trt.spec.architectures import ARCHITECTURES, STOCK_ARCHITECTURES
@@ -31,6 +33,29 @@ _DETECTO = (
 _WRITTEN_OPTIONS = [name for name in ADJUSTABLE_OPTIONS if name not in ("fixed_size", "size_divisible")]
 
 
+@dataclass(frozen=True)
+class Origin:
+    """A checkpoint, and what the user said about it."""
+
+    checkpoint: Path
+    architecture: str | None
+    factory: str | None
+    framework_config: Path | None
+    weights_key: str | None
+    trust_pickle: bool
+    settings: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if self.architecture and self.factory:
+            raise InputError("Give --architecture or --factory, not both.")
+        if (self.architecture or self.factory) and self.framework_config:
+            raise InputError(
+                "--architecture and --factory are for torchvision's models. Leave them out with --framework-config."
+            )
+        if self.architecture is not None and self.architecture not in ARCHITECTURES:
+            raise InputError(f"Unknown architecture {self.architecture!r}. {suggest(self.architecture, ARCHITECTURES)}")
+
+
 def stock_config(architecture: str) -> str:
     if architecture not in STOCK_ARCHITECTURES:
         raise InputError(
@@ -40,15 +65,10 @@ def stock_config(architecture: str) -> str:
     return render("autoconfig/stock.yaml.j2", architecture=architecture, options=options, yaml=inline_yaml)
 
 
-def draft_config(
-    path: Path, folder: Path, architecture: str | None, factory: str | None, key: str | None, trust_pickle: bool
-) -> Draft:
-    """`folder` is where the config will be saved."""
-    if architecture and factory:
-        raise InputError("Give --architecture or --factory, not both.")
-    if architecture is not None and architecture not in ARCHITECTURES:
-        raise InputError(f"Unknown architecture {architecture!r}. {suggest(architecture, ARCHITECTURES)}")
-    checkpoint = read_checkpoint(path, key, trust_pickle)
+def draft_config(origin: Origin, checkpoint: Checkpoint, folder: Path) -> Draft:
+    """For a torchvision checkpoint. `folder` is where the config will be saved."""
+    architecture = origin.architecture
+    factory = origin.factory
     draft = Draft(class_count=class_count(checkpoint))
     config = None if factory or (checkpoint.whole_model and not architecture) else recognise(checkpoint, architecture)
     if config:
@@ -60,7 +80,8 @@ def draft_config(
         if source.endswith(".py"):
             source = relative_path(Path(source), folder)
         draft.set({"factory": f"{source}{colon}{function}"}, READ)
-    draft.set({"weights": relative_path(path, folder), "weights_key": key, "trust_pickle": trust_pickle or None}, READ)
+    draft.set({"weights": relative_path(origin.checkpoint, folder), "weights_key": origin.weights_key}, READ)
+    draft.set({"trust_pickle": origin.trust_pickle or None}, READ)
     draft.set({"classes": stored_class_names(checkpoint)}, READ)
     if config:
         _describe(draft, config, checkpoint)
@@ -82,8 +103,7 @@ def _describe(draft: Draft, config: ModelConfig, checkpoint: Checkpoint) -> None
     assert config.pooler is not None
     draft.set({key: getattr(config, key) for key in _READ_SIZES}, READ)
     anchors = config.anchors
-    likely = Guess(tuple(map(tuple, anchors.sizes)), tuple(map(tuple, anchors.ratios_by_level)), None)
-    draft.set(anchor_values(likely), ASSUMED)
+    draft.set(anchor_values(anchors.sizes, anchors.ratios_by_level), ASSUMED)
     draft.set({f"anchors.{key}": value for key, value in recorded_anchors(checkpoint.recorded, anchors).items()}, READ)
     draft.set({"pooler.output_size": config.pooler.output_size}, READ)
     draft.set({"pooler.sampling_ratio": config.pooler.sampling_ratio}, ASSUMED)

@@ -45,6 +45,12 @@ def init(
     trust_pickle: Annotated[
         bool, typer.Option("--trust-pickle", help="Load a pickled model. This runs its code.")
     ] = False,
+    known: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY.PATH=VALUE", help="A value that you know. It is not searched for. Repeatable."
+        ),
+    ] = None,
     force: Force = False,
     verbose: Verbose = False,
 ) -> None:
@@ -62,6 +68,7 @@ def init(
             architecture=architecture,
             weights_key=weights_key,
             trust_pickle=trust_pickle,
+            settings=parse_overrides(known or ()),
             force=force,
             progress=terminal,
         )
@@ -69,8 +76,9 @@ def init(
         show_files(terminal, [out])
         if not expected and ("# assumed" in text or "# estimated" in text):
             terminal.notice(
-                "Check each line marked `assumed` or `estimated` against your training script. With --images and "
-                "--expected, init solves for them from your own code's predictions."
+                "The values under `assumed` are guesses, and `package` refuses the model while one would change its "
+                "detections. Check each against your training script, and delete its line there if it is right. With "
+                "--images and --expected, init solves for them from your own code's predictions."
             )
         evidence = as_options(images=images or "YOUR_IMAGES", expected=expected, annotations=expected and annotations)
         show_next(terminal, "convert", out, *evidence)

@@ -16,8 +16,12 @@ from frcnn2trt.base.validation import validate
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.data.labels import Category, LabelMap, map_categories, map_names
 from frcnn2trt.data.labels import Id as Id
+from frcnn2trt.data.masks import as_rle
 from frcnn2trt.data.voc import read_voc
 from frcnn2trt.spec.contract import Contract
+from frcnn2trt.spec.sizes import Size
+
+_USUAL_CROWDS = 0.05  # of the objects, at most; COCO has about 0.01
 
 
 class CocoImage(BaseModel):
@@ -27,13 +31,25 @@ class CocoImage(BaseModel):
     width: int | None = None
 
 
+def _with_area(segmentation: Any) -> Any:
+    """Polygons as a list of those with three points or more, or None if that leaves none."""
+    if not isinstance(segmentation, list) or not segmentation:
+        return segmentation or None
+    polygons = segmentation if isinstance(segmentation[0], list) else [segmentation]
+    return [each for each in polygons if not isinstance(each, list) or len(each) >= 6 or _has_points(each)] or None
+
+
+def _has_points(polygon: list[Any]) -> bool:
+    return len(polygon) >= 3 and isinstance(polygon[0], list)
+
+
 class CocoBox(BaseModel):
     image_id: Id
     category_id: Id
     bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
     iscrowd: Annotated[int, BeforeValidator(lambda flag: flag or 0)] = 0
     area: float | None = None
-    segmentation: Any = None
+    segmentation: Annotated[Any, BeforeValidator(_with_area)] = None
     keypoints: list[float] | None = None
 
 
@@ -53,7 +69,8 @@ class Annotations:
     def __init__(self, path: Path, file: CocoFile, has_ids: bool = True) -> None:
         self.path = path
         self.file = file
-        self.has_ids = has_ids  # Pascal VOC has none, so its numbers are ours and mean nothing to the user
+        self.notes: list[str] = []
+        self.has_ids = has_ids  # Pascal VOC has none, and its categories are known by name alone
         names = [plain_name(image.file_name) for image in self.file.images]
         if repeated := _repeated(names):
             raise InputError(f"{path} lists {first_few(repeated)} more than once. Images are found by name alone.")
@@ -72,6 +89,10 @@ class Annotations:
 
     def find(self, name: str) -> CocoImage | None:
         return self._images.get(plain_name(name if self.has_ids else PureWindowsPath(name).stem))
+
+    def mask_of(self, box: CocoBox, size: Size) -> dict[str, Any] | None:
+        """As RLE that pycocotools can take. `size` is that of the box's image."""
+        return as_rle(box.segmentation, size, f"{self.path}: a segmentation of image {box.image_id}")
 
     def box_format_problem(self) -> str | None:
         """A sign that the boxes are not COCO's x, y, width and height in pixels."""
@@ -96,6 +117,11 @@ class Annotations:
         used = {box.category_id for box in self.file.annotations}
         return (map_categories if self.has_ids else map_names)(self.categories, contract, str(self.path), used)
 
+    def as_one_class(self, name: str) -> "Annotations":
+        boxes = [box.model_copy(update={"category_id": 1}) for box in self.file.annotations]
+        file = CocoFile(images=self.file.images, annotations=boxes, categories=[CocoCategory(id=1, name=name)])
+        return Annotations(self.path, file, self.has_ids)
+
     def _is_placeholder(self, category: CocoCategory) -> bool:
         """labelme lists the background with id 0, and Roboflow the parent of all the classes."""
         if str(category.id) != "0":
@@ -116,7 +142,31 @@ def read_annotations(path: Path) -> Annotations:
         raise InputError(f"{path} is not valid UTF-8 JSON: {error}. {formats}") from error
     if not isinstance(data, dict):
         raise InputError(f"{path} is not a COCO annotations file, which has images, annotations and categories.")
-    return Annotations(path, validate(CocoFile, data, f"{path} is not a COCO annotations file"))
+    annotations = Annotations(path, validate(CocoFile, data, f"{path} is not a COCO annotations file"))
+    annotations.notes += _unmark_false_crowds(annotations)
+    return annotations
+
+
+def _unmark_false_crowds(annotations: Annotations) -> list[str]:
+    """Some tools set iscrowd on every painted mask. A real crowd is a few of its class, beside single objects."""
+    file = annotations.file
+    has_singles = {box.category_id for box in file.annotations if not box.iscrowd}
+    unmarked = [box for box in file.annotations if box.category_id not in has_singles]
+    for box in unmarked:
+        box.iscrowd = 0
+    notes = []
+    painted = {box.category_id for box in unmarked}
+    if names := [each.name for each in file.categories if each.id in painted]:
+        notes.append(
+            f"Every {first_few(names)} in {annotations.path.name} is marked iscrowd, as painted masks often are. "
+            "They are scored as single objects."
+        )
+    if (crowds := sum(bool(box.iscrowd) for box in file.annotations)) > _USUAL_CROWDS * len(file.annotations):
+        notes.append(
+            f"{crowds} of the {len(file.annotations)} objects in {annotations.path.name} are marked iscrowd, so they "
+            "are not scored. If your labelling tool marks painted masks that way, set iscrowd to 0."
+        )
+    return notes
 
 
 def _repeated(words: list[str]) -> list[str]:
@@ -143,7 +193,7 @@ def labelled(images: ImageFiles, annotations: Annotations) -> Dataset:
         raise InputError(
             f"{annotations.path} lists none of these images ({first_few(unlisted, 3)}). It lists {theirs}."
         )
-    notes = []
+    notes = list(annotations.notes)
     if unlisted:
         notes.append(f"Left out of the mAP, because the annotations do not list them: {first_few(unlisted, 3)}.")
     if len(listed) < len(annotations.file.images):

@@ -62,7 +62,7 @@ def map_names(categories: Iterable[Category], contract: Contract, source: str, u
             f"{source} gives its classes names and no numbers, and the model has no class names. {_SET_CLASSES}. "
             f"{_INIT_NAMES}."
         )
-    if unknown := [Category(str(each.name)) for each in listed if each.id in used and each.id not in labels]:
+    if unknown := [Category(each.id) for each in listed if each.id in used and each.id not in labels]:
         raise _unnamed_error(unknown, contract, source)
     return LabelMap(labels, None)
 

@@ -8,13 +8,15 @@ from frcnn2trt.base.errors import InputError, describe
 
 
 def read_voc(folder: Path) -> dict[str, Any]:
-    """An image is known by its XML file's stem, because the name inside is often that of an earlier copy."""
+    """An image is known by its XML file's stem, because the name inside is often that of an earlier copy.
+
+    VOC has no ids for its categories, so each one's name stands in for it.
+    """
     paths = sorted(path for path in folder.glob("*.[xX][mM][lL]") if not path.name.startswith("."))
     if not paths:
         raise InputError(f"{folder} has no .xml files. Annotations are a COCO .json file, or a folder of Pascal VOC.")
     images = []
-    boxes = []
-    categories: dict[str, int] = {}
+    boxes: list[dict[str, Any]] = []
     for number, path in enumerate(paths, 1):
         try:
             root = ElementTree.parse(path).getroot()
@@ -22,11 +24,13 @@ def read_voc(folder: Path) -> dict[str, Any]:
             images.append({"id": number, "file_name": path.stem, **size})
             for each in root.findall("object"):
                 x1, y1, x2, y2 = (float(_text(each, f"bndbox/{side}")) for side in ("xmin", "ymin", "xmax", "ymax"))
-                category = categories.setdefault(_text(each, "name"), len(categories) + 1)
-                boxes.append({"image_id": number, "category_id": category, "bbox": [x1, y1, x2 - x1, y2 - y1]})
+                # VOC neither rewards nor punishes a detection of a difficult object, as COCO does not for a crowd.
+                is_difficult = (each.findtext("difficult") or "").strip().lower() in ("1", "true")
+                box = {"image_id": number, "category_id": _text(each, "name"), "iscrowd": int(is_difficult)}
+                boxes.append(box | {"bbox": [x1, y1, x2 - x1, y2 - y1]})
         except (OSError, ValueError, ElementTree.ParseError) as error:
             raise InputError(f"{path} is not a Pascal VOC file ({describe(error)}). Mend or remove it.") from error
-    listed = [{"id": number, "name": name} for name, number in categories.items()]
+    listed = [{"id": name, "name": name} for name in sorted({box["category_id"] for box in boxes})]
     return {"images": images, "annotations": boxes, "categories": listed}
 
 

@@ -111,7 +111,7 @@ class Scorecard:
         return self._evaluations[task, by_class]
 
     def _evaluate(self, task: str, by_class: bool) -> COCOeval:
-        truth = self._truth()
+        truth = self._truth(with_masks=task == "segm")
         if all(each["iscrowd"] for each in truth):
             raise InputError(f"{self._annotations.path} has no boxes on these images, so there is no mAP to measure.")
         with redirect_stdout(io.StringIO()):  # pycocotools prints
@@ -139,11 +139,13 @@ class Scorecard:
             self.notes.append("There is no keypoint AP. Pass --sigmas for it, since COCO's own are for its 17.")
         return lengths == {3 * count} and (bool(self._sigmas) or count == COCO_KEYPOINTS)
 
-    def _truth(self) -> list[Record]:
+    def _truth(self, with_masks: bool) -> list[Record]:
         unlabelled = [0] * 3 * (self._contract.keypoints or 0)
         numbers = {image.id: number for number, image in enumerate(self._images, 1)}
+        sizes = {image.id: (image.height or 0, image.width or 0) for image in self._images}
         return [
             box.model_dump(exclude_none=True)
+            | {"segmentation": self._annotations.mask_of(box, sizes[box.image_id]) if with_masks else None}
             | {"image_id": numbers[box.image_id], "category_id": self._labels[box.category_id], "bbox": list(box.bbox)}
             | {"keypoints": box.keypoints or unlabelled, "num_keypoints": np.count_nonzero((box.keypoints or [])[2::3])}
             for box in self._annotations.file.annotations

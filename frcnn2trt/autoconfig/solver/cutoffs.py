@@ -12,7 +12,7 @@ from frcnn2trt.autoconfig.solver.settings import Settings
 from frcnn2trt.judge.matching import pair_up
 from frcnn2trt.judge.tolerances import Tolerance
 from frcnn2trt.model import eager
-from frcnn2trt.model.options import options_of, with_options
+from frcnn2trt.model.options import options_of
 from frcnn2trt.spec.kinds.kind import Detections
 from frcnn2trt.static.layers import Predictions
 
@@ -31,18 +31,21 @@ _UNLIMITED = 10_000
 
 
 class CutoffSearch:
-    """`options` holds torchvision's keywords, and `confirmed` those of them that the file bears out."""
+    """`options` holds torchvision's keywords. `shows_count` is whether a list in the file is cut at its limit."""
 
     def __init__(self, distances: Distances, settings: Settings, tolerance: Tolerance) -> None:
-        self._distances = distances
+        self._trials = distances.trials
         self._settings = settings
-        self._model = settings.applied_to(distances.model)
         self._tolerance = tolerance
-        self._expected = [each.expected for each in distances.examples]
+        self._expected = distances.expected
         self._heads: dict[tuple[Any, ...], tuple[Predictions, list[torch.Tensor]]] = {}
-        self.own = options_of(self._model)
+        self.own = {
+            name: value
+            for name, value in options_of(self._trials.model_with(settings)).items()
+            if name[:4] in ("box_", "rpn_")
+        }
         self.options = dict(self.own)
-        self.confirmed: set[str] = set()
+        self.shows_count = False
 
     def solve(self) -> None:
         lowest = min(float(each["scores"].min()) for each in self._expected)
@@ -57,12 +60,19 @@ class CutoffSearch:
         self._solve_count(longest)
         self._solve_threshold(lowest)
 
+    def config_values(self) -> dict[str, Any]:
+        """A file may be cut at another score or length than the one that the user gave for the model."""
+        changed = {f"options.{name}": value for name, value in self.options.items() if value != self.own[name]}
+        return {key: value for key, value in changed.items() if key not in self._trials.fixed_keys}
+
     def share_matched(self) -> float:
         """Of the longer list in each image."""
         matched, total = self._count(self.options)
         return matched / total
 
     def _choose(self, name: str, values: Sequence[float]) -> None:
+        if f"options.{name}" in self._trials.fixed_keys:
+            return
         unmatched = {}
         for value in (self.options[name], *values):
             matched, total = self._count(self.options | {name: value})
@@ -70,8 +80,6 @@ class CutoffSearch:
         best = min(unmatched, key=unmatched.__getitem__)
         if unmatched[best] <= unmatched[self.options[name]] - _FEWEST_GAINED:
             self.options[name] = best
-        if sum(count <= unmatched[self.options[name]] for count in unmatched.values()) == 1:
-            self.confirmed.add(name)
 
     def _solve_count(self, longest: int) -> None:
         name = "box_detections_per_img"
@@ -84,7 +92,7 @@ class CutoffSearch:
         # One image's list may be a little shorter than ours by chance.
         looks_like_a_limit = len(surplus) > 1 or longest % 10 == 0
         if looks_like_a_limit and sum(max(each, 0) for each in surplus) >= _FEWEST_GAINED and np.median(surplus) > 0:
-            self.confirmed.add(name)
+            self.shows_count = True
         else:
             self.options[name] = next((each for each in (self.own[name], *_ROUND_COUNTS) if each >= longest), longest)
 
@@ -102,7 +110,6 @@ class CutoffSearch:
             self.options[name] = round(math.floor((lowest + min(margin, step) / 2) / step) * step, 3)
             if self.options[name] >= highest_lacking:
                 break
-        self.confirmed.add(name)
 
     def _count(self, options: Options) -> tuple[int, int]:
         matched = total = 0
@@ -113,17 +120,14 @@ class CutoffSearch:
 
     @torch.no_grad()
     def _detect(self, options: Options) -> list[Detections]:
-        model = with_options(
-            self._model, {name: value for name, value in options.items() if name[:4] in ("box_", "rpn_")}
-        )
+        model = self._trials.model_with(self._settings, options)
         results = []
-        for index, example in enumerate(self._distances.examples):
-            run = self._distances.backbone_pass(self._settings, index)
+        for index, image in enumerate(self._trials.images):
+            run = self._trials.backbone_pass(self._settings, index)
             key = (index, *(options[name] for name in _RPN_OPTIONS))
             if key not in self._heads:
                 proposals = eager.propose(model.proposals, run.rpn, run.batch)
-                pooled = eager.pool(model.boxes.pooler, run.features, proposals, run.batch)
-                self._heads[key] = (eager.predict(model, pooled), proposals)
+                self._heads[key] = eager.score_proposals(model, run.features, proposals, run.batch)
             (found,) = eager.detect(model.detections, *self._heads[key], run.batch.image_sizes)
-            results.append(eager.in_image(found, run.batch.image_sizes[0], example.size))
+            results.append(eager.in_image(found, run.batch.image_sizes[0], image.stored_size))
         return results

@@ -1,153 +1,150 @@
-"""The solver's two uses: writing `init`'s config from a results file, and finding a wrong setting for `verify`."""
+"""The solver's two uses: finding `init`'s settings from a results file, and finding a wrong one for `verify`."""
 
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
-import torch
-
-from frcnn2trt.autoconfig.draft import ASSUMED, ESTIMATED, READ, SOLVED, Draft
+from frcnn2trt.autoconfig.draft import ASSUMED, ESTIMATED, SOLVED, Draft
 from frcnn2trt.autoconfig.solver.cutoffs import CutoffSearch
-from frcnn2trt.autoconfig.solver.distance import Distances, Example
-from frcnn2trt.autoconfig.solver.search import EXACT, Search
-from frcnn2trt.autoconfig.solver.settings import Settings
+from frcnn2trt.autoconfig.solver.distance import Distances
+from frcnn2trt.autoconfig.solver.search import EXACT, SettingsSearch
+from frcnn2trt.autoconfig.solver.settings import FIELD_KEYS, PIXEL_KEYS, SIZE_KEYS, Settings
+from frcnn2trt.autoconfig.solver.trials import Subject, Trials
 from frcnn2trt.base.errors import counted
 from frcnn2trt.base.progress import Progress, Stage
-from frcnn2trt.exporter.eager import to_tensor
+from frcnn2trt.data.annotations import Annotations
 from frcnn2trt.judge.expected import Rounding
-from frcnn2trt.judge.tolerances import TOLERANCES, Tolerance
+from frcnn2trt.judge.sources import Recording
+from frcnn2trt.judge.tolerances import TOLERANCES
 from frcnn2trt.model.build import BuiltModel
+from frcnn2trt.spec.config_file import inline_yaml
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.model_config import ModelConfig
-from frcnn2trt.static.wrapper import as_levels
 from frcnn2trt.verify.evidence import Evidence
-from frcnn2trt.verify.expected import as_recording
+from frcnn2trt.verify.results import as_recording
 
 _MOST_IMAGES = 8
 _REPRODUCED = 0.97  # of the detections, where the file is exact
 _REPRODUCED_THROUGH_NOISE = 0.8
 _TRUNCATED = 2  # times as far as rounding: whole pixels are often cut off, and not rounded
-# Any change of these moves every box, so a file that is reproduced bears them out.
-_ALWAYS_SHOWN = (
-    *("anchors.sizes", "anchors.aspect_ratios", "options.image_mean", "options.image_std", "loader_normalize"),
-    *("color", "pooler.sampling_ratio", "pooled_levels", "batch_norm_eps", "options.fixed_size"),
-)
+# A file that is reproduced bears these out.
+_ALWAYS_SHOWN = (*FIELD_KEYS.values(), *PIXEL_KEYS, "color", "architecture", "input.size", "input.stretch")
 
 
-@dataclass(frozen=True)
-class _Problem:
-    distances: Distances
-    start: Settings
-    search: Search
-    level_names: list[str]
-    rounding: Tolerance
-    is_coarse: bool  # its boxes are in whole pixels
-
-    @staticmethod
-    def of(built: BuiltModel, config: ModelConfig, contract: Contract, evidence: Evidence, stage: Stage) -> "_Problem":
-        assert evidence.expected is not None
-        assert evidence.files is not None
-        file, _ = as_recording(evidence.expected, contract, evidence.dataset.annotations if evidence.dataset else None)
-        with_rows = evidence.files.named(name for name, found in file.found.items() if len(found["scores"]))
-        examples = [
-            Example(name, to_tensor(frame, contract), file.found[name])
-            for name, frame in with_rows.spread(_MOST_IMAGES).read(contract.pixels)
-        ]
-        file_rounding = Rounding.of(file)
-        distances = Distances(built.description, examples, file_rounding, stage)
-        with torch.no_grad():
-            blank = torch.zeros(
-                1, contract.channels, *contract.resize.padded(contract.resize.resized(examples[0].size))
-            )
-            level_names = list(as_levels(distances.model.backbone(blank)))
-        start = Settings.of(built, contract.channels, level_names)
-        search = Search(distances, start, level_names, _adjustable(built, config))
-        return _Problem(
-            distances, start, search, level_names, file_rounding.tolerance(file), file_rounding.box_step == 1
-        )
+class Solution(NamedTuple):
+    settings: Settings  # those that the draft has now
+    problem: str | None  # why it does not reproduce the file
 
 
 def solve_settings(
-    draft: Draft, built: BuiltModel, config: ModelConfig, contract: Contract, evidence: Evidence, progress: Progress
-) -> None:
-    """Change `draft`, whose model is `built`, so that it gives the evidence's results file."""
+    draft: Draft, subject: Subject, evidence: Evidence, annotations: Annotations | None, progress: Progress
+) -> Solution:
+    """Change `draft` so that it gives the evidence's results file, whose category ids may be those of `annotations`."""
     with progress.stage("Solve") as stage:
-        problem = _Problem.of(built, config, contract, evidence, stage)
-        settings = problem.search.solve()
-        is_exact = problem.search.distance(settings) <= EXACT * (_TRUNCATED if problem.is_coarse else 1)
+        file, distances = _distances_to_file(subject, evidence, annotations, stage)
+        trials = distances.trials
+        search = SettingsSearch(distances)
+        settings = search.solve()
+        rounding = Rounding.of(file)
+        is_exact = search.distance(settings) <= EXACT * (_TRUNCATED if rounding.box_step == 1 else 1)
         # Another decoder or a GPU moves boxes about as far as INT8 does.
-        tolerance = problem.rounding if is_exact else problem.rounding.plus(TOLERANCES["int8"])
-        cutoffs = CutoffSearch(problem.distances, settings, tolerance)
+        tolerance = rounding.tolerance(file) if is_exact else rounding.tolerance(file).plus(TOLERANCES["int8"])
+        cutoffs = CutoffSearch(distances, settings, tolerance)
         cutoffs.solve()
         share = cutoffs.share_matched()
         within = "to within its rounding" if is_exact else f"to within {tolerance.box_share:.0%} of their size"
-        images = counted(len(problem.distances.examples), "image")
-        stage.result = f"{share:.1%} of the detections in {images} match the file, {within}"
-    values = settings.config_values(problem.start, problem.level_names)
-    values |= {f"options.{name}": value for name, value in cutoffs.options.items() if value != cutoffs.own[name]}
-    shown = {*_ALWAYS_SHOWN, *_size_keys_shown(settings, problem), *(f"options.{name}" for name in cutoffs.confirmed)}
+        stage.result = (
+            f"{share:.1%} of the detections in {counted(len(trials.images), 'image')} match the file, {within}"
+        )
+    values = trials.config_values(settings) | cutoffs.config_values()
+    nearness = (
+        f"{share:.0%} of its detections match, and boxes are typically {distances.pixels_apart(settings):.2g} px apart"
+    )
+    if not is_exact and share < _REPRODUCED_THROUGH_NOISE:
+        return _unsolved(draft, subject, trials.start, settings, values, nearness)
     is_solved = is_exact and share >= _REPRODUCED
-    _write_down(draft, values, shown, SOLVED if is_solved else ESTIMATED, progress)
-    if cutoffs.options["box_score_thresh"] > cutoffs.own["box_score_thresh"]:
+    shown = {*_ALWAYS_SHOWN, *_size_keys_shown(settings, trials), *(f"options.{name}" for name in cutoffs.options)}
+    if not cutoffs.shows_count:
+        shown.remove("options.box_detections_per_img")
+    origins = dict.fromkeys(shown, SOLVED) if is_solved else dict.fromkeys(shown & values.keys(), ESTIMATED)
+    if overruled := draft.revise(values, origins):
+        progress.notice(
+            f"The predictions contradict the checkpoint's own {', '.join(overruled)}. The config follows them."
+        )
+    if values.get("options.box_score_thresh", 0) > cutoffs.own["box_score_thresh"]:
         progress.notice("box_score_thresh is where the file's scores end. Lower it if you cut only the file there.")
-    if not is_solved:
-        progress.notice(_shortcoming(share, is_exact, problem))
+    if not is_exact:
+        progress.notice(
+            f"No settings reproduce the file exactly: {nearness}. A GPU or another JPEG decoder may be the cause, and "
+            "`convert --expected` tests that."
+        )
+    return Solution(settings, _left_over(settings, share if is_exact else 1))
 
 
 def wrong_settings(
     built: BuiltModel, config: ModelConfig, contract: Contract, evidence: Evidence, stage: Stage
 ) -> dict[str, Any]:
     """The keys under `model`, with their values, that would bring this config far nearer to the results file."""
-    problem = _Problem.of(built, config, contract, evidence, stage)
-    nearest = problem.search.look_nearby()
-    if nearest == problem.start or not problem.distances.is_clearly_nearer(nearest, problem.start):
-        return {}
-    return nearest.config_values(problem.start, problem.level_names)
+    annotations = evidence.dataset.annotations if evidence.dataset else None
+    _, distances = _distances_to_file(Subject(built, config, contract), evidence, annotations, stage)
+    start = distances.trials.start
+    nearest = SettingsSearch(distances).look_nearby()
+    is_better = nearest != start and distances.is_clearly_nearer(nearest, start)
+    return distances.trials.config_values(nearest) if is_better else {}
 
 
-def _adjustable(built: BuiltModel, config: ModelConfig) -> set[str]:
-    """Another framework's config says all of these itself."""
-    if built.user is None:
-        return set()
-    return {"anchors", "color", "pooled_levels", "batch_norm_eps", *(["sampling_ratio"] if config.architecture else [])}
+def _distances_to_file(
+    subject: Subject, evidence: Evidence, annotations: Annotations | None, stage: Stage
+) -> tuple[Recording, Distances]:
+    assert evidence.expected is not None
+    assert evidence.files is not None
+    file, _ = as_recording(evidence.expected, subject.contract, annotations)
+    with_rows = evidence.files.named(name for name, found in file.found.items() if len(found["scores"]))
+    trials = Trials(subject, with_rows.spread(_MOST_IMAGES), stage, kept=_MOST_IMAGES)
+    return file, Distances(trials, [file.found[each.name] for each in trials.images], Rounding.of(file))
 
 
-def _size_keys_shown(settings: Settings, problem: _Problem) -> set[str]:
+def _size_keys_shown(settings: Settings, trials: Trials) -> Collection[str]:
     """A limit is shown only by an image on which it binds."""
-    resize = settings.inputs.resize
-    sizes = {each.size for each in problem.distances.examples}
+    resize = settings.resize
+    sizes = {each.size for each in trials.images}
+    if resize.fixed_size or settings.loader_resize or trials.subject.contract.input.size:
+        return SIZE_KEYS  # the model will never see another size
     if resize.keeps_size:  # with one size of image, a min_size that equals its short side would do as well
-        return {"resize"} if len({min(size) for size in sizes}) > 1 else set()
+        return ["resize"] if len({min(size) for size in sizes}) > 1 else []
     by_short_side = {resize.min_size / min(size) <= resize.max_size / max(size) for size in sizes}
-    return {"resize", *("options.min_size" if each else "options.max_size" for each in by_short_side)}
+    return ["resize", *("options.min_size" if each else "options.max_size" for each in by_short_side)]
 
 
-def _write_down(draft: Draft, values: dict[str, Any], shown: set[str], origin: str, progress: Progress) -> None:
-    if overruled := [key for key in values if draft.origins.get(key) == READ and draft.values[key] != values[key]]:
-        progress.notice(
-            f"The predictions contradict the checkpoint's own {', '.join(overruled)}. The config follows them."
-        )
-    draft.set({key: value for key, value in values.items() if draft.values.get(key) != value}, ASSUMED)
-    for key in shown:
-        if draft.origins.get(key) == ASSUMED and (origin == SOLVED or key in values):
-            draft.origins[key] = origin
-    if draft.values.get("resize") is False:
-        draft.remove("options.min_size", "options.max_size")
-
-
-def _shortcoming(share: float, is_exact: bool, problem: _Problem) -> str:
-    if is_exact:
-        return (
-            f"These settings give the file's boxes, but only {share:.0%} of the detections match. Your code may filter "
-            "or merge them after the model, or use a value a little off those that were tried."
-        )
-    pixels = problem.distances.pixels_apart(problem.search.best)
-    nearness = f"{share:.0%} of its detections match, and boxes are typically {pixels:.2g} px apart"
-    if share >= _REPRODUCED_THROUGH_NOISE:
-        return (
-            f"No settings reproduce the file exactly: {nearness}. A GPU or another JPEG decoder may be the cause, and "
-            "`convert --expected` tests that."
-        )
-    return (
-        f"No settings that were tried reproduce the file. With the nearest, {nearness}. Check that it is from this "
-        "checkpoint and these images. If your code crops or pads them, pass the images that the model saw."
+def _unsolved(
+    draft: Draft, subject: Subject, start: Settings, nearest: Settings, values: dict[str, Any], nearness: str
+) -> Solution:
+    """A search that failed is poorer evidence than the user's own code, so it replaces only guesses."""
+    is_rebuilt = bool(subject.config.architecture)
+    taken = {key: value for key, value in values.items() if is_rebuilt and draft.origins.get(key, ASSUMED) == ASSUMED}
+    draft.revise(taken, {})
+    left = ", ".join(f"{key}: {inline_yaml(value)}" for key, value in values.items() if key not in taken)
+    kept = f" The config keeps the model's own settings, where the nearest had {left}." if left else ""
+    return Solution(
+        nearest.keeping(start, values.keys() - taken.keys()),
+        f"No settings that were tried reproduce the file. With the nearest, {nearness}.{kept} Check that the file is "
+        "from this checkpoint and these images. If your code crops or pads them, pass the images that the model saw. "
+        "Give the values that you know with --set, such as --set model.options.min_size=600.",
     )
+
+
+def _left_over(settings: Settings, share: float) -> str | None:
+    """What still sets the config apart from the user's system, once the boxes are right."""
+    if share < _REPRODUCED:
+        return (
+            f"These settings give the file's boxes, but only {share:.0%} of the detections match. If your code filters "
+            "or merges them after the model, save the predictions before that. Give thresholds and counts that you "
+            "know with --set, such as --set model.options.box_nms_thresh=0.42."
+        )
+    if settings.loader_resize and settings.loader_resize.method == "pillow":
+        height, width = settings.loader_resize.size
+        return (
+            f"Your loader resizes each image to {height}×{width} with antialiasing, as Pillow does, and input.stretch "
+            "does not. Keep that resize in your own code. Save the resized images with their predictions, and run init "
+            "on those."
+        )
+    return None

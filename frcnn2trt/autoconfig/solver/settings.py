@@ -1,108 +1,170 @@
 """The settings that weights do not record and that move boxes, as one value that a search can vary."""
 
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
-from frcnn2trt.autoconfig.fit import Guess, Levels, anchor_values
+from frcnn2trt.autoconfig.solver import usual
+from frcnn2trt.autoconfig.solver.usual import MeanAndStd
 from frcnn2trt.model.build import BuiltModel
-from frcnn2trt.spec.sizes import Resize
-from frcnn2trt.static.description import Description, Preprocessing
+from frcnn2trt.model.torchvision.describe import normalises
+from frcnn2trt.spec.model_config import ModelConfig
+from frcnn2trt.spec.sizes import Resize, ResizeMethod, Size
+from frcnn2trt.static.description import Description
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
+Levels = tuple[tuple[float, ...], ...]
+
+SIZE_KEYS = ("resize", "options.min_size", "options.max_size", "options.fixed_size")
+PIXEL_KEYS = ("options.image_mean", "options.image_std", "loader_normalize")
+# The key under `model` of each field that has one of its own.
+FIELD_KEYS = {
+    "anchor_sizes": "anchors.sizes",
+    "aspect_ratios": "anchors.aspect_ratios",
+    "sampling_ratio": "pooler.sampling_ratio",
+    "rpn_nms_thresh": "options.rpn_nms_thresh",
+    "pooled_levels": "pooled_levels",
+    "batch_norm_eps": "batch_norm_eps",
+}
 
 
-@dataclass(frozen=True)
-class Inputs:
-    """All that the backbone's result depends on. `mean` and `std` have a value for each channel, in RGB order."""
+class LoaderResize(NamedTuple):
+    """A data loader's stretch of every image, ahead of the model's own resize."""
 
-    resize: Resize
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-    blue_first: bool
-    batch_norm_eps: float | None = None  # None leaves the model's own
+    size: Size
+    method: ResizeMethod
 
 
 @dataclass(frozen=True)
 class Settings:
-    inputs: Inputs
+    resize: Resize
+    pixels: MeanAndStd  # with a value for each channel, in RGB order
+    blue_first: bool
     anchor_sizes: Levels  # empty where a framework's own config gives the anchors
     aspect_ratios: Levels
-    pooled: tuple[str, ...]  # the names of the feature maps that RoIAlign reads
     sampling_ratio: int
     rpn_nms_thresh: float
+    loader_resize: LoaderResize | None = None
+    pooled_levels: tuple[int, ...] | None = None  # None leaves the model's own
+    batch_norm_eps: float | None = None  # likewise
 
     @staticmethod
-    def of(built: BuiltModel, channels: int, level_names: list[str]) -> "Settings":
-        pixels = built.description.preprocessing
-        pooler = built.description.boxes.pooler
-        anchors = Guess.of(built.model) if built.user else Guess((), (), None)
-        mean = per_channel(pixels.mean, channels)
-        std = per_channel(pixels.std, channels)
+    def of(built: BuiltModel, channels: int) -> "Settings":
+        model = built.description
+        inputs = model.preprocessing
+        anchors = built.model.rpn.anchor_generator if built.user else None
         return Settings(
-            Inputs(pixels.resize, mean, std, pixels.blue_first),
-            anchors.sizes,
-            anchors.ratios,
-            tuple(name for name in level_names if name in pooler.featmap_names),
-            pooler.sampling_ratio,
-            built.description.proposals.nms_thresh,
+            inputs.resize,
+            MeanAndStd(tuple(inputs.mean), tuple(inputs.std)).per_channel(channels),
+            inputs.blue_first,
+            _as_levels(anchors.sizes) if anchors else (),
+            _as_levels(anchors.aspect_ratios) if anchors else (),
+            model.boxes.pooler.sampling_ratio,
+            model.proposals.nms_thresh,
         )
 
-    def with_inputs(self, **changes: Any) -> "Settings":
-        return replace(self, inputs=replace(self.inputs, **changes))
+    def seen_size(self, size: Size) -> Size:
+        """What an image has been resized to when the backbone sees it."""
+        return self.resize.resized(self.loader_resize.size if self.loader_resize else size)
 
     def with_limits(self, min_size: int, max_size: int) -> "Settings":
         limits = {"min_size": min_size, "max_size": max_size, "keeps_size": False, "fixed_size": None}
-        return self.with_inputs(resize=self.inputs.resize.model_copy(update=limits))
+        return replace(self, resize=self.resize.model_copy(update=limits))
+
+    def with_fixed_size(self, size: Size) -> "Settings":
+        return replace(self, resize=self.resize.model_copy(update={"fixed_size": size, "keeps_size": False}))
+
+    def unresized(self) -> "Settings":
+        return replace(self, resize=self.resize.unresized())
 
     def with_anchors_scaled(self, factor: float) -> "Settings":
-        return replace(self, anchor_sizes=Guess(self.anchor_sizes, (), None).scaled(factor).sizes)
+        sizes = _as_levels([round(size * factor, 1) for size in level] for level in self.anchor_sizes)
+        return self if factor == 1 else replace(self, anchor_sizes=sizes)
 
-    def applied_to(self, model: Description) -> Description:
-        """Batch norm's eps is not in a description, so the caller sets it on the layers."""
-        inputs = self.inputs
-        proposals = replace(model.proposals, nms_thresh=self.rpn_nms_thresh)
-        if self.anchor_sizes:
-            cells = AnchorGenerator(self.anchor_sizes, self.aspect_ratios).cell_anchors
-            proposals = replace(proposals, cell_anchors=[each.tolist() for each in cells])
-        pooler = replace(model.boxes.pooler, sampling_ratio=self.sampling_ratio)
-        if self.anchor_sizes:  # torchvision infers the scales of whichever maps it pools
-            pooler = replace(pooler, featmap_names=list(self.pooled), scales=None)
+    def with_usual_ratios(self) -> list["Settings"]:
+        spreads = usual.aspect_ratios(len(self.aspect_ratios[0])) if self.aspect_ratios else []
+        return [replace(self, aspect_ratios=(each,) * len(self.aspect_ratios)) for each in spreads]
+
+    def with_normalisations(self, pairs: Iterable[tuple[MeanAndStd, MeanAndStd]]) -> Iterator["Settings"]:
+        """Those that suit the number of channels. Each is listed in the order in which the backbone takes them."""
+        channels = len(self.pixels.mean)
+        for loader, model in pairs:
+            pixels = loader.then(model).per_channel(channels)
+            if len(pixels.mean) == len(pixels.std) == channels:
+                yield replace(self, pixels=pixels.swapped() if self.blue_first else pixels)
+
+    def with_pixels_of(self, other: "Settings") -> "Settings":
+        return replace(self, pixels=other.pixels, blue_first=other.blue_first)
+
+    def with_other_colour_order(self) -> "Settings":
+        if len(self.pixels.mean) < 3:
+            return self
+        return replace(self, pixels=self.pixels.swapped(), blue_first=not self.blue_first)
+
+    def keeping(self, start: "Settings", keys: Collection[str]) -> "Settings":
+        """With the values that `start` has for these keys of the config."""
+        kept = self.with_other_colour_order() if "color" in keys and self.blue_first != start.blue_first else self
+        own = start.pixels if kept.blue_first == start.blue_first else start.pixels.swapped()
+        pixels = MeanAndStd(
+            own.mean if "options.image_mean" in keys else kept.pixels.mean,
+            own.std if "options.image_std" in keys else kept.pixels.std,
+        )
+        limits = {name: getattr(start.resize, name) for name in ("min_size", "max_size") if f"options.{name}" in keys}
+        has_no_limits = any(each.keeps_size or each.fixed_size for each in (self.resize, start.resize))
+        is_whole = has_no_limits and any(key in keys for key in SIZE_KEYS)
         return replace(
-            model,
-            preprocessing=Preprocessing(list(inputs.mean), list(inputs.std), inputs.resize, inputs.blue_first),
-            proposals=proposals,
-            boxes=replace(model.boxes, pooler=pooler),
+            kept,
+            pixels=pixels,
+            resize=start.resize if is_whole else self.resize.model_copy(update=limits),
+            loader_resize=None if "input.size" in keys else self.loader_resize,
+            **{name: getattr(start, name) for name, key in FIELD_KEYS.items() if key in keys},
         )
 
-    def config_values(self, start: "Settings", level_names: list[str]) -> dict[str, Any]:
-        """The keys under `model` that turn a model with the settings `start` into one with these."""
-        values = _resize_values(start.inputs.resize, self.inputs.resize) | _pixel_values(start.inputs, self.inputs)
-        if (self.anchor_sizes, self.aspect_ratios) != (start.anchor_sizes, start.aspect_ratios):
-            values |= anchor_values(Guess(self.anchor_sizes, self.aspect_ratios, None))
-        if self.pooled != start.pooled:
-            values["pooled_levels"] = [level_names.index(name) for name in self.pooled]
-        if self.sampling_ratio != start.sampling_ratio:
-            values["pooler.sampling_ratio"] = self.sampling_ratio
-        if self.rpn_nms_thresh != start.rpn_nms_thresh:
-            values["options.rpn_nms_thresh"] = self.rpn_nms_thresh
-        if self.inputs.batch_norm_eps != start.inputs.batch_norm_eps:
-            values["batch_norm_eps"] = self.inputs.batch_norm_eps
-        return values
+    def applied_to(self, model: Description, level_names: list[str]) -> Description:
+        """The loader's resize and batch norm's eps are not in a description, so the caller applies those."""
+        mean, std = map(list, self.pixels)
+        inputs = replace(model.preprocessing, mean=mean, std=std, resize=self.resize, blue_first=self.blue_first)
+        proposals = replace(model.proposals, nms_thresh=self.rpn_nms_thresh)
+        pooler = replace(model.boxes.pooler, sampling_ratio=self.sampling_ratio)
+        if self.anchor_sizes:  # torchvision's, which also infers the scales of whichever maps it pools
+            cells = AnchorGenerator(self.anchor_sizes, self.aspect_ratios).cell_anchors
+            proposals = replace(proposals, cell_anchors=[each.tolist() for each in cells])
+            pooler = replace(pooler, scales=None)
+        if self.pooled_levels and level_names:
+            pooler = replace(pooler, featmap_names=[level_names[level] for level in self.pooled_levels])
+        return replace(model, preprocessing=inputs, proposals=proposals, boxes=replace(model.boxes, pooler=pooler))
+
+    def config_values(self, start: "Settings", built: BuiltModel, config: ModelConfig) -> dict[str, Any]:
+        """The keys that turn `config`, whose model is `built` and has the settings `start`, into one with these."""
+        values = _resize_values(start.resize, self.resize)
+        if self.loader_resize:
+            values |= {"input.size": list(self.loader_resize.size), "input.stretch": True}
+        if self.blue_first != start.blue_first:
+            values["color"] = "bgr"
+        in_old_order = self.with_other_colour_order() if "color" in values else self
+        if in_old_order.pixels != start.pixels:  # a config lists them in the order of training
+            is_bgr = "bgr" in (values.get("color"), config.color)
+            values |= _pixel_values(self.pixels.swapped() if is_bgr else self.pixels, built, config)
+        values |= {
+            key: getattr(self, name) for name, key in FIELD_KEYS.items() if getattr(self, name) != getattr(start, name)
+        }
+        if values.keys() & {"anchors.sizes", "anchors.aspect_ratios"}:
+            values |= anchor_values(self.anchor_sizes, self.aspect_ratios)
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}
 
 
-def per_channel(values: list[float] | tuple[float, ...], channels: int) -> tuple[float, ...]:
-    return tuple(values) * channels if len(values) == 1 else tuple(values)
-
-
-def normalised_twice(mean: tuple[float, ...], std: tuple[float, ...]) -> dict[str, tuple[float, ...]]:
-    """The one normalisation that equals this one done twice, as by a data loader and then by the model."""
+def anchor_values(sizes: Iterable[Iterable[float]], aspect_ratios: Iterable[Iterable[float]]) -> dict[str, Any]:
+    ratios = [list(level) for level in aspect_ratios]
     return {
-        "mean": tuple(each + each * spread for each, spread in zip(mean, std, strict=True)),
-        "std": tuple(spread * spread for spread in std),
+        "anchors.sizes": [[int(size) if size == int(size) else size for size in level] for level in sizes],
+        "anchors.aspect_ratios": ratios[0] if all(level == ratios[0] for level in ratios) else ratios,
     }
+
+
+def _as_levels(levels: Iterable[Iterable[float]]) -> Levels:
+    return tuple(tuple(map(float, level)) for level in levels)
 
 
 def _resize_values(start: Resize, resize: Resize) -> dict[str, Any]:
@@ -113,21 +175,23 @@ def _resize_values(start: Resize, resize: Resize) -> dict[str, Any]:
     values: dict[str, Any] = {"resize": True} if start.keeps_size else {}
     if resize.fixed_size:
         return values | {"options.fixed_size": list(resize.fixed_size[::-1])}
-    return values | {"options.min_size": resize.min_size, "options.max_size": resize.max_size}
+    changed = [name for name in ("min_size", "max_size") if values or getattr(resize, name) != getattr(start, name)]
+    return values | {f"options.{name}": getattr(resize, name) for name in changed}
 
 
-def _pixel_values(start: Inputs, inputs: Inputs) -> dict[str, Any]:
-    if (inputs.mean, inputs.std, inputs.blue_first) == (start.mean, start.std, start.blue_first):
-        return {}
-    mean = list(inputs.mean)
-    std = list(inputs.std)
+def _pixel_values(pixels: MeanAndStd, built: BuiltModel, config: ModelConfig) -> dict[str, Any]:
+    """The keys with which the loader's normalisation and the model's together are `pixels`."""
+    if built.user and not normalises(built.model):
+        return {"loader_normalize": {"mean": list(pixels.mean), "std": list(pixels.std)}}
     values: dict[str, Any] = {}
-    if inputs.blue_first != start.blue_first:  # the config lists them in the order of training
-        values["color"] = "bgr"
-        mean[:3] = mean[2::-1]
-        std[:3] = std[2::-1]
-    if {"mean": tuple(mean), "std": tuple(std)} == normalised_twice(IMAGENET_MEAN, IMAGENET_STD):
-        mean = list(IMAGENET_MEAN)
-        std = list(IMAGENET_STD)
-        values["loader_normalize"] = {"mean": mean, "std": std}
-    return values | {"options.image_mean": mean, "options.image_std": std}
+    channels = len(pixels.mean)
+    if given := config.loader_normalize:
+        mean = np.subtract(pixels.mean, given.mean) / given.std
+        pixels = MeanAndStd(mean.round(8).tolist(), np.divide(pixels.std, given.std).round(8).tolist())
+    elif built.user:
+        for loader, model in usual.NORMALISATIONS:
+            if loader != usual.NONE and loader.then(model).per_channel(channels) == pixels:
+                values["loader_normalize"] = {"mean": list(loader.mean), "std": list(loader.std)}
+                pixels = model.per_channel(channels)
+                break
+    return values | {"options.image_mean": list(pixels.mean), "options.image_std": list(pixels.std)}

@@ -154,6 +154,12 @@ def _load_weights_only(path: Path) -> Any:
     foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
     if "torchvision.models.detection.roi_heads.RoIHeads" in foreign:
         raise InputError(f"{path} holds a pickled whole model, and loading one runs code from the file. {OPT_IN}")
+    for prefix, title in (("detectron2.modeling.", "detectron2"), ("mmdet.models.", "MMDetection")):
+        if any(name.startswith(prefix) for name in foreign):
+            raise InputError(
+                f"{path} holds a pickled whole model, which only {title} can load. Save its weights alone there, with "
+                "torch.save(model.state_dict(), path), and give its config with --framework-config."
+            )
     stand_ins: list[Any] = [
         (_InertDict if name.lower().endswith("dict") else _Inert, name)
         for name in foreign

@@ -21,6 +21,7 @@ _CAUSES = (
     (r"roi_heads\.keypoint_", "another keypoint head, or none (model.keypoint_head)"),
     (r"", "a custom head, which needs model.factory"),
 )
+_MASK_LOGITS = "roi_heads.mask_predictor.mask_fcn_logits.weight"
 
 
 def inference_state(model: nn.Module) -> dict[str, Tensor]:
@@ -31,6 +32,8 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     wanted = inference_state(model)
     stored = with_pruning_applied(used_in_inference(checkpoint.state), wanted)
     given = {key if key in wanted else modern_name(key): value for key, value in stored.items()}
+    if _MASK_LOGITS in wanted and _MASK_LOGITS in given and len(given[_MASK_LOGITS]) > len(wanted[_MASK_LOGITS]):
+        given = without_spare_masks(given)
     advice = "`frcnn2trt init` on the checkpoint writes a config that fits it."
     check_fit(given, wanted, checkpoint.path, "the model", _CAUSES, advice)
     with torch.no_grad():
@@ -84,6 +87,13 @@ def with_pruning_applied(state: dict[str, Tensor], kept: Container[str] = ()) ->
         if (name := key.removesuffix("_orig")) + "_mask" in state:
             state[name] = state.pop(key) * state.pop(f"{name}_mask")
     return state
+
+
+def without_spare_masks(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A fine-tune may keep COCO's mask predictor. A label reads its own row of it, so later rows are never read."""
+    scores = state.get("roi_heads.box_predictor.cls_score.weight")
+    keys = [key for key in state if key.startswith(_MASK_LOGITS.removesuffix("weight"))]
+    return state if scores is None else state | {key: state[key][: len(scores)] for key in keys}
 
 
 def used_in_inference(state: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torchvision
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
@@ -22,19 +23,34 @@ from frcnn2trt.spec.architectures import ONE_LEVEL_ARCHITECTURES, RESNETS, STOCK
 from frcnn2trt.spec.model_config import ModelConfig, Pooler
 
 COCO_CLASS_COUNT = 91
+_RANDOM_FILLS = (Tensor.normal_, Tensor.uniform_, nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_)
+
+
+class _ZerosForRandom(TorchFunctionMode):
+    """Drawing random weights takes most of the time that a model takes to build, even on the meta device."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        if function not in _RANDOM_FILLS:
+            return function(*arguments, **keywords)
+        tensor = arguments[0] if arguments else keywords["tensor"]
+        if not tensor.is_meta:
+            tensor.detach().zero_()
+        return tensor
 
 
 def build_architecture(config: ModelConfig, class_count: int | None) -> FasterRCNN:
-    """With random weights, unless the config names torchvision's."""
+    """With random weights, or those of torchvision that the config names. A checkpoint is for the caller to load."""
     name = str(config.architecture)
     options = config.options
     if config.weights_name:
         model = _pretrained(name, config, options)
     else:
         options = {"num_classes": class_count or _stock_class_count(name)} | options
-        model = _untrained(name, config.fpn_layers, options)
-        _reshape_layers(model, config)
-        add_heads(model, config)
+        with _ZerosForRandom() if config.checkpoint else nullcontext():
+            model = _untrained(name, config.fpn_layers, options)
+            _reshape_layers(model, config)
+            add_heads(model, config)
     _set_pooler(model, config)
     return model
 

@@ -3,6 +3,7 @@
 import difflib
 import importlib
 import inspect
+import re
 import site
 import sys
 import sysconfig
@@ -18,6 +19,8 @@ from frcnn2trt.model.torchvision.adjust import set_options
 from frcnn2trt.model.torchvision.support import UserModel, examine
 from frcnn2trt.spec.model_config import ADJUSTABLE_OPTIONS, Options
 
+_CLASS_COUNT = re.compile(r"(n|nb|num|number_of)_?class(es)?|class(es)?_(count|num)|nc", re.IGNORECASE)
+
 
 class FactoryResult(NamedTuple):
     model: UserModel
@@ -26,6 +29,30 @@ class FactoryResult(NamedTuple):
 
 
 def call_factory(factory: str, options: dict[str, Any]) -> FactoryResult:
+    with _function_of(factory) as (function, imported):
+        model = _call(function, options)
+    result = FactoryResult(examine(model), function, list(imported.values()))
+    _refuse_mistyped_options(function, options)
+    # A function may lack `**options`, or fail to pass them on. One that names an option has dealt with it.
+    named = inspect.signature(function).parameters
+    set_options(result.model.core, {key: value for key, value in options.items() if key not in named})
+    return result
+
+
+def class_count_option(factory: str, options: dict[str, Any], count: int) -> dict[str, int]:
+    """The keyword for a factory that takes the number of classes, with the value that gives its model `count`."""
+    with _function_of(factory) as (function, _):
+        name = next((each for each in inspect.signature(function).parameters if _CLASS_COUNT.fullmatch(each)), None)
+        if name is None or name in options:
+            return {}
+        predictor = examine(_call(function, options | {name: count})).core.roi_heads.box_predictor
+    adds_background = hasattr(predictor, "cls_score") and len(predictor.cls_score.weight) == count + 1
+    return {name: count - adds_background}
+
+
+@contextmanager
+def _function_of(factory: str) -> Iterator[tuple[Callable[..., Any], dict[str, Path]]]:
+    """Also the files that `importing_from` gives. An error in the user's code becomes a message."""
     source, _, name = factory.rpartition(":")
     is_file = source.endswith(".py")
     if is_file and not Path(source).is_file():
@@ -37,25 +64,28 @@ def call_factory(factory: str, options: dict[str, Any]) -> FactoryResult:
             if not callable(function):
                 functions = [key for key, value in vars(module).items() if inspect.isfunction(value)]
                 raise InputError(f"model.factory: {source} has no function {name!r}. {suggest(name, functions)}")
-            model = function(**_taken_by(function, options))
+            yield function, imported
     except InputError:
         raise
     except (Exception, SystemExit) as error:  # a training script may parse arguments on import
         raise InputError(f"model.factory {factory} failed: {describe(error)}. --verbose shows where.") from error
-    result = FactoryResult(examine(model), function, list(imported.values()))
-    _refuse_mistyped_options(function, options)
-    # A function may lack `**options`, or fail to pass them on. One that names an option has dealt with it.
-    named = inspect.signature(function).parameters
-    set_options(result.model.core, {key: value for key, value in options.items() if key not in named})
-    return result
 
 
-def _taken_by(function: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(function).parameters if options else {}
+def _call(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    parameters = inspect.signature(function).parameters
+    for name, each in parameters.items():
+        if (
+            each.default is each.empty
+            and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+            and name not in options
+        ):
+            raise InputError(
+                f"model.factory needs a value for {name}. Put it in model.options (for init, pass --set "
+                f"model.options.{name}=VALUE)."
+            )
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    return {
-        key: value for key, value in options.items() if takes_any or key in parameters or key not in ADJUSTABLE_OPTIONS
-    }
+    taken = [key for key in options if takes_any or key in parameters or key not in ADJUSTABLE_OPTIONS]
+    return function(**{key: options[key] for key in taken})
 
 
 def _refuse_mistyped_options(function: Callable[..., Any], options: dict[str, Any]) -> None:
