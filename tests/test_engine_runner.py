@@ -143,6 +143,17 @@ def test_a_feed_made_on_the_device_has_the_hosts_pixels(exported, variant, size,
     np.testing.assert_equal(feed, expected)
 
 
+@pytest.mark.parametrize("library", [torch, CupyModule()], ids=["torch", "cupy"])
+def test_the_device_resizes_four_channels_as_pillow_does(exported, library):
+    """With the same stand-ins."""
+    contract = frcnn2trt.load(exported("any")).contract
+    resize = contract.resize.model_copy(update={"method": "pillow"})
+    contract = contract.model_copy(update={"channels": 4, "resize": resize})
+    frame = np.random.default_rng(0).integers(0, 256, (97, 133, 4), np.uint8)
+    feed = device_feed([GpuFrame(library.asarray(frame), library)], contract, padded_size([(97, 133)], contract))
+    np.testing.assert_allclose(np.asarray(feed["images"].owner), make_feed([frame], contract)["images"], atol=1e-5)
+
+
 @pytest.fixture
 def cupy(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", CupyModule())

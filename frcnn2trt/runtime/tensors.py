@@ -163,7 +163,7 @@ def _graph_values(planes: Any, size: Size, contract: Contract, library: Any) -> 
 def _resize_bytes(levels: Any, size: Size, method: ResizeMethod, library: Any) -> Any:
     rows, columns = (Taps(*map(library.asarray, each)) for each in taps_for(method, tuple(levels.shape[1:]), size))
     whole = library.asarray(levels, dtype=library.int32)[None]
-    resized = resample(whole, method, rows, columns, operator.floordiv, _take)
+    resized = resample(whole, method, rows, columns, operator.floordiv, _take, library.concatenate)
     return library.asarray(resized[0], dtype=library.float32)
 
 
