@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -28,6 +29,10 @@ if IN_WORKER:
     torch.set_num_threads(1)
     cv2.setNumThreads(1)
     onnxruntime.SessionOptions = OneThread
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that torch has imported
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """Which libraries are installed. Nothing here imports one, so a broken or heavy library costs nothing."""
 
 import re
+from contextlib import suppress
 from importlib import metadata, util
 
 from frcnn2trt.base.errors import StageError
@@ -18,9 +19,15 @@ def installed_versions() -> dict[str, str]:
 
 
 def library_versions() -> dict[str, str]:
-    installed = installed_versions()
-    listed = {name: installed.get(name) or installed.get(f"{name}-gpu", NOT_INSTALLED) for name in _LISTED}
-    return {"frcnn2trt": __version__, **listed}
+    return {"frcnn2trt": __version__, **{name: _version_of(name) for name in _LISTED}}
+
+
+def _version_of(name: str) -> str:
+    """By name, since reading every distribution's metadata takes about as long as a small verification."""
+    for each in (name, f"{name}-gpu"):
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(each)
+    return NOT_INSTALLED
 
 
 def require_full_package(task: str) -> None:

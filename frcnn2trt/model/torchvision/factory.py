@@ -123,7 +123,7 @@ def importing_from(folder: Path) -> Iterator[dict[str, Path]]:
         if sys.modules.get(name) is module:
             del sys.modules[name]
     _of_last_config.clear()
-    set_aside = {name: module for name, module in list(sys.modules.items()) if _has_namesake(name, module, folder)}
+    set_aside = _with_namesakes_in(folder)
     for name in set_aside:
         del sys.modules[name]
     before = set(sys.modules)
@@ -147,11 +147,14 @@ def importing_from(folder: Path) -> Iterator[dict[str, Path]]:
         sys.modules.update(set_aside)
 
 
-def _has_namesake(name: str, module: ModuleType, folder: Path) -> bool:
-    top = name.partition(".")[0]
-    if top == "__main__" or not ((folder / f"{top}.py").is_file() or (folder / top).is_dir()):
-        return False
-    return _users_place(module) is not None
+def _with_namesakes_in(folder: Path) -> dict[str, ModuleType]:
+    """The user's modules that are already imported, and that would hide one of the folder's."""
+    modules = dict(sys.modules)
+    tops = {name.partition(".")[0] for name in modules} - {"__main__"}
+    hidden = {top for top in tops if (folder / f"{top}.py").is_file() or (folder / top).is_dir()}
+    return {
+        name: module for name, module in modules.items() if name.partition(".")[0] in hidden and _users_place(module)
+    }
 
 
 def _users_place(module: ModuleType) -> Path | None:
