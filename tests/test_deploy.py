@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from contextlib import closing
 
 import pytest
 import tomli
@@ -18,12 +19,14 @@ from support import (
     ROOT,
     assert_same_detections,
     example_model,
+    frames,
     needs_bccd,
     read_tensor,
     torchvision_detections,
 )
 
 import frcnn2trt
+from frcnn2trt.data.video_writer import VideoWriter
 from frcnn2trt.model.build import build_model
 
 PYTHON_310 = os.environ.get("PYTHON_310")
@@ -82,7 +85,7 @@ def assert_detects_as(model, programs, folder, paths):
 
 def test_it_is_the_full_package_less_the_exporter():
     full, deploy = project(ROOT), project(ROOT / "deploy")
-    assert (deploy["version"], deploy["scripts"]) == (frcnn2trt.__version__, full["scripts"])
+    assert (deploy["dynamic"], deploy["scripts"]) == (["version"], full["scripts"])
     assert {each for each in deploy["dependencies"] if "aarch64" not in each} < set(full["dependencies"])
 
 
@@ -90,12 +93,16 @@ def test_it_is_the_full_package_less_the_exporter():
 @pytest.mark.xdist_group("deploy")
 def test_its_commands_work_and_the_others_say_what_to_install(programs, copy_of, tmp_path):
     folder, command = copy_of("ranged"), programs / "frcnn2trt"
+    with closing(VideoWriter(tmp_path / "belt.mp4", 10)) as writer:
+        for number, frame in enumerate(frames(2)):
+            writer.write(frame, number / 10)
     for words, said in [
         (["doctor"], "TensorRT-RTX  usable"),
         (["build-engine", folder], "built by TensorRT-RTX"),
         (["build-engine", folder], "Next: frcnn2trt verify"),
         (["verify", folder, "--images", IMAGES, "--expected", EXAMPLE / "results.json"], "matches your predictions"),
         (["predict", folder, EXAMPLE / "large.jpg", "--tile", "--out", "tiled"], "1 image, "),
+        (["predict", folder, "belt.mp4"], "2 frames, "),
         (["inspect", folder / "model.onnx"], "Blockers: 0"),
         (["predict", folder, IMAGES], "8 images, 38 detections"),
         (["package", folder, "--triton", "repository", "--format", "onnx"], "config.pbtxt"),
@@ -132,7 +139,7 @@ def test_it_can_be_had_as_a_wheel_and_from_git(tmp_path, source):
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", f"git+{ROOT.as_uri()}#subdirectory=deploy", cwd=tmp_path)
     else:
         run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT / "deploy")
-    (wheel,) = tmp_path.glob("frcnn2trt_deploy-*.whl")
+    (wheel,) = tmp_path.glob(f"frcnn2trt_deploy-{frcnn2trt.__version__}-*.whl")
     names = set(zipfile.ZipFile(wheel).namelist())
     assert {"frcnn2trt/runtime/detector.py", "frcnn2trt/serve/config.pbtxt.j2"} <= names
     assert not [name for name in names if name.endswith(".pyc")]

@@ -95,19 +95,17 @@ def test_the_marks_of_earlier_releases_are_known(tmp_path, name, purpose, data):
 
 
 @pytest.mark.parametrize("has_ledger", [True, False])
-@pytest.mark.parametrize("name", ["model.onnx", "model.json", "verdict.json"])
+@pytest.mark.parametrize("name", ["model.onnx", "model.json"])
 def test_a_damaged_file_in_our_folder_is_replaced(converted, name, has_ledger):
     folder = Folder(converted)
     artefacts = folder.read()
-    folder.write_verdict('{"graph_sha256": ""}')
     if not has_ledger:
         (converted / LEDGER_NAME).unlink()
     is_unknowable = name == "model.json" and not has_ledger  # unless its start is left
     (converted / name).write_bytes((converted / name).read_bytes()[:500] if is_unknowable else bytes(500))
     with folder.writing():
         folder.publish(artefacts, None)
-    folder.write_verdict("{}")
-    assert (folder.read(), folder.verdict_path.read_text()) == (artefacts, "{}")
+    assert folder.read() == artefacts
 
 
 @pytest.mark.usefixtures("_instant_builder")
@@ -118,8 +116,8 @@ def test_an_edited_graph_is_kept_and_a_users_own_verdict_is_refused(converted, e
     cli("build-engine", exported("ranged") / "model.onnx", "--out", converted)
     assert [onnx.load(path).doc_string for path in converted.glob("edited-*.onnx")] == ["mine"]
     (converted / "verdict.json").write_text('{"my": "notes"}')
-    with pytest.raises(frcnn2trt.InputError, match="did not write"):
-        Folder(converted).write_verdict("{}")
+    assert "Or move it away" in cli("verify", CONFIG, "--out", converted, status=2)
+    assert (converted / "verdict.json").read_text() == '{"my": "notes"}'
 
 
 @pytest.mark.parametrize("name", ["model.json", "model.engine"])

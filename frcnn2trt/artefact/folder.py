@@ -112,11 +112,6 @@ class Folder:
         if contents:
             self.runtime_cache_path.unlink(missing_ok=True)
 
-    def write_verdict(self, text: str) -> None:
-        if _is_json(self.verdict_path):  # anything else of that name, in our folder, is ours and damaged
-            claim(self.verdict_path, "verdict", "Move it")
-        write_ours({self.verdict_path: text}, "verdict")
-
     def holds_our_engine(self) -> bool:
         """Even a damaged one. An engine that neither model.json nor the ledger mentions is somebody else's."""
         if not self.engine_path.exists():

@@ -15,7 +15,6 @@ _HEAD_BYTES = 2048
 _JPEG_COLOUR_ERROR = 60  # levels, on a line of two pixels
 _STARTS = {
     "model": rb'\{\s*"format_version": \d+,\s*"config"',
-    "verdict": rb'\{.*"graph_sha256"',
     "json": rb'\{\s*"(passed": \w+,\s*"unmatched_allowed|hardware": \{\s*"cpu)"',
     "page": rb"\s*<!doctype html>.*<title>frcnn2trt ",
     "gpu-check": rb"# frcnn2trt GPU check",

@@ -16,7 +16,6 @@ from frcnn2trt.base.errors import InputError, StageError
 
 PARTIAL_SUFFIX = ".partial"
 _PARTIAL_NAME = re.compile(rf"(\.[0-9a-f]{{12}}\{PARTIAL_SUFFIX})(\.\w+)?")
-_HEAD_BYTES = 2048
 
 
 def sha256(data: bytes) -> str:
@@ -131,18 +130,3 @@ def _remove_partial(folder: Path, name: str) -> None:
 def sync(file: BinaryIO) -> None:
     file.flush()
     os.fsync(file.fileno())
-
-
-def is_replaceable(path: Path, signature: bytes) -> bool:
-    """Whether it is absent, empty, or starts as the pattern `signature` says."""
-    if not path.exists():
-        return True
-    if not path.is_file():
-        return False
-    with explaining_write_errors(path), path.open("rb") as file:
-        head = file.read(_HEAD_BYTES)
-    return not head or re.match(signature, head, re.DOTALL) is not None
-
-
-def refusal(path: Path, fix: str) -> InputError:
-    return InputError(f"Cannot write {path}: a file that frcnn2trt did not write for this is there. {fix}.")

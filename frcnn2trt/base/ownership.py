@@ -22,7 +22,6 @@ _CHUNK_BYTES = 2**20
 
 Purpose = Literal[
     "model",
-    "verdict",
     "json",
     "page",
     "gpu-check",

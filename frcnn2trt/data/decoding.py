@@ -118,9 +118,9 @@ def is_turned(path: Path) -> bool:
             return _orientation(image) in _TURNING
 
 
-def opencv_name(path: Path) -> Any:
+def _opencv_name(path: Path) -> Any:
     """The path for OpenCV, which crashes on a string that is not valid Unicode. Its later versions take bytes."""
-    name = str(path.absolute())  # or FFmpeg would take a name with a colon for an address
+    name = str(path)
     return os.fsencode(name) if any("\ud800" <= char <= "\udfff" for char in name) else name
 
 
@@ -256,7 +256,7 @@ def _large_samples(image: Image.Image, path: Path, dtype: type) -> np.ndarray:
     samples: np.ndarray = np.zeros((image.height, image.width, 1 if is_grey else 3), dtype)
     _check_whole(image, path)
     flags = cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION | (0 if is_grey else cv2.IMREAD_COLOR)
-    decoded = cv2.imread(opencv_name(path), samples, flags)
+    decoded = cv2.imread(_opencv_name(path), samples, flags)
     if decoded is None:
         raise ValueError("its data is damaged")
     return _upright(np.atleast_3d(decoded)[..., ::-1], orientation)
