@@ -1,6 +1,7 @@
 """Reading detectron2's and MMDetection's configs: each key is honoured, harmless, or refused by its name."""
 
 import copy
+from math import inf
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from frcnn2trt.base.errors import InputError, UnsupportedModelError
 from frcnn2trt.model.checkpoint.contents import read_checkpoint
 from frcnn2trt.model.detectron2 import config_file as yaml_config
 from frcnn2trt.model.detectron2 import describe as detectron2
+from frcnn2trt.model.imported.weights import COCO_CLASSES
 from frcnn2trt.model.mmdetection import describe as mmdetection
 from frcnn2trt.model.mmdetection.config_file import read_config, read_stored_config
+from frcnn2trt.model.mmdetection.datasets import class_names
 from frcnn2trt.spec.config_file import with_values
 
 DUMPED = ROOT / "examples" / "detectron2" / "config.yaml"
@@ -35,10 +38,14 @@ def from_values(changes, values=STORED):
     ("text", "message"),
     [
         ("MODEL: {META_ARCHITECTURE: RetinaNet}", "MODEL.META_ARCHITECTURE is 'RetinaNet'. A one-stage"),
-        ("MODEL: {ROI_HEADS: {NAME: CascadeROIHeads}}", "MODEL.ROI_HEADS.NAME .* Cascade R-CNN"),
-        ("MODEL: {ROI_HEADS: {NAME: Res5ROIHeads}}", "C4"),
-        ("MODEL: {RESNETS: {RES5_DILATION: 2}}", "RES5_DILATION .*DC5"),
-        ("MODEL: {RESNETS: {DEFORM_ON_PER_STAGE: [false, true, true, true]}}", "Deformable"),
+        ("MODEL: {ROI_HEADS: {NAME: CascadeROIHeads}}", "CLS_AGNOSTIC_BBOX_REG .*deltas for each class"),
+        ("MODEL: {ROI_HEADS: {NAME: CornerROIHeads}}", "'CornerROIHeads'. That head cannot"),
+        ("MODEL: {ROI_HEADS: {NAME: RROIHeads}}", "Rotated"),
+        ("MODEL: {ROI_HEADS: {NAME: Res5ROIHeads}}", "BACKBONE.NAME .*under Res5ROIHeads"),
+        ("MODEL: {RESNETS: {RES5_DILATION: 2}}", "RES5_DILATION .*under an FPN"),
+        ("MODEL: {RESNETS: {DEPTH: 18, DEFORM_ON_PER_STAGE: [false, true, true, true]}}", "Deformable .*below"),
+        ("INPUT: {FORMAT: L}", "PIXEL_MEAN .*INPUT.FORMAT L"),
+        ("INPUT: {FORMAT: YUV-BT.601}", "That pixel format"),
         ("MODEL: {PROPOSAL_GENERATOR: {NAME: RRPN}}", "Rotated"),
         ("MODEL: {ROI_MASK_HEAD: {NAME: PointRendMaskHead}, POINT_HEAD: {NUM_FC: 3}}", "PointRend"),
         ("MODEL: {ROI_BOX_HEAD: {USE_SIGMOID_CE: true}}", "USE_SIGMOID_CE .*sigmoid"),
@@ -58,16 +65,21 @@ def test_detectron2s_other_models_are_refused_by_name(tmp_path, text, message):
     ("changes", "message"),
     [
         ({"model.type": "RetinaNet"}, "model.type is 'RetinaNet'. A one-stage"),
-        ({"model.type": "CascadeRCNN"}, "Cascade R-CNN"),
+        ({"model.type": "HybridTaskCascade"}, "Hybrid Task Cascade cannot"),
+        ({"model.type": "SparseRCNN"}, "Sparse R-CNN cannot"),
         ({"model.type": "PointRend"}, "PointRend cannot"),
-        ({"model.roi_head.shared_head": {"type": "ResLayer"}}, "shared_head .*C4"),
-        ({"model.backbone.dilations": (1, 1, 1, 2)}, "DC5"),
-        ({"model.backbone.dcn": {"type": "DCN"}}, "backbone.dcn .*Deformable"),
+        ({"model.rpn_head.type": "CascadeRPNHead"}, "Cascade RPN cannot"),
+        ({"model.roi_head.shared_head": {"type": "ResLayer"}}, "shared head with an FPN"),
+        ({"model.backbone.strides": (1, 2, 2, 1)}, "other strides"),
+        ({"model.backbone.dcn": {"type": "DCN", "fallback_on_stride": True}}, "fallback_on_stride"),
+        ({"model.backbone._scope_": "mmpretrain"}, "Another package's class"),
+        ({PIPELINE: [LOAD | {"imdecode_backend": "tifffile"}]}, "imdecode_backend is 'tifffile'"),
+        ({"test_dataloader.dataset.dataset": {"pipeline": [LOAD, {"type": "Pad"}]}}, r"dataset.dataset.pipeline\[1\]"),
         ({"model.backbone.type": "SwinTransformer"}, "backbone.type is 'SwinTransformer'"),
         ({"model.backbone.conv_cfg": {"type": "ConvWS"}}, "conv_cfg"),
-        ({"model.test_cfg.rcnn.nms.type": "soft_nms"}, "Soft-NMS"),
+        ({"model.test_cfg.rpn.nms.type": "soft_nms"}, "greedy NMS in the RPN"),
         ({"model.test_cfg.rcnn.nms.class_agnostic": True}, "NMS across classes"),
-        ({"model.test_cfg.rcnn.mask_thr_binary": 0.3}, "mask_thr_binary"),
+        ({"model.test_cfg.rcnn.nms.offset": 1}, "one pixel longer"),
         ({"model.roi_head.bbox_head.loss_cls.type": "SeesawLoss"}, "SeesawLoss"),
         ({"model.rpn_head.loss_cls.use_sigmoid": False}, "softmax"),
         ({"model.bbox_head": {"type": "SharedFCBBoxHead"}}, "MMDetection 1.x"),
@@ -116,6 +128,39 @@ def test_a_model_trained_on_coco_gets_its_names(tmp_path):
     assert from_yaml(tmp_path, classes).classes is None
     names = from_yaml(tmp_path, classes + "DATASETS: {TRAIN: '(\"coco_2017_train\",)'}").classes
     assert (len(names), names[0], names[11], names[79]) == (80, "person", "stop sign", "toothbrush")
+
+
+def test_a_config_with_only_changes_is_called_partial(tmp_path):
+    (tmp_path / "changes.yaml").write_text("MODEL: {ROI_HEADS: {NUM_CLASSES: 3}}")
+    with pytest.raises(InputError, match=r"partial config.*_BASE_"):
+        detectron2.read_model(tmp_path / "changes.yaml")
+
+
+def test_a_preprocessor_beside_the_model_counts_unless_the_model_has_its_own():
+    own = STORED["model"]["data_preprocessor"]
+    bare = STORED | {"model": {key: value for key, value in STORED["model"].items() if value is not own}}
+    wanted = from_values({}).preprocessing
+    assert from_values({"data_preprocessor": own}, bare).preprocessing == wanted
+    assert from_values({"data_preprocessor": own | {"mean": [0, 0, 0]}}).preprocessing == wanted
+    with pytest.raises(InputError, match=r"does not set model\.data_preprocessor"):
+        from_values({}, bare)
+
+
+@pytest.mark.parametrize(
+    ("values", "count", "names"),
+    [
+        ({"train_dataloader": {"dataset": {"dataset": {"metainfo": {"classes": ("a", "b")}}}}}, 2, ["a", "b"]),
+        ({"data": {"train": [{"classes": "names.txt"}], "test": {"classes": ["a"]}}}, 1, ["a"]),
+        ({"test_dataloader": {"dataset": {"type": "CocoDataset"}}}, 80, list(COCO_CLASSES)),
+        ({"test_dataloader": {"dataset": {"type": "CocoDataset"}}}, 3, None),
+    ],
+)
+def test_class_names_come_from_a_dataset_with_as_many(values, count, names):
+    assert class_names(values, count) == names
+
+
+def test_floats_that_mmdetection_writes_as_names():
+    assert read_stored_config("clip = dict(norm_type=inf, low=-inf)", "it")["clip"] == {"norm_type": inf, "low": -inf}
 
 
 def test_a_min_size_of_zero_keeps_the_image(tmp_path):
@@ -192,6 +237,7 @@ def test_python_configs_inherit_as_in_mmdetection(tmp_path):
         ("b = 9 ** 9 ** 9", "line 2: .*too large"),
         ("b = [0] * 10**12", "line 2: .*too large"),
         ("b = [0]\nc = [b.extend(b) for _ in range(40)]", "line 3: .*too large"),
+        ("b = [[0] * 999999 for _ in range(999999)]", "line 2: .*too large"),
         ("b = []\nb.append(b)", "holds itself"),
         ("_base_ = 'other.py'", "inherits from other files"),
     ],

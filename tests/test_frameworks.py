@@ -22,6 +22,7 @@ from frcnn2trt.exporter.eager import EagerRunner
 from frcnn2trt.exporter.pipeline import prepare
 from frcnn2trt.model import eager
 from frcnn2trt.model.build import build_model, checkpoint_of
+from frcnn2trt.model.checkpoint.contents import read_checkpoint
 from frcnn2trt.model.options import with_options
 
 DETECTRON2, MMDETECTION = (ROOT / "examples" / name for name in ("detectron2", "mmdetection"))
@@ -37,7 +38,7 @@ def described(name):
 
 def recorded(name, image):
     arrays = np.load(ROOT / "examples" / name / "recording.npz")
-    return {key.partition("/")[2]: arrays[key] for key in arrays if key.startswith(f"{image}/")}
+    return {key.rpartition("/")[2]: arrays[key] for key in arrays if key.rpartition("/")[0] == image}
 
 
 def assert_as_recorded(found, theirs):
@@ -134,6 +135,19 @@ def test_options_override_the_frameworks_config():
     assert built.description.proposals.strides == [4, 16]
 
 
+@pytest.mark.parametrize(
+    ("name", "hashes"),
+    [
+        ("detectron2", ["3aa533c218b5", "e3b0c44298fc", "76cc6fcf7ae4", "fb16ba25aac2"]),
+        ("mmdetection", ["732d98be646e", "e3b0c44298fc", "e3b0c44298fc", "daa58887ba7e"]),
+        ("ranged", ["ee356c54a51a", "3fc75ad0b7a0", "3fc75ad0b7a0", "9c90a3c0e730"]),
+    ],
+)
+def test_the_hashes_are_those_that_released_folders_hold(name, hashes):
+    sources = prepare(config_of(name), QUIET).sources
+    assert [sources[key][:12] for key in ("weights", "code", "imported_code", "settings")] == hashes
+
+
 def test_a_changed_framework_config_makes_the_graph_stale(tmp_path):
     (tmp_path / "base.yaml").write_text((DETECTRON2 / "config.yaml").read_text())
     (tmp_path / "config.yaml").write_text("_BASE_: base.yaml\n")
@@ -163,12 +177,43 @@ def test_the_zoos_pickles_load_as_arrays(tmp_path, protocol):
     mean = np.array([103.53, 116.28, 123.675], np.float32).reshape(3, 1, 1)
     built = build("detectron2", zoo_file(tmp_path / "model.pkl", protocol, pixel_mean=mean))
     assert_same_weights(built, "detectron2")
-    assert built.notes == []
+    assert built.notes == built.guesses == []
 
 
-def test_saved_statistics_that_contradict_the_config_are_pointed_out(tmp_path):
-    (note,) = build("detectron2", zoo_file(tmp_path / "model.pkl", pixel_std=np.ones((3, 1, 1)))).notes
-    assert "another MODEL.PIXEL_STD" in note
+def test_saved_statistics_that_contradict_the_config_are_a_guess_until_confirmed(tmp_path):
+    weights = zoo_file(tmp_path / "model.pkl", pixel_std=np.ones((3, 1, 1)))
+    (guess,) = build("detectron2", weights).guesses
+    assert "add MODEL.PIXEL_STD to the list model.confirmed" in guess
+    assert build("detectron2", weights, "model.confirmed=MODEL.PIXEL_STD").guesses == []
+
+
+def changed_mmdetection(folder, lines):
+    stored = read_checkpoint(MMDETECTION / "epoch_2.pth").stored_config
+    (folder / "config.py").write_text(f"{stored}\n{lines}\n")
+    return f"model.framework_config={folder / 'config.py'}"
+
+
+def test_each_module_that_a_config_imports_is_a_guess_until_confirmed(tmp_path):
+    lines = "custom_imports = dict(imports=['mine.heads', 'mmdet.models', 'hooks'])\ndefault_scope = 'mmocr'"
+    config = changed_mmdetection(tmp_path, lines)
+    first, second = build("mmdetection", config, "model.confirmed=[hooks]").guesses
+    assert "imports mine.heads" in first
+    assert "imports mmocr" in second
+
+
+@pytest.mark.parametrize(
+    ("line", "override", "message"),
+    [
+        ("step['keep_ratio'] = False", "model.options.max_size=96", "max_size would be ignored.*stretches"),
+        ("step['scale'] = None", "model.options.min_size=96", "min_size would be ignored.*does not resize"),
+        ("step['scale'] = None", "model.options.fixed_size=[96, 96]", "fixed_size would be ignored"),
+        ("step['scale'] = None", "model.resize=true", "needs options.min_size"),
+    ],
+)
+def test_an_option_that_would_be_ignored_is_refused(tmp_path, line, override, message):
+    names = "step = test_dataloader['dataset']['pipeline'][1]\nnms = model['test_cfg']['rcnn']['nms']\n"
+    with pytest.raises(InputError, match=message):
+        build("mmdetection", changed_mmdetection(tmp_path, names + line), override)
 
 
 def test_no_code_from_a_pickle_runs(tmp_path):
@@ -193,7 +238,7 @@ def test_a_damaged_checkpoint(tmp_path):
             "ROI_HEADS: {NUM_CLASSES: 80}",
             r"(?s)NUM_CLASSES.*cls_score.weight is \[4, 128\], the model's is \[81, 128\]",
         ),
-        ("MASK_ON: false", r"(?s)MASK_ON.*Not in the model: roi_heads.mask_head.mask_fcn1"),
+        ("MASK_ON: false", r"(?s)MASK_ON.*graph.leave_out.*Not in the model: roi_heads.mask_head.mask_fcn1"),
         ("RESNETS: {DEPTH: 101}", r"(?s)MODEL.RESNETS.*Missing from the file: backbone.bottom_up.res4.6.conv1.weight"),
         ("ANCHOR_GENERATOR: {ASPECT_RATIOS: [[1.0]]}", "anchors per location"),
         ("ROI_BOX_HEAD: {FC_DIM: 16384, POOLER_RESOLUTION: 64}", "another box head"),

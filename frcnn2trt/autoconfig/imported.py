@@ -12,10 +12,15 @@ from frcnn2trt.model.imported.layers import label_count
 
 
 def imported_draft(
-    path: Path, folder: Path, framework_config: Path | None, weights_key: str | None, trust_pickle: bool
+    path: Path,
+    folder: Path,
+    framework_config: Path | None,
+    weights_key: str | None,
+    trust_pickle: bool,
+    checkpoint: Checkpoint | None = None,
 ) -> Draft | None:
     """None if the checkpoint is torchvision's. `folder` is where the config will be saved."""
-    checkpoint = read_checkpoint(path, weights_key, trust_pickle)
+    checkpoint = checkpoint or read_checkpoint(path, weights_key, trust_pickle)
     if checkpoint.framework is None:
         if framework_config:
             raise InputError(f"--framework-config is for detectron2 and MMDetection, but {path} is from torchvision.")
@@ -31,8 +36,8 @@ def imported_draft(
         "trust_pickle": trust_pickle or None,
     }
     draft.set(source, READ)
-    built = build_model(draft.config(folder.resolve()))
-    draft.set({"classes": built.classes}, READ)
+    built = build_model(draft.config(folder.resolve()), checkpoint)
+    draft.set({"classes": built.classes or built.dataset_classes}, READ)
     draft.class_count = label_count(built.description)
     return draft
 

@@ -14,11 +14,12 @@ from frcnn2trt.exporter.probe import Probe, probe_model
 from frcnn2trt.spec.config import GraphConfig, GraphForm
 from frcnn2trt.spec.contract import Contract, GraphOptions, InputFormat, class_names, expects_raw_pixels
 from frcnn2trt.spec.fields import MAX_COUNT, MAX_SIDE
+from frcnn2trt.static.cascade import Cascade
 from frcnn2trt.static.description import Description
 from frcnn2trt.static.detections import MatrixScorer, Scoring
 from frcnn2trt.static.keypoints import KeypointHead
 from frcnn2trt.static.layers import BoxHead, borrow
-from frcnn2trt.static.masks import MaskHead
+from frcnn2trt.static.masks import mask_stage
 from frcnn2trt.static.preprocess import preprocess_for
 from frcnn2trt.static.proposals import JoinedHead, Proposals
 from frcnn2trt.static.wrapper import StaticFasterRCNN
@@ -93,10 +94,12 @@ def _wrapper(model: Description, contract: Contract, graph: GraphConfig, probe: 
         "box_head": BoxHead(model.boxes.head, model.boxes.predictor, probe.feature_channels, layers),
         "detections": forms.suppression.module(scoring, graph, bulk),
     }
+    if model.earlier_stages:
+        parts["cascade"] = Cascade(model, probe.feature_channels, layers)
     poolings = {"pooling": probe.pooling}
-    if probe.masks and model.masks:
+    if probe.masks:
         poolings["mask_pooling"] = probe.masks.pooling
-        parts["masks"] = MaskHead(model.masks.head, model.masks.predictor, probe.masks.output[0], layers)
+        parts["masks"] = mask_stage(model, [each.output[0] for each in (*probe.earlier_masks, probe.masks)], layers)
     if probe.keypoints and model.keypoints:
         poolings["keypoint_pooling"] = probe.keypoints.pooling
         longest = MAX_SIDE if contract.resize.keeps_size and not size else max(largest)
@@ -134,8 +137,8 @@ def _check_tensor_sizes(wrapper: StaticFasterRCNN, contract: Contract, probe: Pr
         "the input": math.prod(contract.profile()["images"][2][1:]) if contract.input.size else 0,
         "the backbone": probe.largest_activation,
         "proposal suppression": proposals.levels * proposals.per_level**2,
-        "pooling": proposals.count * math.prod(probe.pooling.settings.output_size) * probe.feature_channels,
-        "the box head": proposals.count * probe.classes * 4,
+        "pooling": proposals.count * math.prod(probe.pooling.settings.kept_bins) * probe.feature_channels,
+        "the box head": proposals.count * max(probe.classes * 4, probe.box_activation),
         "detection suppression": detections.budget**2 if isinstance(detections, MatrixScorer) else 0,
     }
     for name, head in (("masks", probe.masks), ("keypoints", probe.keypoints)):

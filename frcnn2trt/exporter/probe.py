@@ -14,6 +14,7 @@ from frcnn2trt.model.placeholders import input_channels, placeholder_tensors
 from frcnn2trt.spec.config import GraphForm
 from frcnn2trt.spec.fields import MAX_COUNT
 from frcnn2trt.spec.sizes import Size
+from frcnn2trt.static.deformable import DeformableConv
 from frcnn2trt.static.description import Description, PoolerSettings, RoiHead
 from frcnn2trt.static.wrapper import as_levels
 
@@ -41,10 +42,12 @@ class Probe:
     level_names: list[str]
     proposing_levels: list[str]
     pooling: Pooling
-    masks: Head | None
+    masks: Head | None  # of a cascade, the last stage's
+    earlier_masks: list[Head]
     keypoints: Head | None
     most_cells: int  # of any level that proposes, at the largest input
     largest_activation: int  # elements per image, at the largest input
+    box_activation: int  # the box head's largest, in elements per proposal
     fingerprint: str
 
 
@@ -64,10 +67,16 @@ def probe_model(description: Description, target: GraphForm) -> Probe:
             proposing_levels = model.proposals.level_names(list(features))
             objectness, _ = model.rpn_head([features[name] for name in proposing_levels])
             width = next(iter(features.values())).shape[1]
-            hidden = model.boxes.head(torch.empty(2, width, *model.boxes.pooler.output_size))
+            hidden = model.boxes.head(torch.empty(2, width, *model.boxes.pooler.kept_bins))
             logits, _ = model.boxes.predictor(hidden)
-            masks = None if "masks" in target.graph.leave_out else _head(model.masks, features, usual)
-            keypoints = None if "keypoints" in target.graph.leave_out else _head(model.keypoints, features, usual)
+            masks, keypoints = (
+                _head(head, features, usual) if head and name not in target.graph.leave_out else None
+                for name, head in (("masks", model.masks), ("keypoints", model.keypoints))
+            )
+            earlier_masks = [_head(each, features, usual) for each in model.mask_heads[:-1]] if masks else []
+        with placeholder_tensors():  # apart, since the fingerprint takes in even the calls that measure
+            box_sizes = _watch_sizes(model.boxes.head)
+            model.boxes.head(torch.empty(2, width, *model.boxes.pooler.kept_bins))
     except InputError:
         raise
     except Exception as error:  # the user's layers can raise anything
@@ -88,26 +97,32 @@ def probe_model(description: Description, target: GraphForm) -> Probe:
         proposing_levels=proposing_levels,
         pooling=_pooling(model.boxes.pooler, features, usual),
         masks=masks,
+        earlier_masks=earlier_masks,
         keypoints=keypoints,
         most_cells=MAX_COUNT if unbounded else max(cells[name] for name in proposing_levels),
         largest_activation=max(*sizes, sum(cells.values()) * width),
+        box_activation=max(box_sizes, default=0) // 2,
         fingerprint=fingerprint.digest.hexdigest(),
     )
 
 
 def _watch_sizes(layers: nn.Module) -> list[int]:
     sizes: list[int] = []
+
+    def watch(layer: nn.Module, inputs: object, output: object) -> None:
+        if isinstance(output, Tensor):
+            # The static form gathers four corners for each tap.
+            sizes.append(output.numel() * (4 * layer.taps if isinstance(layer, DeformableConv) else 1))
+
     for layer in layers.modules():
-        layer.register_forward_hook(lambda _, __, out: sizes.append(out.numel()) if isinstance(out, Tensor) else None)
+        layer.register_forward_hook(watch)
     return sizes
 
 
-def _head(head: RoiHead | None, features: dict[str, Tensor], usual: Size) -> Head | None:
-    if head is None:
-        return None
+def _head(head: RoiHead, features: dict[str, Tensor], usual: Size) -> Head:
     pooling = _pooling(head.pooler, features, usual)
     layers = nn.Sequential(head.head, head.predictor)
-    pooled = torch.empty(2, features[pooling.levels[0]].shape[1], *head.pooler.output_size)
+    pooled = torch.empty(2, features[pooling.levels[0]].shape[1], *head.pooler.kept_bins)
     sizes = _watch_sizes(layers)
     return Head(pooling, tuple(layers(pooled).shape[1:]), max(pooled.numel(), *sizes) // 2)
 

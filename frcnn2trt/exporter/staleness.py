@@ -62,6 +62,8 @@ def changes(manifest: Manifest, sources: dict[str, Any]) -> list[str]:
     versions = library_versions()
     same_tracer = all(manifest.versions.get(name) == versions[name] for name in ("frcnn2trt", "torch", "torchvision"))
     ignored = {"frcnn2trt"} if same_tracer else {"frcnn2trt", "layers"}
+    if sources["graph.exact_output"] is None:  # left open, it fits a graph with or without det_exact
+        ignored.add("graph.exact_output")
     changed = [key for key, value in stored.items() if key not in ignored and sources.get(key) != value]
     if set(changed) != {"layers"}:  # most other changes alter the layers too, so naming them adds nothing
         changed = [key for key in changed if key != "layers"]

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.model.checkpoint.contents import Checkpoint, read_checkpoint
 from frcnn2trt.model.checkpoint.weights import load_weights, notes_on_unused
-from frcnn2trt.model.detectron2.names import notes_on_stale_buffers
+from frcnn2trt.model.detectron2.names import contradicted_keys
 from frcnn2trt.model.frameworks import read_imported
 from frcnn2trt.model.imported.layers import label_count
-from frcnn2trt.model.imported.weights import load_imported_weights
+from frcnn2trt.model.imported.weights import Imported, load_imported_weights
 from frcnn2trt.model.narrow import narrow
-from frcnn2trt.model.options import with_options, with_proposal_levels
+from frcnn2trt.model.options import refuse_ignored_options, with_options, with_proposal_levels
 from frcnn2trt.model.torchvision.adjust import adjust, set_options
 from frcnn2trt.model.torchvision.architectures import build_architecture, named_weights
 from frcnn2trt.model.torchvision.describe import describe_model
@@ -39,6 +39,7 @@ class BuiltModel:
     imported_files: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     guesses: list[str] = field(default_factory=list)  # what only the user or their predictions can settle, and how
+    dataset_classes: list[str] | None = None  # those in the framework's config, for `init` to write
 
     @staticmethod
     def of(model: nn.Module) -> "BuiltModel":
@@ -52,8 +53,10 @@ class BuiltModel:
         return self.user.core if self.user else self.description.layers
 
 
-def build_model(config: ModelConfig) -> BuiltModel:
-    checkpoint = read_checkpoint(path, config.weights_key, config.trust_pickle) if (path := config.checkpoint) else None
+def build_model(config: ModelConfig, checkpoint: Checkpoint | None = None) -> BuiltModel:
+    """`checkpoint` is the config's, if it has been read already."""
+    if checkpoint is None and config.checkpoint:
+        checkpoint = read_checkpoint(config.checkpoint, config.weights_key, config.trust_pickle)
     if config.framework:
         return _build_imported(config, checkpoint)
     if checkpoint and checkpoint.framework:
@@ -121,6 +124,7 @@ def _build_imported(config: ModelConfig, checkpoint: Checkpoint | None) -> Built
         narrow(layers, config)
     layers.eval()
     description = with_options(imported.description, config.options | {"resize": config.resize})
+    refuse_ignored_options(imported.description, description, config)
     if config.proposal_levels:
         description = with_proposal_levels(description, config.proposal_levels)
     classes = config.classes
@@ -128,11 +132,33 @@ def _build_imported(config: ModelConfig, checkpoint: Checkpoint | None) -> Built
     if checkpoint:
         load_imported_weights(imported, checkpoint)
         notes = notes_on_unused(checkpoint, is_accepted=bool(config.weights_key))
-        notes += notes_on_stale_buffers(imported.description, checkpoint)
         count = label_count(description)
         classes = classes or next((names for names in checkpoint.name_lists if len(names) == count), None)
     classes = classes or imported.classes
-    return BuiltModel(description, None, classes, is_rebuilt=True, imported_files=imported.files, notes=notes)
+    return BuiltModel(
+        description,
+        None,
+        classes,
+        is_rebuilt=True,
+        imported_files=imported.files,
+        notes=notes,
+        guesses=_guesses(imported, checkpoint, config.confirmed),
+        dataset_classes=imported.dataset_classes,
+    )
+
+
+def _guesses(imported: Imported, checkpoint: Checkpoint | None, confirmed: list[str]) -> list[str]:
+    guesses = {
+        module: f"The MMDetection config imports {module}, which is assumed to replace no class that it names."
+        for module in imported.imports
+    }
+    for key in contradicted_keys(imported.description, checkpoint) if checkpoint else ():
+        guesses[key] = f"The checkpoint was trained with another {key}, and the detectron2 config's is assumed."
+    return [
+        f"{guess} If that is right, add {name} to the list model.confirmed."
+        for name, guess in guesses.items()
+        if name not in confirmed
+    ]
 
 
 def _has_layers(user: UserModel, names: list[str]) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from frcnn2trt.base.errors import InputError
+from frcnn2trt.spec.model_config import ModelConfig
 from frcnn2trt.static.description import Description
 
 # For each part of a description, its keywords and the fields that they set.
@@ -49,6 +50,28 @@ def with_options(description: Description, options: Mapping[str, Any]) -> Descri
     keeps_size = resize.keeps_size or options.get("resize") is False
     parts["preprocessing"] = replace(parts["preprocessing"], resize=resize.unresized() if keeps_size else resize)
     return replace(description, **parts)
+
+
+def refuse_ignored_options(own: Description, changed: Description, config: ModelConfig) -> None:
+    """`own` is what a framework's config describes, and `changed` has the options of `config`."""
+    resize = changed.preprocessing.resize
+    soft_nms = changed.detections.soft_nms
+    reasons: dict[str, str] = {}
+    if resize.keeps_size:
+        reason = "the model does not resize. Remove it, or set model.resize: true"
+        reasons = dict.fromkeys(("min_size", "max_size", "fixed_size"), reason)
+    elif resize.fixed_size:
+        reason = "the model stretches every image to one size. Remove it, and set options.fixed_size to change that"
+        reasons = dict.fromkeys(("min_size", "max_size"), reason)
+    elif own.preprocessing.resize.keeps_size and "min_size" not in config.options:
+        raise InputError(
+            "model.resize needs options.min_size or options.fixed_size, as the framework's config has none."
+        )
+    if soft_nms and soft_nms.method == "gaussian":
+        reasons["box_nms_thresh"] = "Gaussian soft-NMS has no threshold. Remove it"
+    for option, reason in reasons.items():
+        if option in config.options:
+            raise InputError(f"model.options.{option} would be ignored, because {reason}.")
 
 
 def with_proposal_levels(description: Description, kept: Sequence[int]) -> Description:

@@ -3,6 +3,7 @@
 Layers go by their names in the detector, so that what is found in one model holds for any copy of it.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 from torchvision.ops import FrozenBatchNorm2d
 
 from frcnn2trt.base.errors import UnsupportedModelError, describe
+from frcnn2trt.static.deformable import DeformableConv
 from frcnn2trt.static.layers import has_hooks
 
 FPN = "backbone.fpn"
@@ -88,7 +90,8 @@ def hidden_layers(model: nn.Module) -> dict[str, Channels]:
         except UnsupportedModelError:  # a part that cannot be traced keeps its widths
             continue
         found |= {each.name: each for each in graph.hidden()}
-    return found
+    first_names = {name for name, _ in model.named_modules()}  # a C4 model's heads share layers, under two names
+    return {name: each for name, each in found.items() if name in first_names}
 
 
 def in_rpn(hidden: dict[str, Channels]) -> list[Channels]:
@@ -115,7 +118,8 @@ def _block(block: nn.Module, name: str) -> Writer:
 
 def _heads(model: nn.Module) -> list[tuple[str, ...]]:
     """Each part that reads the feature maps, as the modules that it runs in turn."""
-    tasks = [task for task in ("box", "mask", "keypoint") if getattr(model.roi_heads, f"{task}_head", None) is not None]
+    names = [name for name, _ in model.get_submodule("roi_heads").named_children()]
+    tasks = [match[1] for name in names if (match := re.fullmatch(r"((?:box|mask|keypoint)\d*)_head", name))]
     return [_RPN, *((f"roi_heads.{task}_head", f"roi_heads.{task}_predictor") for task in tasks)]
 
 
@@ -144,7 +148,7 @@ class _TracedPart(nn.Module):
 
 class _Tracer(fx.Tracer):
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        return isinstance(module, FrozenBatchNorm2d) or super().is_leaf_module(module, name)
+        return isinstance(module, FrozenBatchNorm2d | DeformableConv) or super().is_leaf_module(module, name)
 
 
 class _Graph:

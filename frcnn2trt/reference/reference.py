@@ -18,14 +18,15 @@ from frcnn2trt.model.eager import Batch, Features, RpnMaps, Trace
 from frcnn2trt.model.torchvision.describe import describe_model
 from frcnn2trt.model.torchvision.support import UserModel
 from frcnn2trt.runtime.feed import fit_to_graph, rescaled, size_of
-from frcnn2trt.spec.contract import Contract, Cutoffs
+from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections, select
 from frcnn2trt.spec.sizes import Size
-from frcnn2trt.static.description import Description
+from frcnn2trt.static.description import Description, DetectionSettings
 from frcnn2trt.static.layers import Predictions, foldable_pairs
 from frcnn2trt.static.wrapper import as_levels
 from frcnn2trt.verify.report import MODEL, TORCHVISION
 
+_SAME_BOX = 1e-3  # pixels
 _WATCHED = ("transform", "backbone", "rpn.head", "rpn", "roi_heads.box_head", "roi_heads.box_predictor")
 
 
@@ -64,12 +65,14 @@ class Reference:
     def runners_up(self, trace: Trace, frames: Sequence[np.ndarray]) -> list[Detections]:
         """What it would also report with a far lower score threshold and a longer list."""
         own = self.description.detections
-        longer = Cutoffs(own.score_thresh / 20, own.nms_thresh, 5 * own.detections_per_img + 100)
+        longer = replace(own, score_thresh=own.score_thresh / 20, detections_per_img=5 * own.detections_per_img + 100)
+        if own.soft_nms:
+            longer = replace(longer, soft_nms=replace(own.soft_nms, min_score=own.soft_nms.min_score / 20))
         sizes = trace.images.image_sizes
         lists = self.last_stage(trace.predictions, trace.proposals, sizes, longer)
         return [
-            select(in_frame(found, size, frame, self.contract), slice(len(reported["scores"]), None))
-            for found, size, frame, reported in zip(lists, sizes, frames, trace.detections, strict=True)
+            _beyond(in_frame(found, size, frame, self.contract), reported, is_soft=bool(own.soft_nms))
+            for found, reported, size, frame in zip(lists, trace.detections, sizes, frames, strict=True)
         ]
 
     def propose(self, images: Batch, features: Features) -> list[Tensor]:
@@ -79,10 +82,9 @@ class Reference:
         return eager.pool(self.description.boxes.pooler, features, proposals, images)
 
     def last_stage(
-        self, predictions: Predictions, proposals: list[Tensor], sizes: Sequence[Size], cutoffs: Cutoffs
+        self, predictions: Predictions, proposals: list[Tensor], sizes: Sequence[Size], settings: DetectionSettings
     ) -> list[Detections]:
         """Decoding and NMS, in the resized images' pixels."""
-        settings = replace(self.description.detections, **cutoffs._asdict())
         found = eager.detect(settings, predictions, proposals, sizes)
         return [{key: each[key].numpy() for key in ("boxes", "scores", "labels")} for each in found]
 
@@ -90,21 +92,16 @@ class Reference:
         return eager.run(self.description, images)
 
     def _add_vectors(self, trace: Trace) -> None:
-        """A model does not say which proposal a detection came from, so it is found by its score and its box."""
-        settings = self.description.detections
         counts = [len(each) for each in trace.proposals]
         by_image = zip(*(each.split(counts) for each in trace.predictions), strict=True)
-        chosen = self.last_stage(trace.predictions, trace.proposals, trace.images.image_sizes, settings.cutoffs)
         for image, (logits, deltas, features) in enumerate(by_image):
-            boxes, scores = eager.refine(
-                settings, logits, deltas, trace.proposals[image], trace.images.image_sizes[image]
-            )
-            own = {key: torch.from_numpy(values) for key, values in chosen[image].items()}
-            columns = own["labels"] - settings.first_label
-            gaps = (scores[:, columns] - own["scores"]).abs() + (boxes[:, columns] - own["boxes"]).abs().sum(dim=2)
-            rows = gaps.argmin(dim=0) if counts[image] else columns
+            rows = self._proposals_of(trace, image, Predictions(logits, deltas, features))
             tables = {"probabilities": logits.softmax(dim=1), "features": features}
             trace.detections[image].update({name: tables[name][rows].numpy() for name in self.contract.vectors})
+
+    def _proposals_of(self, trace: Trace, image: int, predictions: Predictions) -> Tensor:
+        """The row that each of an image's detections came from."""
+        return torch.from_numpy(trace.detections[image]["proposals"])
 
     def _fp16_layers(self) -> list[tuple[str, nn.Module]]:
         if self.contract.precision != "fp16":  # an INT8 graph pools the backbone's features in FP16
@@ -150,10 +147,10 @@ class TorchvisionReference(Reference):
         return self._model.roi_heads.box_roi_pool(features, proposals, images.image_sizes)
 
     def last_stage(
-        self, predictions: Predictions, proposals: list[Tensor], sizes: Sequence[Size], cutoffs: Cutoffs
+        self, predictions: Predictions, proposals: list[Tensor], sizes: Sequence[Size], settings: DetectionSettings
     ) -> list[Detections]:
         heads = copy.copy(self._model.roi_heads)
-        heads.score_thresh, heads.nms_thresh, heads.detections_per_img = cutoffs
+        heads.score_thresh, heads.nms_thresh, heads.detections_per_img = settings.cutoffs
         results = zip(
             *heads.postprocess_detections(predictions.logits, predictions.deltas, proposals, sizes), strict=True
         )
@@ -176,6 +173,18 @@ class TorchvisionReference(Reference):
             predictions=Predictions(logits, deltas, seen["roi_heads.box_head"].flatten(1)),
         )
 
+    def _proposals_of(self, trace: Trace, image: int, predictions: Predictions) -> Tensor:
+        """torchvision does not say, so each is found by its score and its box."""
+        settings = self.description.detections
+        proposals = trace.proposals[image]
+        size = trace.images.image_sizes[image]
+        (chosen,) = self.last_stage(predictions, [proposals], [size], settings)
+        boxes, scores = eager.refine(settings, predictions.logits, predictions.deltas, proposals, size)
+        own = {key: torch.from_numpy(values) for key, values in chosen.items()}
+        columns = own["labels"] - settings.first_label
+        gaps = (scores[:, columns] - own["scores"]).abs() + (boxes[:, columns] - own["boxes"]).abs().sum(dim=2)
+        return gaps.argmin(dim=0) if len(proposals) else columns
+
     def _remember(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
         self._seen[name] = output
 
@@ -185,6 +194,14 @@ def _keep_masks_compact(layer: nn.Module, inputs: Any, output: Any) -> None:
     for each in output[0]:
         if "masks" in each:
             each["box_masks"] = each.pop("masks")[:, 0]
+
+
+def _beyond(longer: Detections, reported: Detections, is_soft: bool) -> Detections:
+    """The rows of a longer list that were not reported. Under soft-NMS they need not be its last."""
+    if not is_soft:
+        return select(longer, slice(len(reported["scores"]), None))
+    is_same = np.abs(longer["boxes"][:, None] - reported["boxes"]).max(axis=2) < _SAME_BOX
+    return select(longer, ~(is_same & (longer["labels"][:, None] == reported["labels"])).any(axis=1))
 
 
 def in_frame(found: Detections, resized: Size, frame: np.ndarray, contract: Contract) -> Detections:

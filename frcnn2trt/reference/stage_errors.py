@@ -6,6 +6,7 @@ Preprocessing and the last stage are FP32 in every graph, so there even an INT8 
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,7 @@ from frcnn2trt.verify.report import Diagnosis, Report
 _RELATIVE = "its relative error is"
 _SHARE = "the share that differs is"
 _PIXEL_LIMIT = 1e-3  # one rounding to FP16; a host's resize stays far below it
+_SAME_PIXEL = 0.01
 _TIED = 1e-6
 
 
@@ -77,7 +79,8 @@ class StageProbe:
         self._images = eager.Batch(torch.cat([trace.images.tensors for trace in batch.traces]), self._sizes)
         self._features = {name: self._tensor(tensor) for name, tensor in static.wrapper.level_tensors.items()}
         self._live = self._tensor(stages.LIVE) > 0
-        self._proposals = [each[live] for each, live in zip(self._tensor(stages.PROPOSALS), self._live, strict=True)]
+        self._proposals = self._live_boxes(stages.PROPOSALS)
+        self._last_boxes = self._live_boxes(stages.MOVED) if static.description.earlier_stages else self._proposals
 
     def preprocess(self) -> Departure:
         error = _error([self._tensor(stages.BATCH)], [self._images.tensors])
@@ -92,13 +95,21 @@ class StageProbe:
         apart = max(_share_apart(*pair, self._limits.iou) for pair in zip(self._proposals, theirs, strict=True))
         return Departure("proposals", _SHARE, apart, self._limits.share)
 
+    def cascade(self) -> Departure:
+        """A near tie between two classes can move a box by the other's deltas, so these are counted."""
+        theirs = self._box_stages[-1].boxes
+        apart = max(_share_apart(*pair, self._limits.iou) for pair in zip(self._last_boxes, theirs, strict=True))
+        return Departure("cascade", _SHARE, apart, self._limits.share)
+
     def pooling(self) -> Departure:
-        theirs = self._reference.pool(self._features, self._proposals, self._images)
+        theirs = self._reference.pool(self._features, self._last_boxes, self._images)
         error = _error([self._rows(stages.POOLED).permute(0, 3, 1, 2)], [theirs])
         return Departure("pooling", _RELATIVE, error, self._limits.tensor)
 
     def head(self) -> Departure:
-        theirs = eager.predict(self._reference.description, self._rows(stages.POOLED).permute(0, 3, 1, 2))
+        model = self._reference.description
+        last = eager.BoxStage(self._last_boxes, eager.predict(model, self._rows(stages.POOLED).permute(0, 3, 1, 2)))
+        theirs = eager.averaged(model, [*self._box_stages[:-1], last]) if model.earlier_stages else last.predictions
         error = _error([self._rows(stages.LOGITS), self._rows(stages.DELTAS)], [theirs.logits, theirs.deltas])
         return Departure("head", _RELATIVE, error, self._limits.tensor)
 
@@ -107,14 +118,22 @@ class StageProbe:
         frames = self._batch.frames
         logits = self._rows(stages.LOGITS)
         deltas = self._rows(stages.DELTAS)
-        cutoffs = self._reference.description.detections.cutoffs
-        wanted = self._reference.last_stage(Predictions(logits, deltas, logits), self._proposals, self._sizes, cutoffs)
+        settings = self._reference.description.detections
+        predictions = Predictions(logits, deltas, logits)
+        wanted = self._reference.last_stage(predictions, self._last_boxes, self._sizes, settings)
         found = read_outputs(self._outputs, [size_of(frame) for frame in frames], contract)
         apart = total = 0
         for theirs, ours, size, frame in zip(wanted, found, self._sizes, frames, strict=True):
             apart += _apart(in_frame(theirs, size, frame, contract), ours)
             total += max(len(theirs["scores"]), len(ours["scores"]))
         return Departure("detections", _SHARE, apart / max(total, 1), TOLERANCES["fp32"].unmatched_share)
+
+    @cached_property
+    def _box_stages(self) -> list[eager.BoxStage]:
+        return eager.box_stages(self._reference.description, self._features, self._proposals, self._images)
+
+    def _live_boxes(self, name: str) -> list[Tensor]:
+        return [each[live] for each, live in zip(self._tensor(name), self._live, strict=True)]
 
     def _tensor(self, name: str) -> Tensor:
         return torch.from_numpy(self._outputs[name][: self._count]).float()
@@ -135,7 +154,9 @@ def _error(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> float:
 
 
 def _share_apart(ours: Tensor, theirs: Tensor, iou: float) -> float:
-    same = box_iou(ours.numpy(), theirs.numpy()) >= iou
+    # A cascade keeps boxes with no area, which have no IoU.
+    is_equal = (torch.cdist(ours, theirs, p=math.inf) < _SAME_PIXEL).numpy()
+    same = (box_iou(ours.numpy(), theirs.numpy()) >= iou) | is_equal
     alone = int((~same.any(axis=0)).sum() + (~same.any(axis=1)).sum())
     return alone / max(len(ours) + len(theirs), 1)
 
@@ -164,8 +185,11 @@ def diagnose(model: onnx.ModelProto, runs: PairedRuns, images: list[NamedImage],
     batch = runs.run_batch(images)
     runner = OnnxRunner(with_half_rounding(model) if precision == "fp16" else model, names)
     probe = StageProbe(static, runs.reference, batch, runner(make_feed(batch.frames, static.contract)))
+    measures = [probe.preprocess, probe.features, probe.proposals]
+    if static.description.earlier_stages:
+        measures.append(probe.cascade)
     with torch.no_grad():
-        for measure in (probe.preprocess, probe.features, probe.proposals, probe.pooling, probe.head, probe.detections):
+        for measure in (*measures, probe.pooling, probe.head, probe.detections):
             if (result := measure()).departs:
                 rounded = precision == "int8" and result.stage not in ("preprocess", "detections")
                 advice = " Calibrate on images like these." if rounded else ""

@@ -164,6 +164,7 @@ class ModelConfig(Section):
     loader_normalize: Normalisation | None = None
     color: Annotated[Literal["rgb", "bgr"] | None, AnyCase] = None
     assumed: Annotated[dict[str, Any], BeforeValidator(lambda values: values or {})] = {}
+    confirmed: Annotated[list[str], OneOrMany] = []  # the names in BuiltModel.guesses that the user vouches for
     proposal_levels: Levels | None = None
     pooled_levels: Levels | None = None
 

@@ -84,8 +84,8 @@ class SoftNms:
     """
 
     method: Literal["linear", "gaussian"]
-    sigma: float
     min_score: float  # a box under it is dropped, unless it is the image's best
+    sigma: float = 0.5
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,8 @@ class DetectionSettings:
 
     @property
     def cutoffs(self) -> Cutoffs:
+        if self.soft_nms:  # it reports scores down to its floor, and boxes that overlap by any amount
+            return Cutoffs(min(self.score_thresh, self.soft_nms.min_score), 1.0, self.detections_per_img)
         return Cutoffs(self.score_thresh, self.nms_thresh, self.detections_per_img)
 
     @property
@@ -157,8 +159,12 @@ class Description:
         return INSIDE / self.mask_threshold
 
     @property
+    def box_heads(self) -> list[RoiHead]:
+        return [*(stage.boxes for stage in self.earlier_stages), self.boxes]
+
+    @property
     def mask_heads(self) -> list[RoiHead]:
-        return [head for stage in (*self.earlier_stages, self) if (head := stage.masks)]
+        return list(filter(None, [*(stage.masks for stage in self.earlier_stages), self.masks]))
 
     @property
     def roi_heads(self) -> dict[str, RoiHead]:

@@ -14,6 +14,8 @@ from torchvision.models.detection.faster_rcnn import TwoMLPHead
 from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.ops import FrozenBatchNorm2d
 
+from frcnn2trt.static.deformable import DeformableConv, GatheredConv
+
 Module = TypeVar("Module", bound=nn.Module)
 
 
@@ -40,6 +42,9 @@ def borrow(layers: nn.Module, dtype: torch.dtype) -> nn.Module:
     for parent, conv_name, norm_name in foldable_pairs(layers):
         setattr(parent, conv_name, _folded(getattr(parent, conv_name), getattr(parent, norm_name)))
         setattr(parent, norm_name, nn.Identity())
+    for name, layer in list(layers.named_modules()):
+        if isinstance(layer, DeformableConv):
+            layers.set_submodule(name, GatheredConv(layer))
     return layers.to(dtype)
 
 
@@ -56,7 +61,7 @@ def foldable_pairs(layers: nn.Module) -> list[tuple[nn.Module, str, str]]:
             conv = parent._modules[first]
             norm = parent._modules[second]
             is_norm = type(norm) is FrozenBatchNorm2d or (type(norm) is nn.BatchNorm2d and norm.track_running_stats)
-            if type(conv) is nn.Conv2d and is_norm and not has_hooks(conv) and not has_hooks(norm):
+            if type(conv) in (nn.Conv2d, DeformableConv) and is_norm and not has_hooks(conv) and not has_hooks(norm):
                 pairs.append((parent, first, second))
     return pairs
 

@@ -4,7 +4,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from frcnn2trt.static.description import Description
 from frcnn2trt.static.layers import borrow, has_hooks
+
+
+def mask_stage(model: Description, maps: list[int], dtype: torch.dtype) -> nn.Module:
+    """`maps` has the number that each of the model's mask heads gives."""
+    heads = [
+        MaskHead(each.head, each.predictor, count, dtype) for each, count in zip(model.mask_heads, maps, strict=True)
+    ]
+    return heads[0] if len(heads) == 1 and model.mask_scale == 1 else ScaledMeanOfMasks(heads, model.mask_scale)
+
+
+class ScaledMeanOfMasks(nn.Module):
+    def __init__(self, heads: list["MaskHead"], scale: float) -> None:
+        super().__init__()
+        self.heads = nn.ModuleList(heads)
+        self.factor = scale / len(heads)
+
+    def forward(self, pooled: Tensor, labels: Tensor) -> Tensor:
+        first, *others = (head(pooled, labels) for head in self.heads)
+        return sum(others, first) * self.factor
 
 
 class MaskHead(nn.Module):

@@ -1,12 +1,16 @@
 """The whole static model: tensors in, named tensors out."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 
 from frcnn2trt.spec import stages
 from frcnn2trt.static.adaptive_pooling import AdaptivePooler
+from frcnn2trt.static.cascade import Cascade
 from frcnn2trt.static.detections import Chosen, Scorer
-from frcnn2trt.static.proposals import Proposals, Proposed
+from frcnn2trt.static.layers import Predictions
+from frcnn2trt.static.proposals import Proposals
 
 
 def as_levels(features: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
@@ -14,10 +18,17 @@ def as_levels(features: Tensor | dict[str, Tensor]) -> dict[str, Tensor]:
     return {"0": features} if isinstance(features, Tensor) else features
 
 
+class BoxStages(NamedTuple):
+    boxes: list[Tensor]  # [B,R,4]: what each stage was given
+    pooled: Tensor  # for the last stage
+    predictions: Predictions  # the last stage's, with the logits of all together
+
+
 class StaticFasterRCNN(nn.Module):
     """Rejected boxes are masked, never removed. Its `parts` are named after the stages, and label the graph's nodes."""
 
     proposals: Proposals
+    cascade: Cascade
     detections: Scorer
 
     def __init__(
@@ -31,6 +42,9 @@ class StaticFasterRCNN(nn.Module):
         self.output_names = output_names
         self.level_tensors = {name: stages.level_name(index) for index, name in enumerate(level_names)}
         inner = [stages.PROPOSALS, stages.LIVE, stages.POOLED, stages.LOGITS, stages.DELTAS]
+        self.earlier_stages = len(self.cascade.heads) if "cascade" in parts else 0
+        if self.earlier_stages:
+            inner.append(stages.MOVED)
         self.handover_names = [stages.BATCH, *self.level_tensors.values(), *inner]
 
     @property
@@ -45,9 +59,8 @@ class StaticFasterRCNN(nn.Module):
         features = as_levels(part("backbone")(batch))
         levels = {stage: [features[name] for name in names] for stage, names in self.reads.items()}
         proposals = self.proposals(levels["proposals"], batch, bounds)
-        pooled = part("pooling")(levels["pooling"], proposals.boxes)
-        predictions = part("box_head")(pooled)
-        results, chosen = self.detections(predictions, proposals, bounds)
+        given, pooled, predictions = self._box_stages(levels["pooling"], proposals.boxes, bounds)
+        results, chosen = self.detections(predictions, proposals._replace(boxes=given[-1]), bounds)
         if "mask_pooling" in levels:
             masks = part("masks")(part("mask_pooling")(levels["mask_pooling"], chosen.boxes), chosen.labels.flatten())
             results["det_masks"] = _by_image(masks, chosen)
@@ -57,17 +70,37 @@ class StaticFasterRCNN(nn.Module):
             results["det_keypoints"] = _by_image(keypoints * self.detections.keypoints_to_input(), chosen)
 
         if "det_exact" in self.output_names:
-            results["det_exact"] = self._unless_pooling_ran_out(results["det_exact"], levels, proposals, chosen)
+            results["det_exact"] = self._unless_pooling_ran_out(
+                results["det_exact"], levels, given, proposals.live, chosen
+            )
         results |= {tensor: features[name] for name, tensor in self.level_tensors.items()}
         results |= {stages.BATCH: batch, stages.PROPOSALS: proposals.boxes, stages.LIVE: proposals.live}
         results |= {stages.POOLED: pooled, stages.LOGITS: predictions.logits, stages.DELTAS: predictions.deltas}
+        results[stages.MOVED] = given[-1]
         return {name: results[name] for name in [*self.output_names, *self.handover_names]}
 
+    def _box_stages(self, levels: list[Tensor], proposals: Tensor, bounds: Tensor) -> BoxStages:
+        pooling = self.get_submodule("pooling")
+        boxes = [proposals]
+        earlier_logits = []
+        for stage in range(self.earlier_stages):
+            logits, moved = self.cascade(stage, pooling(levels, boxes[-1]), boxes[-1], bounds)
+            earlier_logits.append(logits)
+            boxes.append(moved)
+        pooled = pooling(levels, boxes[-1])
+        predictions = self.get_submodule("box_head")(pooled)
+        if earlier_logits:
+            predictions = predictions._replace(logits=self.cascade.averaged(earlier_logits, predictions.logits))
+        return BoxStages(boxes, pooled, predictions)
+
     def _unless_pooling_ran_out(
-        self, exact: Tensor, levels: dict[str, list[Tensor]], proposals: Proposed, chosen: Chosen
+        self, exact: Tensor, levels: dict[str, list[Tensor]], given: list[Tensor], live: Tensor, chosen: Chosen
     ) -> Tensor:
         for stage, pooler in self.adaptive_poolers.items():
-            boxes, used = (proposals.boxes, proposals.live) if stage == "pooling" else (chosen.boxes, chosen.used)
+            if stage == "pooling":
+                boxes, used = torch.cat(given, dim=1), torch.cat([live] * len(given), dim=1)
+            else:
+                boxes, used = chosen.boxes, chosen.used
             needed = torch.where(used, pooler.cells_needed(levels[stage], boxes), 0.0).amax(dim=1, keepdim=True)
             exact = exact * (needed < pooler.cells + 0.5).int()
         return exact

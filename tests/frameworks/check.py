@@ -1,7 +1,7 @@
 """frcnn2trt against the real frameworks. `make test-frameworks` runs this, and `make test` does not collect it.
 
 Each framework is installed from conda-forge, with micromamba, into FRCNN2TRT_FRAMEWORKS or build/frameworks.
-To write a recording again: ENV/bin/python tests/frameworks/in_NAME.py record /dev/null examples/NAME
+To write a recording again: ENV/bin/python tests/frameworks/in_NAME.py record /dev/null examples/EXAMPLE
 """
 
 import json
@@ -17,7 +17,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.exporter.assemble import assemble
@@ -54,6 +53,7 @@ PACKAGES = {
     ),
 }
 
+_NARROW = {"RESNETS": {"RES2_OUT_CHANNELS": 64, "WIDTH_PER_GROUP": 16}}  # for speed
 # A zoo config of each family, with the changes that reach the keys which no zoo config sets.
 DETECTRON2_FAMILIES = {
     "faster": ("COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml", {}),
@@ -63,6 +63,37 @@ DETECTRON2_FAMILIES = {
     "batch norm": ("Misc/mask_rcnn_R_50_FPN_3x_syncbn.yaml", {}),
     "class-agnostic": ("Misc/mask_rcnn_R_50_FPN_1x_cls_agnostic.yaml", {}),
     "detectron 1": ("Detectron1-Comparisons/mask_rcnn_R_50_FPN_noaug_1x.yaml", {}),
+    "cascade": ("Misc/cascade_mask_rcnn_R_50_FPN_1x.yaml", {}),
+    "c4": ("COCO-InstanceSegmentation/mask_rcnn_R_50_C4_1x.yaml", {"MODEL": _NARROW}),
+    "dc5": ("COCO-InstanceSegmentation/mask_rcnn_R_50_DC5_1x.yaml", {"MODEL": _NARROW}),
+    "deformable": ("Misc/mask_rcnn_R_50_FPN_1x_dconv_c3-c5.yaml", {}),
+    "modulated resnext in four stages": (
+        "Misc/cascade_mask_rcnn_R_50_FPN_1x.yaml",
+        {
+            "MODEL": {
+                "RESNETS": {
+                    "NUM_GROUPS": 4,
+                    "WIDTH_PER_GROUP": 8,
+                    "STRIDE_IN_1X1": False,
+                    "DEFORM_ON_PER_STAGE": [False, False, True, True],
+                    "DEFORM_MODULATED": True,
+                    "DEFORM_NUM_GROUPS": 2,
+                },
+                "ROI_BOX_CASCADE_HEAD": {
+                    "IOUS": [0.5, 0.6, 0.7, 0.8],
+                    "BBOX_REG_WEIGHTS": [[10 * n, 10 * n, 5 * n, 5 * n] for n in (1, 2, 3, 4)],
+                },
+            }
+        },
+    ),
+    "grey": (
+        "COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml",
+        {"INPUT": {"FORMAT": "L"}, "MODEL": _NARROW | {"PIXEL_MEAN": [110], "PIXEL_STD": [57]}},
+    ),
+    "four channels": (
+        "COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml",
+        {"INPUT": {"FORMAT": "RGBA"}, "MODEL": _NARROW | {"PIXEL_MEAN": [9, 80, 99, 130], "PIXEL_STD": [5, 6, 7, 8]}},
+    ),
     "unusual": (
         "COCO-InstanceSegmentation/mask_rcnn_R_50_FPN_1x.yaml",
         {
@@ -104,7 +135,31 @@ _UNUSUAL_MMDETECTION = {
     },
     "test_cfg": {"rpn": {"min_bbox_size": 20}},
 }
+_LINEAR = {"test_cfg": {"rcnn": {"nms": {"type": "soft_nms", "iou_threshold": 0.3}, "mask_thr_binary": 0.3}}}
+_GAUSSIAN = {"test_cfg": {"rcnn": {"nms": {"type": "soft_nms", "method": "gaussian", "min_score": 0.05}}}}
+_NARROW_DC5 = {
+    "backbone": {"base_channels": 16},
+    "rpn_head": {"in_channels": 512, "feat_channels": 512},
+    "roi_head": {"bbox_roi_extractor": {"out_channels": 512}, "bbox_head": {"in_channels": 512}},
+}
+_TWO_STAGES = {
+    "type": "CascadeRCNN",
+    "roi_head": {"type": "CascadeRoIHead", "num_stages": 2, "stage_loss_weights": [1, 1]},
+    "train_cfg": None,
+}
 MMDETECTION_FAMILIES = {
+    "cascade": ("cascade_rcnn/cascade-mask-rcnn_r50_fpn_1x_coco.py", {}),
+    "two stages with deltas for each class": ("mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py", _TWO_STAGES),
+    "c4": ("mask_rcnn/mask-rcnn_r50-caffe-c4_1x_coco.py", {}),
+    "c4 that strides in its 3x3": (
+        "faster_rcnn/faster-rcnn_r50-caffe_c4-1x_coco.py",
+        {"roi_head": {"shared_head": {"style": "pytorch"}}},
+    ),
+    "dc5": ("faster_rcnn/faster-rcnn_r50-caffe-dc5_1x_coco.py", _NARROW_DC5),
+    "deformable resnext": ("dcn/faster-rcnn_x101-32x4d-dconv-c3-c5_fpn_1x_coco.py", {"backbone": {"depth": 50}}),
+    "modulated in groups": ("dcnv2/faster-rcnn_r50-mdconv-group4-c3-c5_fpn_1x_coco.py", {}),
+    "linear soft-nms": ("mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py", _LINEAR),
+    "gaussian soft-nms": ("faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py", _GAUSSIAN),
     "faster": ("faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py", {}),
     "caffe": ("mask_rcnn/mask-rcnn_r50-caffe_fpn_1x_coco.py", {}),
     "resnext masks": ("mask_rcnn/mask-rcnn_x101-32x4d_fpn_1x_coco.py", {}),
@@ -113,6 +168,9 @@ MMDETECTION_FAMILIES = {
     "unusual": ("mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py", _UNUSUAL_MMDETECTION),
 }
 MMDETECTION2_FAMILIES = {
+    "deformable cascade": ("dcn/cascade_mask_rcnn_r50_fpn_dconv_c3-c5_1x_coco.py", {}),
+    "c4": ("mask_rcnn/mask_rcnn_r50_caffe_c4_1x_coco.py", {}),
+    "linear soft-nms": ("mask_rcnn/mask_rcnn_r50_fpn_1x_coco.py", _LINEAR),
     "masks": ("mask_rcnn/mask_rcnn_r50_fpn_1x_coco.py", {}),
     "caffe": ("faster_rcnn/faster_rcnn_r50_caffe_fpn_1x_coco.py", {}),
     "unusual": ("mask_rcnn/mask_rcnn_r50_fpn_1x_coco.py", _UNUSUAL_MMDETECTION),
@@ -145,9 +203,11 @@ def ask(tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("name", ["detectron2", "mmdetection"])
+@pytest.mark.parametrize("name", ["detectron2", "mmdetection", "cascade"])
 def test_the_recordings_are_the_frameworks(ask, tmp_path, name):
-    ask(name, "record", tmp_path)
+    tmp_path /= name
+    tmp_path.mkdir()
+    ask("mmdetection" if name == "cascade" else name, "record", tmp_path)
     now, then = (np.load(folder / "recording.npz") for folder in (tmp_path, ROOT / "examples" / name))
     assert sorted(now) == sorted(then)
     for key in now:
@@ -171,8 +231,9 @@ def read_zoo_config(name, path):
 
 def settings_of(imported):
     description = imported.description
-    poolers = [head.pooler for head in description.roi_heads.values()]
-    return description.preprocessing, description.proposals, description.detections, poolers, repr(description.layers)
+    poolers = [head.pooler for head in description.heads_by_prefix.values()]
+    heads = [description.detections, description.mask_threshold, [each.coding for each in description.earlier_stages]]
+    return description.preprocessing, description.proposals, heads, poolers, repr(description.layers)
 
 
 @pytest.mark.parametrize("name", PACKAGES)
@@ -268,21 +329,26 @@ def test_each_family_gives_the_frameworks_stage_outputs(ask, tmp_path, name, fam
     else:
         config = ModelConfig(framework="mmdetection", weights=str(path.with_suffix(".pth")))
     description = build_model(config).description
-    frame = np.array(Image.open(ROOT / "examples" / "shapes" / "images" / "shapes_1.jpg"))
+    frame = np.array(theirs["frame"])
 
     trace = eager.run(description.without_heads(), [torch.from_numpy(frame).permute(2, 0, 1) / 255])
     assert_close(trace.images.tensors, theirs["batch"], 1e-6)
     for ours, level in zip(trace.features.values(), theirs["features"], strict=True):
         assert_close(ours, level, 1e-4)
-    order = twins(trace.proposals[0], theirs["proposals"], 0.01)
-    pooled = eager.pool(description.boxes.pooler, trace.features, [torch.tensor(theirs["proposals"])], trace.images)
-    assert_close(pooled, theirs["pooled"], 1e-4)
-    for ours, predicted in zip(trace.predictions[:2], theirs["predictions"], strict=True):
-        assert_close(ours[order], predicted, 1e-3)
+    stages = [*trace.earlier_stages, eager.BoxStage(trace.proposals, None)]
+    for ours, head, stage in zip(stages, description.box_heads, theirs["box_stages"], strict=True):
+        twins(ours.boxes[0], stage["boxes"], 0.01)
+        pooled = eager.pool(head.pooler, trace.features, [torch.tensor(stage["boxes"])], trace.images)
+        step = head.pooler.bin_step
+        assert_close(pooled, stage["pooled"][..., ::step, ::step], 1e-4)
+        for mine, predicted in zip(eager.predictions_of(head, pooled)[:2], stage["predictions"], strict=True):
+            assert_close(mine, predicted, 1e-3)
+    expected = theirs["detections"]
+    order = twins(*(np.column_stack([each["boxes"], each["labels"]]) for each in (*trace.detections, expected)), 0.01)
+    np.testing.assert_allclose(trace.detections[0]["scores"][order], expected["scores"], atol=1e-3)
 
     static = assemble(description, Target(input={"size": frame.shape[:2]}, graph={"exact_output": True}))
     (found,) = Detector(EagerRunner(static), static.contract)([frame])
-    expected = theirs["detections"]
     order = twins(*(np.column_stack([each["boxes"], each["labels"]]) for each in (found, expected)), 0.01)
     np.testing.assert_allclose(found["scores"][order], expected["scores"], atol=1e-3)
     if "masks" in expected:

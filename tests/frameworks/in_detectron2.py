@@ -1,5 +1,6 @@
 """Asks the real detectron2. Run it with detectron2's Python."""
 
+import importlib
 import pickle
 import shutil
 import tempfile
@@ -7,15 +8,19 @@ from pathlib import Path
 
 import detectron2
 import inside
+import numpy as np
 from detectron2.config import get_cfg
 from detectron2.data import MetadataCatalog, build_detection_test_loader
 from detectron2.data.datasets import register_coco_instances
+from detectron2.data.detection_utils import convert_PIL_to_numpy
 from detectron2.engine import DefaultPredictor
 from detectron2.evaluation import COCOEvaluator, inference_on_dataset
 from detectron2.modeling import build_model
+from PIL import Image
+from torchvision.ops import deform_conv2d
 
 EXAMPLE = inside.EXAMPLES / "detectron2"
-GAINS = {"conv3.norm": 0.2, "anchor_deltas": 0.2, "cls_score": 3.0}
+GAINS = {"conv3.norm": 0.2, "anchor_deltas": 0.2, "cls_score": 3.0, "conv2_offset": 0.5}
 
 
 def load(path, weights=""):
@@ -60,23 +65,40 @@ def weights(*paths):
     return {path: (load(path).dump(), inside.shapes_of(build_model(load(path)))) for path in paths}
 
 
+def modulated_on_a_cpu(features, offset, mask, weight, bias, stride, padding, dilation, groups, deformable_groups):
+    """A stand-in for the one operator that detectron2 has only for CUDA. It runs the plain kind so itself."""
+    return deform_conv2d(features, offset, weight, bias, stride, padding, dilation, mask)
+
+
 def stages(path):
     """Seed a model, save it beside its config in the zoo's format, and give what each stage computes."""
-    predictor = DefaultPredictor(load(path))
-    model, image = predictor.model, inside.images()["shapes_1"]
+    importlib.import_module("detectron2.layers.deform_conv").modulated_deform_conv = modulated_on_a_cpu
+    config = load(path)
+    image = inside.sample_images()["shapes_1"]
+    frame = image[..., ::-1]
+    if config.INPUT.FORMAT in ("L", "RGBA"):  # read as its data loader does; under BGR, the predictor leaves that alone
+        with_alpha = Image.fromarray(np.dstack([frame, np.maximum(frame[::-1, :, 1], 90)]))
+        frame = image = convert_PIL_to_numpy(with_alpha, config.INPUT.FORMAT)
+        config.INPUT.FORMAT = "BGR"
+    predictor = DefaultPredictor(config)
+    model = predictor.model
     inside.seed_weights(model, lambda: predictor(image), GAINS)
     saved = {"model": inside.arrays(model.state_dict()), "__author__": "Detectron2 Model Zoo"}
     path.with_suffix(".pkl").write_bytes(pickle.dumps(saved, protocol=2))
     heads = model.roi_heads
-    seen = inside.watch({"backbone": model.backbone, "pooler": heads.box_pooler, "predictor": heads.box_predictor})
+    backbone = inside.watch(model.backbone)
+    poolings = inside.watch(heads.box_pooler if hasattr(heads, "box_pooler") else heads.pooler)
+    predictions = inside.watch(*inside.each_of(heads.box_predictor))
     found = detections(predictor, image)
     return inside.arrays(
         {
-            "batch": seen["backbone"][0][0],
-            "features": list(seen["backbone"][1].values()),
-            "proposals": seen["pooler"][0][1][0].tensor,
-            "pooled": seen["pooler"][1],
-            "predictions": seen["predictor"][1],
+            "frame": frame,
+            "batch": backbone[0][0][0],
+            "features": list(backbone[0][1].values()),
+            "box_stages": [
+                {"boxes": inputs[1][0].tensor, "pooled": pooled, "predictions": predicted}
+                for (inputs, pooled), (_, predicted) in zip(poolings, predictions, strict=False)
+            ],
             "detections": found,
         }
     )

@@ -19,8 +19,8 @@ if IS_VERSION_2:
 else:
     from mmengine import Config
 
-CHECKPOINT = inside.EXAMPLES / "mmdetection" / "epoch_2.pth"
-GAINS = {"bn3": 0.2, "gn3": 0.2, "rpn_reg": 0.2, "fc_cls": 3.0}
+CHECKPOINTS = {"mmdetection": "epoch_2.pth", "cascade": "epoch_1.pth"}
+GAINS = {"bn3": 0.2, "gn3": 0.2, "rpn_reg": 0.2, "fc_cls": 3.0, "conv_offset": 0.5}
 
 
 def build(path):
@@ -49,23 +49,34 @@ def zoo():
 
 
 def record(folder):
-    """The example's predictions: inference_detector's in recording.npz, and the evaluator's in results.json."""
+    """An example's predictions: inference_detector's in recording.npz, and the evaluator's in results.json.
+
+    The folder has the example's name. The cascade is also recorded under each of `inside.CASCADE_VARIANTS`.
+    """
     from mmdet.datasets.transforms import Resize
     from mmengine.runner import Runner
 
-    config = Config.fromstring(torch.load(CHECKPOINT)["meta"]["cfg"], ".py")
-    model = init_detector(copy.deepcopy(config), str(CHECKPOINT), device="cpu")
+    checkpoint = inside.EXAMPLES / folder.name / CHECKPOINTS[folder.name]
+    config = Config.fromstring(torch.load(checkpoint)["meta"]["cfg"], ".py")
+    model = init_detector(copy.deepcopy(config), str(checkpoint), device="cpu")
     resize = Resize(scale=config.test_dataloader.dataset.pipeline[1].scale, keep_ratio=True)
 
     def predict(image):
-        return detections(model, image) | {"resized": resize({"img": image})["img"]}
+        found = detections(model, image)
+        if folder.name != "cascade":
+            return found | {"resized": resize({"img": image})["img"]}
+        for name, changes in inside.CASCADE_VARIANTS.items():
+            settings = type(model.roi_head.test_cfg)({**model.roi_head.test_cfg, **changes})
+            with mock.patch.object(model.roi_head, "test_cfg", settings):
+                found |= {f"{name}/{key}": value for key, value in detections(model, image).items()}
+        return found
 
     inside.save_recording(folder / "recording.npz", predict)
     with tempfile.TemporaryDirectory() as scratch:
         config.merge_from_dict(
             {
                 "work_dir": scratch,
-                "load_from": str(CHECKPOINT),
+                "load_from": str(checkpoint),
                 "test_dataloader.dataset.data_root": str(inside.IMAGES.parent),
                 "test_evaluator": {"ann_file": str(inside.ANNOTATIONS), "outfile_prefix": f"{scratch}/results"},
             }
@@ -97,23 +108,26 @@ def weights(*paths):
 
 def stages(path):
     """Seed a model, save it beside its config as training would, and give what each stage computes."""
-    model, image = build(path), inside.images()["shapes_1"]
+    model, image = build(path), inside.sample_images()["shapes_1"]
     inside.seed_weights(model, lambda: inference_detector(model, image), GAINS)
     meta = {"config" if IS_VERSION_2 else "cfg": Config.fromfile(str(path)).pretty_text}
     saved = {"meta": meta, "state_dict": model.state_dict()}
     torch.save(saved, path.with_suffix(".pth"), _use_new_zipfile_serialization=not IS_VERSION_2)
     heads = model.roi_head
-    seen = inside.watch({"backbone": model.backbone, "neck": model.neck, "head": heads.bbox_head})
-    rois = []  # the first call's, since the mask head may share this extractor
-    heads.bbox_roi_extractor.register_forward_pre_hook(lambda _, inputs: rois.append(inputs[1]))
+    backbone = inside.watch(model.backbone)
+    features = inside.watch(model.neck) if model.with_neck else backbone
+    poolings = inside.watch(*inside.each_of(heads.bbox_roi_extractor))  # the mask head may call these again
+    predictions = inside.watch(*inside.each_of(heads.bbox_head))
     found = detections(model, image)
     return inside.arrays(
         {
-            "batch": seen["backbone"][0][0],
-            "features": seen["neck"][1],
-            "proposals": rois[0][:, 1:],
-            "pooled": seen["head"][0][0],
-            "predictions": seen["head"][1],
+            "frame": image[..., ::-1],
+            "batch": backbone[0][0][0],
+            "features": features[0][1],
+            "box_stages": [
+                {"boxes": inputs[1][:, 1:], "pooled": pooled, "predictions": predicted}
+                for (inputs, pooled), (_, predicted) in zip(poolings, predictions, strict=False)
+            ],
             "detections": found,
         }
     )

@@ -13,6 +13,11 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 IMAGES = EXAMPLES / "shapes" / "images"
 ANNOTATIONS = EXAMPLES / "shapes" / "annotations.json"
 WITH_RESIZED = ("shapes_1", "tall", "small")  # the images whose resized pixels are recorded too
+# Other values of model.test_cfg.rcnn.
+CASCADE_VARIANTS = {
+    "linear": {"nms": {"type": "soft_nms", "iou_threshold": 0.4, "min_score": 0.02}, "mask_thr_binary": 0.3},
+    "gaussian": {"nms": {"type": "soft_nms", "method": "gaussian", "sigma": 0.6}, "mask_thr_binary": 0.7},
+}
 
 
 def sample_images():
@@ -40,9 +45,11 @@ def seed_weights(model, run, gains):
     hooks = []
     for name, layer in model.named_modules():
         gain = next((gain for ending, gain in gains.items() if name.endswith(ending)), 1.0)
-        if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
+        if (
+            getattr(getattr(layer, "weight", None), "ndim", 0) > 1
+        ):  # the deformable convolutions have no class in common
             nn.init.normal_(layer.weight)
-            if layer.bias is not None:
+            if getattr(layer, "bias", None) is not None:
                 nn.init.normal_(layer.bias, std=0.1 * gain)
             hooks.append(layer.register_forward_pre_hook(_scaler(gain)))
         elif hasattr(layer, "eps") and hasattr(layer, "weight"):
@@ -69,12 +76,17 @@ def _scaler(gain):
     return scale
 
 
-def watch(layers):
-    """A dict that will hold each layer's last inputs and output."""
-    seen = {}
-    for name, layer in layers.items():
-        layer.register_forward_hook(lambda _, inputs, output, name=name: seen.update({name: (inputs, output)}))
-    return seen
+def watch(*layers):
+    """A list that will hold the inputs and the output of each call of these layers."""
+    calls = []
+    for layer in dict.fromkeys(layers):
+        layer.register_forward_hook(lambda _, inputs, output: calls.append((inputs, output)))
+    return calls
+
+
+def each_of(layers):
+    """A cascade has a list where other models have one."""
+    return list(layers) if isinstance(layers, nn.ModuleList) else [layers]
 
 
 def arrays(value):

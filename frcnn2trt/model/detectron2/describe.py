@@ -1,26 +1,28 @@
 """From a detectron2 config to a description. A key that the config leaves out has detectron2's default."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, FiniteFloat
 from torch import nn
-from torchvision.models._meta import _COCO_CATEGORIES
 from torchvision.ops import FrozenBatchNorm2d
 
-from frcnn2trt.model.detectron2.config_file import read_config
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.model.detectron2.config_file import HOW_TO_DUMP, read_config
 from frcnn2trt.model.detectron2.names import CAUSES, NOT_WEIGHTS, layer_names
 from frcnn2trt.model.imported import layers
-from frcnn2trt.model.imported.keys import Deviations, FourPositives, Keys, LayerCount, Means, SamplingRatio
-from frcnn2trt.model.imported.weights import Imported
-from frcnn2trt.spec.fields import Count, PoolSize, Positives, Share, Whole, Widths
+from frcnn2trt.model.imported.keys import MAX_STAGES, FourPositives, Keys, LayerCount, SamplingRatio
+from frcnn2trt.model.imported.weights import COCO_CLASSES, Imported
+from frcnn2trt.spec.fields import Count, PoolSize, Positive, Positives, Share, Whole, Widths
 from frcnn2trt.spec.sizes import Resize
 from frcnn2trt.static.description import (
     BoxCoding,
     Description,
     DetectionSettings,
+    EarlierStage,
     PoolerSettings,
     Preprocessing,
     ProposalSettings,
@@ -32,9 +34,10 @@ HARMLESS = {
     "": "SOLVER DATALOADER DATASETS OUTPUT_DIR SEED CUDNN_BENCHMARK VIS_PERIOD GLOBAL FLOAT32_PRECISION",
     "INPUT": "MIN_SIZE_TRAIN MIN_SIZE_TRAIN_SAMPLING MAX_SIZE_TRAIN RANDOM_FLIP CROP MASK_FORMAT",
     "TEST": "EXPECTED_RESULTS EVAL_PERIOD KEYPOINT_OKS_SIGMAS AUG PRECISE_BN",
-    "MODEL": "DEVICE WEIGHTS LOAD_PROPOSALS RETINANET SEM_SEG_HEAD PANOPTIC_FPN ROI_BOX_CASCADE_HEAD",
+    "MODEL": "DEVICE WEIGHTS LOAD_PROPOSALS RETINANET SEM_SEG_HEAD PANOPTIC_FPN",
+    "MODEL.ROI_BOX_CASCADE_HEAD": "IOUS BBOX_REG_WEIGHTS",  # only a cascade reads the weights
     "MODEL.BACKBONE": "FREEZE_AT",
-    "MODEL.RESNETS": "OUT_FEATURES DEFORM_MODULATED DEFORM_NUM_GROUPS",
+    "MODEL.RESNETS": "OUT_FEATURES",  # an FPN reads those that it names
     "MODEL.ANCHOR_GENERATOR": "ANGLES",
     "MODEL.RPN": (
         "BOUNDARY_THRESH IOU_THRESHOLDS IOU_LABELS BATCH_SIZE_PER_IMAGE POSITIVE_FRACTION BBOX_REG_LOSS_TYPE "
@@ -50,54 +53,75 @@ HARMLESS = {
 _BATCH_NORMS = ("FrozenBN", "BN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
 _STAGES = ["res2", "res3", "res4", "res5"]
 _NORM_GROUPS = 32
+_CHANNELS_BY_FORMAT = {"BGR": 3, "RGB": 3, "L": 1}
+_STANDARD, _CASCADE, _C4 = "StandardROIHeads", "CascadeROIHeads", "Res5ROIHeads"
+_FPN, _PLAIN = "build_resnet_fpn_backbone", "build_resnet_backbone"
+_CASCADE_WEIGHTS = [(10.0, 10.0, 5.0, 5.0), (20.0, 20.0, 10.0, 10.0), (30.0, 30.0, 15.0, 15.0)]
 
 
 def read_model(path: Path) -> Imported:
     values, files = read_config(path)
     config = Keys(values, str(path))
     model = config.section("MODEL")
-    _refuse_other_families(config)
-    first_stage, channels, backbone = _backbone(model)
-    names = layers.level_names(first_stage)
-    proposals = _proposals(model, list(names))
+    if "META_ARCHITECTURE" not in model and "NAME" not in model.section("BACKBONE"):
+        raise InputError(
+            f"{path} is a partial config: it sets neither MODEL.META_ARCHITECTURE nor MODEL.BACKBONE.NAME. If your "
+            f"script merges it over another, name that one in _BASE_. Or use the whole config. {HOW_TO_DUMP}."
+        )
+    kind, has_fpn = _family(config)
+    preprocessing = _preprocessing(config, divisor=32 if has_fpn else 1)
+    resnet = _resnet(model.section("RESNETS"), len(preprocessing.mean))
+    backbone, level_names = _fpn_backbone(model, resnet) if has_fpn else _plain_backbone(model, resnet, kind)
+    channels = backbone.channels
+    proposals = _proposals(model, level_names)
     rpn_widths = _rpn_widths(model.section("RPN"), channels)
     heads = model.section("ROI_HEADS")
+    box_keys = model.section("ROI_BOX_HEAD")
     classes = heads.read("NUM_CLASSES", Count, 80)
-    pooled = {stride: names[stride] for stride in _strides(heads, list(names))}
-    detections = _detections(config)
+    pooled = {stride: backbone.levels[stride] for stride in _strides(heads, level_names)}
+    *earlier_codings, coding = _codings(model, kind)
+    detections = _detections(config, coding)
+    box_head = partial(_box_head, box_keys, pooled, channels, classes, detections.class_agnostic)
+    if kind == _C4:
+        boxes = _res5_box_head(box_keys, pooled, resnet, classes, detections.class_agnostic)
+        masks = _mask_head(model, pooled, resnet.out_channels[-1], classes)
+        masks = masks and layers.behind_res5(boxes, masks)
+    else:
+        boxes = box_head()
+        masks = _mask_head(model, pooled, channels, classes)
     description = Description(
-        preprocessing=_preprocessing(config),
-        backbone=backbone,
+        preprocessing=preprocessing,
+        backbone=backbone.layers,
         rpn_head=layers.rpn_head(channels, rpn_widths, len(proposals.cell_anchors[0])),
         proposals=proposals,
-        boxes=_box_head(model.section("ROI_BOX_HEAD"), pooled, channels, classes, detections.class_agnostic),
+        boxes=boxes,
         detections=detections,
-        masks=_mask_head(model, pooled, channels, classes),
+        masks=masks,
         keypoints=_keypoint_head(model, pooled, channels),
         mask_pasting="sampled",
         keypoint_scores="probability",
+        earlier_stages=tuple(EarlierStage(box_head(), each) for each in earlier_codings),
+        stages_average="probabilities",
     )
     _refuse_unknown_keys(config)
-    layer_name = layer_names(description, first_stage)
+    layer_name = layer_names(description, kind == _CASCADE)
     return Imported(description, str(path), layer_name, CAUSES, NOT_WEIGHTS, _coco_names(values, classes), files)
 
 
-def _refuse_other_families(config: Keys) -> None:
-    """First, so that the message names the family and not one of its details."""
+def _family(config: Keys) -> tuple[str, bool]:
+    """Its RoI heads' class, and whether it has an FPN. First, so that a refusal names the family and not a detail."""
     model = config.section("MODEL")
     config.only("VERSION", 2, what="An older format of config")
     model.only("META_ARCHITECTURE", "GeneralizedRCNN", what="A one-stage detector, or any model but an R-CNN,")
-    resnet = model.section("RESNETS")
-    resnet.only("RES5_DILATION", 1, what="A dilated backbone (DC5)")
-    resnet.only("DEFORM_ON_PER_STAGE", [False] * 4, what="Deformable convolution")
-    heads = model.section("ROI_HEADS")
-    is_c4 = heads.read("NAME", str, "Res5ROIHeads") == "Res5ROIHeads"
-    heads.only("NAME", "StandardROIHeads", default="Res5ROIHeads", what="A C4 model" if is_c4 else "That head")
-    backbone = model.section("BACKBONE")
-    backbone.only("NAME", "build_resnet_fpn_backbone", default="build_resnet_backbone", what="That backbone")
+    kind = model.section("ROI_HEADS").only("NAME", _STANDARD, _CASCADE, _C4, default=_C4, what="That head")
+    backbones = [_PLAIN] if kind == _C4 else [_FPN, _PLAIN]
+    backbone = model.section("BACKBONE").only("NAME", *backbones, default=_PLAIN, what=f"That backbone under {kind}")
     model.section("PROPOSAL_GENERATOR").only("NAME", "RPN", what="A model without the usual RPN")
     model.section("RPN").only("HEAD_NAME", "StandardRPNHead", what="That head")
     model.section("ANCHOR_GENERATOR").only("NAME", "DefaultAnchorGenerator", what="That anchor generator")
+    if kind == _C4:
+        model.only("KEYPOINT_ON", False, what="A C4 model with keypoints")
+    return kind, backbone == _FPN
 
 
 def _refuse_unknown_keys(config: Keys) -> None:
@@ -116,56 +140,85 @@ def _norm(section: Keys, default: str = "") -> layers.Norm:
     return FrozenBatchNorm2d if name else None
 
 
-def _preprocessing(config: Keys) -> Preprocessing:
+def _preprocessing(config: Keys, divisor: int) -> Preprocessing:
     model = config.section("MODEL")
     inputs = config.section("INPUT")
     shortest = inputs.read("MIN_SIZE_TEST", Annotated[Whole, Field(ge=0)], 800)
     longest = inputs.read("MAX_SIZE_TEST", Annotated[Whole, Field(ge=1)], 1333)
-    resize = Resize(min_size=shortest, max_size=longest, size_divisible=32, fixed_size=None, method="pillow")
-    return layers.preprocessing(
-        model.read("PIXEL_MEAN", Means, (103.53, 116.28, 123.675)),
-        model.read("PIXEL_STD", Deviations, (1.0, 1.0, 1.0)),
-        resize if shortest else resize.unresized(),
-        blue_first=inputs.only("FORMAT", "BGR", "RGB", what="That pixel format") == "BGR",
-    )
+    resize = Resize(min_size=shortest, max_size=longest, size_divisible=divisor, fixed_size=None, method="pillow")
+    pixel_format = inputs.only("FORMAT", *_CHANNELS_BY_FORMAT, what="That pixel format")
+    mean = model.read("PIXEL_MEAN", list[FiniteFloat], [103.53, 116.28, 123.675])
+    std = model.read("PIXEL_STD", list[Positive], [1.0, 1.0, 1.0])
+    for key, values in (("PIXEL_MEAN", mean), ("PIXEL_STD", std)):
+        if len(values) != _CHANNELS_BY_FORMAT[pixel_format]:
+            advice = "It needs a value for each channel: 3 for BGR or RGB, or 1 for L."
+            model.refuse(key, values, f"That with INPUT.FORMAT {pixel_format}", advice)
+    return layers.preprocessing(mean, std, resize if shortest else resize.unresized(), pixel_format == "BGR")
 
 
-def _backbone(model: Keys) -> tuple[int, int, nn.Module]:
-    """The first stage that the FPN reads, the FPN's channels, and the layers."""
-    keys = model.section("RESNETS")
-    fpn = model.section("FPN")
+def _resnet(keys: Keys, channels: int) -> layers.ResNet:
+    depth = keys.only("DEPTH", *layers.BLOCKS_BY_DEPTH, default=50, what="That depth")
+    if depth < 50:
+        keys.only("RES5_DILATION", 1, what="Dilation below a depth of 50")
+        keys.only("DEFORM_ON_PER_STAGE", [False] * layers.STAGES, what="Deformable convolution below a depth of 50")
     groups = keys.read("NUM_GROUPS", Count, 1)
     first_bottleneck = groups * keys.read("WIDTH_PER_GROUP", Count, 64)
     first_output = keys.read("RES2_OUT_CHANNELS", Count, 256)
-    resnet = layers.ResNet(
-        depth=keys.only("DEPTH", *layers.BLOCKS_BY_DEPTH, default=50, what="That depth"),
+    dilation = keys.only("RES5_DILATION", 1, 2, what="That dilation")
+    deformation = layers.Deformation(
+        keys.read("DEFORM_NUM_GROUPS", Count, 1), keys.read("DEFORM_MODULATED", bool, False)
+    )
+    deformed = keys.read("DEFORM_ON_PER_STAGE", tuple[bool, bool, bool, bool], [False] * layers.STAGES)
+    return layers.ResNet(
+        depth=depth,
         stem_channels=keys.read("STEM_OUT_CHANNELS", Count, 64),
         out_channels=[first_output * 2**stage for stage in range(layers.STAGES)],
         bottleneck_channels=[first_bottleneck * 2**stage for stage in range(layers.STAGES)],
         groups=groups,
         stride_in_1x1=keys.read("STRIDE_IN_1X1", bool, True),
         norm=_norm(keys, "FrozenBN"),
+        in_channels=channels,
+        strides=(1, 2, 2, 2 // dilation),
+        dilations=(1, 1, 1, dilation),
+        deformations=[deformation if each else None for each in deformed],
     )
+
+
+def _fpn_backbone(model: Keys, resnet: layers.ResNet) -> tuple[layers.Backbone, dict[str, int]]:
+    """With each level's stride, by detectron2's name for it."""
+    model.section("RESNETS").only("RES5_DILATION", 1, what="A dilated backbone under an FPN")
+    fpn = model.section("FPN")
     choices = [_STAGES[first:] for first in range(layers.STAGES)]
     first_stage = layers.STAGES - len(fpn.only("IN_FEATURES", *choices, default=[], what="An FPN on those stages"))
     fpn.only("FUSE_TYPE", "sum", what="An FPN that averages")
-    channels = fpn.read("OUT_CHANNELS", Count, 256)
-    return first_stage, channels, layers.fpn_backbone(resnet, first_stage, channels, _norm(fpn))
+    backbone = layers.fpn_backbone(resnet, first_stage, fpn.read("OUT_CHANNELS", Count, 256), _norm(fpn))
+    return backbone, {f"p{int(math.log2(stride))}": stride for stride in backbone.levels}
 
 
-def _strides(section: Keys, available: list[int]) -> list[int]:
-    """Those of the FPN's levels that a section reads."""
-    names = [f"p{int(math.log2(stride))}" for stride in available]
+def _plain_backbone(model: Keys, resnet: layers.ResNet, kind: str) -> tuple[layers.Backbone, dict[str, int]]:
+    """The same, without an FPN."""
+    model.section("FPN").all_harmless()
+    choices = [["res4"]] if kind == _C4 else [[stage] for stage in _STAGES]
+    what = f"Those stages under {kind}, without an FPN,"
+    (stage,) = model.section("RESNETS").only("OUT_FEATURES", *choices, default=["res4"], what=what)
+    backbone = layers.plain_backbone(resnet, _STAGES.index(stage) + 1)
+    return backbone, dict(zip([stage], backbone.levels, strict=True))
+
+
+def _strides(section: Keys, levels: dict[str, int]) -> list[int]:
+    """Those of the levels that a section reads."""
+    names = list(levels)
     chosen = section.read("IN_FEATURES", Annotated[list[str], Field(min_length=1)], ["res4"])
     first = names.index(chosen[0]) if chosen[0] in names else 0
     if chosen != names[first : first + len(chosen)]:
         section.refuse("IN_FEATURES", chosen, "That choice of levels", f"They must be neighbours among {names}.")
-    return available[first : first + len(chosen)]
+    return [levels[name] for name in chosen]
 
 
-def _proposals(model: Keys, available: list[int]) -> ProposalSettings:
+def _proposals(model: Keys, levels: dict[str, int]) -> ProposalSettings:
+    available = list(levels.values())
     rpn = model.section("RPN")
-    strides = _strides(rpn, available)
+    strides = _strides(rpn, levels)
     return ProposalSettings(
         cell_anchors=_cell_anchors(model.section("ANCHOR_GENERATOR"), strides),
         pre_nms_top_n=rpn.read("PRE_NMS_TOPK_TEST", Whole, 6000),
@@ -208,14 +261,25 @@ def _rpn_widths(rpn: Keys, channels: int) -> list[int]:
     return widths[1:]
 
 
-def _detections(config: Keys) -> DetectionSettings:
+def _codings(model: Keys, kind: str) -> list[BoxCoding]:
+    """One for each box stage."""
+    box = model.section("ROI_BOX_HEAD")
+    weights = [box.read("BBOX_REG_WEIGHTS", FourPositives, _CASCADE_WEIGHTS[0])]
+    if kind == _CASCADE:
+        box.only("CLS_AGNOSTIC_BBOX_REG", True, default=False, what="A cascade with deltas for each class")
+        stages = Annotated[list[FourPositives], Field(min_length=1, max_length=MAX_STAGES)]
+        weights = model.section("ROI_BOX_CASCADE_HEAD").read("BBOX_REG_WEIGHTS", stages, _CASCADE_WEIGHTS)
+    return [BoxCoding(each, layers.MAX_LOG_SCALE) for each in weights]
+
+
+def _detections(config: Keys, coding: BoxCoding) -> DetectionSettings:
     heads, box = (config.section("MODEL").section(name) for name in ("ROI_HEADS", "ROI_BOX_HEAD"))
     box.only("USE_SIGMOID_CE", False, what="Scoring by a sigmoid")
     return DetectionSettings(
         score_thresh=heads.read("SCORE_THRESH_TEST", Share, 0.05),
         nms_thresh=heads.read("NMS_THRESH_TEST", Share, 0.5),
         detections_per_img=config.section("TEST").read("DETECTIONS_PER_IMAGE", Whole, 100),
-        coding=BoxCoding(box.read("BBOX_REG_WEIGHTS", FourPositives, (10.0, 10.0, 5.0, 5.0)), layers.MAX_LOG_SCALE),
+        coding=coding,
         background="last",
         class_agnostic=box.read("CLS_AGNOSTIC_BBOX_REG", bool, False),
         drop_empty="after_top_k",
@@ -246,6 +310,15 @@ def _box_head(keys: Keys, levels: dict[int, str], channels: int, classes: int, c
     )
 
 
+def _res5_box_head(
+    keys: Keys, levels: dict[int, str], resnet: layers.ResNet, classes: int, class_agnostic: bool
+) -> RoiHead:
+    """It has three plain bottlenecks, whatever the backbone has."""
+    keys.harmless("NAME", "NUM_CONV", "CONV_DIM", "NUM_FC", "FC_DIM", "NORM")
+    plain = replace(resnet, depth=50, strides=(1, 2, 2, 2), dilations=(1, 1, 1, 1), deformations=[None] * layers.STAGES)
+    return layers.res5_box_head(_pooler(keys, levels), plain, classes, class_agnostic)
+
+
 def _mask_head(model: Keys, levels: dict[int, str], channels: int, classes: int) -> RoiHead | None:
     if not model.read("MASK_ON", bool, False):
         model.harmless("ROI_MASK_HEAD")
@@ -273,7 +346,7 @@ def _coco_names(values: dict[str, Any], classes: int) -> list[str] | None:
     datasets = values.get("DATASETS")
     trained_on = datasets.get("TRAIN") if isinstance(datasets, dict) else None
     if classes == 80 and trained_on in (["coco_2017_train"], ("coco_2017_train",)):
-        return [name for name in _COCO_CATEGORIES[1:] if name != "N/A"]
+        return list(COCO_CLASSES)
     if classes == 1 and trained_on in (["keypoints_coco_2017_train"], ("keypoints_coco_2017_train",)):
         return ["person"]
     return None

@@ -7,52 +7,62 @@ import torch
 from torch import nn
 
 from frcnn2trt.model.checkpoint.contents import Checkpoint
-from frcnn2trt.model.imported.weights import Renaming, renamed
+from frcnn2trt.model.imported.weights import Renaming, linear_index, renamed, without_stage
 from frcnn2trt.static.description import Description
 
 # Older releases saved these too. detectron2 takes them from the config.
 NOT_WEIGHTS = r"pixel_(mean|std)|proposal_generator\.anchor_generator\.cell_anchors\.\d+"
+_LAST_STAGE = 5
+_IN_BLOCK: list[Renaming] = [
+    (r"(?:conv|bn)(\d)", r"conv\1"),
+    (r"conv2\.conv_offset", "conv2_offset"),
+    (r"downsample\.\d", "shortcut"),
+]
 _FIRST_ANCHORS = "proposal_generator.anchor_generator.cell_anchors.0"
+_TO_DROP = "To do without a head that it has, leave that on, and set graph.leave_out in frcnn2trt's config"
 CAUSES = (
-    (r"backbone\.bottom_up\.", "another backbone (MODEL.RESNETS)"),
+    (r"backbone\.(bottom_up|stem|res\d)\.|roi_heads\.res5\.", "another backbone (MODEL.BACKBONE, MODEL.RESNETS)"),
     (r"backbone\.", "another FPN (MODEL.FPN)"),
     (r"proposal_generator\.rpn_head\.conv", "other convolutions in the RPN (MODEL.RPN.CONV_DIMS)"),
     (r"proposal_generator\.", "another number of anchors per location (MODEL.ANCHOR_GENERATOR)"),
-    (r"roi_heads\.box_head\.", "another box head (MODEL.ROI_BOX_HEAD)"),
-    (r"roi_heads\.box_predictor\.cls_score", "another number of classes (MODEL.ROI_HEADS.NUM_CLASSES)"),
+    (r"roi_heads\.box_head\.", "another box head or other stages (MODEL.ROI_BOX_HEAD, MODEL.ROI_HEADS.NAME)"),
+    (r"roi_heads\.box_predictor\.(\d+\.)?cls_score", "another number of classes (MODEL.ROI_HEADS.NUM_CLASSES)"),
     (r"roi_heads\.box_predictor\.", "another MODEL.ROI_BOX_HEAD.CLS_AGNOSTIC_BBOX_REG"),
-    (r"roi_heads\.mask_head\.", "another mask head, or none (MODEL.MASK_ON, MODEL.ROI_MASK_HEAD)"),
-    (r"roi_heads\.keypoint_head\.", "another keypoint head, or none (MODEL.KEYPOINT_ON, MODEL.ROI_KEYPOINT_HEAD)"),
+    (r"roi_heads\.mask_head\.", f"another mask head, or none (MODEL.MASK_ON, MODEL.ROI_MASK_HEAD). {_TO_DROP}"),
+    (
+        r"roi_heads\.keypoint_head\.",
+        f"another keypoint head, or none (MODEL.KEYPOINT_ON, MODEL.ROI_KEYPOINT_HEAD). {_TO_DROP}",
+    ),
     (r"", "layers of its own, which cannot be converted"),
 )
 
 
-def layer_names(description: Description, first_stage: int) -> Callable[[str, nn.Module], str]:
+def layer_names(description: Description, is_cascade: bool) -> Callable[[str, nn.Module], str]:
+    layers = description.layers
     rpn = "proposal_generator.rpn_head"
-    box_head = description.boxes.head
     has_one_rpn_conv = len(list(description.rpn_head.get_submodule("conv").children())) == 1
-    linears = [name for name, layer in box_head.named_children() if isinstance(layer, nn.Linear)]
-
-    def block(match: re.Match[str]) -> str:
-        return f"backbone.bottom_up.res{int(match[1]) + 1}.{match[2]}"
+    fpn = getattr(description.backbone, "fpn", None)
+    resnet = "backbone.bottom_up" if fpn else "backbone"
 
     def level(match: re.Match[str]) -> int:
-        return int(match[1]) + first_stage + 2
+        return int(match[1]) + _LAST_STAGE + 1 - len(description.backbone.get_submodule("fpn.inner_blocks")._modules)
+
+    def in_block(match: re.Match[str]) -> str:
+        stage = f"{resnet}.res{int(match['stage']) + 1}" if match["stage"] else "roi_heads.res5"
+        return f"{stage}.{match['block']}.{renamed(match['layer'], _IN_BLOCK)}"
 
     # A norm is a part of its convolution there, so these name only convolutions.
     renamings: list[Renaming] = [
-        (r"backbone\.body\.(conv|bn)1", "backbone.bottom_up.stem.conv1"),
-        (r"backbone\.body\.layer(\d)\.(\d+)\.(?:conv|bn)(\d)", lambda match: f"{block(match)}.conv{match[3]}"),
-        (r"backbone\.body\.layer(\d)\.(\d+)\.downsample\.\d", lambda match: f"{block(match)}.shortcut"),
+        (r"backbone\.body\.(conv|bn)1", f"{resnet}.stem.conv1"),
+        (r"(backbone\.body\.layer(?P<stage>\d)|roi_heads\.\w+\.res5)\.(?P<block>\d+)\.(?P<layer>.+)", in_block),
         (r"backbone\.fpn\.inner_blocks\.(\d)\.\d", lambda match: f"backbone.fpn_lateral{level(match)}"),
         (r"backbone\.fpn\.layer_blocks\.(\d)\.\d", lambda match: f"backbone.fpn_output{level(match)}"),
         (r"rpn\.head\.conv\.(\d+)\.0", f"{rpn}.conv" if has_one_rpn_conv else rf"{rpn}.conv.conv\1"),
         (r"rpn\.head\.cls_logits", f"{rpn}.objectness_logits"),
         (r"rpn\.head\.bbox_pred", f"{rpn}.anchor_deltas"),
         (r"roi_heads\.box_head\.(\d+)\.\d", lambda match: f"roi_heads.box_head.conv{int(match[1]) + 1}"),
-        (r"roi_heads\.box_head\.(\w+)", lambda match: f"roi_heads.box_head.fc{linears.index(match[1]) + 1}"),
         (r"(roi_heads\.box_predictor\.\w+)", r"\1"),
-        (r"roi_heads\.mask_head\.(\d+)\.\d", lambda match: f"roi_heads.mask_head.mask_fcn{int(match[1]) + 1}"),
+        (r"(roi_heads\.mask_head)(?:\.convs)?\.(\d+)\.\d", lambda match: f"{match[1]}.mask_fcn{int(match[2]) + 1}"),
         (r"roi_heads\.mask_predictor\.conv5_mask", "roi_heads.mask_head.deconv"),
         (r"roi_heads\.mask_predictor\.mask_fcn_logits", "roi_heads.mask_head.predictor"),
         (r"(roi_heads\.keypoint_head)\.(\d+)", lambda match: f"{match[1]}.conv_fcn{int(match[2]) // 2 + 1}"),
@@ -60,13 +70,18 @@ def layer_names(description: Description, first_stage: int) -> Callable[[str, nn
     ]
 
     def layer_name(name: str, layer: nn.Module) -> str:
-        return renamed(name, renamings) + (".norm" if hasattr(layer, "eps") else "")
+        plain, stage = without_stage(description, name)
+        index = linear_index(layers, name) if plain.startswith("roi_heads.box_head.") else None
+        theirs = renamed(plain, renamings) if index is None else f"roi_heads.box_head.fc{index + 1}"
+        if is_cascade:
+            theirs = re.sub(r"^roi_heads\.box_\w+", rf"\g<0>.{stage}", theirs)
+        return theirs + (".norm" if hasattr(layer, "eps") else "")
 
     return layer_name
 
 
-def notes_on_stale_buffers(description: Description, checkpoint: Checkpoint) -> list[str]:
-    """Saved statistics and anchors are passed over, as detectron2 does. If they differ, the config may be another's."""
+def contradicted_keys(description: Description, checkpoint: Checkpoint) -> list[str]:
+    """Older releases saved the statistics and anchors, and ran with the saved ones. Today's runs with the config's."""
     settings = description.preprocessing
     order = slice(None, None, -1 if settings.blue_first else 1)
     anchors = torch.tensor(description.proposals.cell_anchors[0])
@@ -76,9 +91,9 @@ def notes_on_stale_buffers(description: Description, checkpoint: Checkpoint) -> 
         "pixel_std": ("MODEL.PIXEL_STD", torch.tensor(settings.std[order]) * 255),
         _FIRST_ANCHORS: ("MODEL.ANCHOR_GENERATOR", torch.cat([-sides, sides], dim=1).flatten() / 2),
     }
-    notes = []
+    contradicted = []
     for name, (key, values) in expected.items():
         saved = checkpoint.state.get(name, values).flatten().float()
         if saved.shape != values.shape or not torch.allclose(saved, values, rtol=1e-2):
-            notes.append(f"{checkpoint.path.name} was trained with another {key}. The config's is used, so check it.")
-    return notes
+            contradicted.append(key)
+    return contradicted

@@ -1,5 +1,6 @@
 """Reading another framework's config so that no key is passed over by accident."""
 
+import re
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from frcnn2trt.base.files import read_bytes
 from frcnn2trt.spec.config_file import MAX_CONFIG_BYTES
 from frcnn2trt.spec.fields import Positive, Whole
 
+MAX_STAGES = 16  # of a cascade
 LayerCount = Annotated[Whole, Field(ge=0, le=64)]
 SamplingRatio = Annotated[Whole, Field(le=16)]
 Means = tuple[FiniteFloat, FiniteFloat, FiniteFloat]
@@ -20,16 +22,20 @@ Deviations = tuple[Positive, Positive, Positive]
 FourPositives = tuple[Positive, Positive, Positive, Positive]
 
 _REQUIRED: Any = object()
-# The first whose word is part of a refused value names its family.
+# The first whose pattern is found in a refused value names its family.
 _FAMILIES = {
-    "cascade": "Cascade R-CNN",
-    "rotated": "Rotated boxes",
-    "rrpn": "Rotated boxes",
-    "rroi": "Rotated boxes",
-    "pointrend": "PointRend",
-    "soft_nms": "Soft-NMS",
-    "deform": "Deformable pooling",
-    "panoptic": "Panoptic segmentation",
+    r"HybridTaskCascade|^HTC": "Hybrid Task Cascade",
+    r"^SCNet": "SCNet",
+    r"^CascadeRPN": "Cascade RPN",
+    r"^(SparseRCNN|SparseRoIHead|QueryInst)": "Sparse R-CNN",
+    r"^MaskScoring": "Mask Scoring R-CNN",
+    r"^Grid(RCNN|RoIHead)": "Grid R-CNN",
+    r"^FastRCNN$|^PrecomputedProposals$": "Fast R-CNN, which has no RPN,",
+    r"^(RPN|ProposalNetwork)$": "An RPN alone",
+    r"Rotated|^RRPN$|^RROIHeads$": "Rotated boxes",
+    r"PointRend": "PointRend",
+    r"DeformRoIPool": "Deformable pooling",
+    r"Panoptic": "Panoptic segmentation",
 }
 
 
@@ -81,8 +87,8 @@ class Keys:
         return allowed[allowed.index(value)]
 
     def refuse(self, key: str, value: Any, what: str | None, advice: str) -> NoReturn:
-        words = value.lower() if isinstance(value, str) else ""
-        family = next((name for word, name in _FAMILIES.items() if word in words), what or "That")
+        named = (name for pattern, name in _FAMILIES.items() if isinstance(value, str) and re.search(pattern, value))
+        family = next(named, what or "That")
         raise UnsupportedModelError(
             f"{self._source}: {self._path}{key} is {_shown(value)}. {family} cannot be converted yet. {advice}"
         )
@@ -95,12 +101,17 @@ class Keys:
 
     def sections(self, key: str) -> list["Keys"]:
         """A list of sections."""
-        listed = {
-            f"{key}[{index}]": Keys(values, self._source, f"{self._path}{key}[{index}].")
+        return [
+            self._sections.setdefault(f"{key}[{index}]", Keys(values, self._source, f"{self._path}{key}[{index}]."))
             for index, values in enumerate(self.read(key, list[dict]))
-        }
-        self._sections |= listed
-        return list(listed.values())
+        ]
+
+    def one_for_each(self, key: str, count: int) -> list["Keys"]:
+        """A list of so many sections, or one section that stands for them all."""
+        if not isinstance(self._values.get(key), list | tuple):
+            return [self.section(key)] * count
+        self.read(key, Annotated[list[dict], Field(min_length=count, max_length=count)])
+        return self.sections(key)
 
     def harmless(self, *keys: str) -> None:
         """These do not change inference, whatever they hold."""

@@ -3,11 +3,14 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from torch import nn
+from torchvision.models._utils import IntermediateLayerGetter
 from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead, FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.keypoint_rcnn import KeypointRCNNHeads, KeypointRCNNPredictor
@@ -17,6 +20,7 @@ from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.ops import Conv2dNormActivation
 
 from frcnn2trt.spec.sizes import Resize
+from frcnn2trt.static.deformable import DeformableConv
 from frcnn2trt.static.description import Description, PoolerSettings, Preprocessing, RoiHead
 
 Norm = Callable[[int], nn.Module] | None  # makes the layer for so many channels
@@ -27,46 +31,69 @@ MAX_LOG_SCALE = math.log(1000 / 16)
 POOLED_LEVEL = "pool"  # torchvision's name for the level that is subsampled from the coarsest
 
 
+class Deformation(NamedTuple):
+    groups: int
+    modulated: bool
+
+
 @dataclass(frozen=True)
 class ResNet:
-    """Lists have an entry for each of the four stages."""
+    """Sequences have an entry for each stage. Below a depth of 50 there are no bottlenecks to dilate or deform."""
 
     depth: int
     stem_channels: int
     out_channels: list[int]
-    bottleneck_channels: list[int]  # unused below a depth of 50
+    bottleneck_channels: list[int]
     groups: int
     stride_in_1x1: bool
     norm: Norm
+    in_channels: int = 3
+    strides: Sequence[int] = (1, 2, 2, 2)
+    dilations: Sequence[int] = (1, 1, 1, 1)
+    deformations: Sequence[Deformation | None] = (None,) * STAGES
 
 
-def fpn_backbone(resnet: ResNet, first_stage: int, channels: int, norm: Norm) -> BackboneWithFPN:
-    """An FPN on the stages from `first_stage`, counted from 0. Its levels are named as `level_names` says."""
+class Backbone(NamedTuple):
+    layers: nn.Module
+    channels: int
+    levels: dict[int, str]  # the name of each, by its stride
+
+
+def fpn_backbone(resnet: ResNet, first_stage: int, channels: int, norm: Norm) -> Backbone:
+    """An FPN on the stages from `first_stage`, counted from 0."""
     returned = {f"layer{stage + 1}": str(stage - first_stage) for stage in range(first_stage, STAGES)}
-    return BackboneWithFPN(_body(resnet), returned, resnet.out_channels[first_stage:], channels, norm_layer=norm)
+    widths = resnet.out_channels[first_stage:]
+    names = [*returned.values(), POOLED_LEVEL]
+    return Backbone(
+        BackboneWithFPN(_body(resnet, STAGES), returned, widths, channels, norm_layer=norm),
+        channels,
+        {4 * 2 ** (first_stage + index): name for index, name in enumerate(names)},
+    )
 
 
-def level_names(first_stage: int) -> dict[int, str]:
-    """The name of each level of `fpn_backbone`, by its stride."""
-    names = [*map(str, range(STAGES - first_stage)), POOLED_LEVEL]
-    return {4 * 2 ** (first_stage + index): name for index, name in enumerate(names)}
+def plain_backbone(resnet: ResNet, stages: int) -> Backbone:
+    """The first stages alone, of which the last gives the one level. C4 and DC5 models have this."""
+    body = IntermediateLayerGetter(_body(resnet, stages), {f"layer{stages}": "0"})
+    stride = 4 * math.prod(resnet.strides[:stages])
+    return Backbone(nn.Sequential(OrderedDict(body=body)), resnet.out_channels[stages - 1], {stride: "0"})
 
 
-def _body(resnet: ResNet) -> nn.Sequential:
+def _body(resnet: ResNet, stages: int) -> nn.Sequential:
     norm = resnet.norm or nn.Identity
     layers: OrderedDict[str, nn.Module] = OrderedDict(
-        conv1=nn.Conv2d(3, resnet.stem_channels, 7, stride=2, padding=3, bias=False),
+        conv1=nn.Conv2d(resnet.in_channels, resnet.stem_channels, 7, stride=2, padding=3, bias=False),
         bn1=norm(resnet.stem_channels),
         relu=nn.ReLU(inplace=True),
         maxpool=nn.MaxPool2d(3, stride=2, padding=1),
     )
-    inputs = resnet.stem_channels
-    for stage, count in enumerate(BLOCKS_BY_DEPTH[resnet.depth]):
-        first = _block(resnet, stage, inputs, stride=2 if stage else 1)
-        inputs = resnet.out_channels[stage]
-        others = [_block(resnet, stage, inputs, stride=1) for _ in range(count - 1)]
-        layers[f"layer{stage + 1}"] = nn.Sequential(first, *others)
+    layers.update({f"layer{stage + 1}": _stage(resnet, stage, resnet.strides[stage]) for stage in range(stages)})
     return nn.Sequential(layers)
+
+
+def _stage(resnet: ResNet, stage: int, stride: int) -> nn.Sequential:
+    first = _block(resnet, stage, resnet.out_channels[stage - 1] if stage else resnet.stem_channels, stride)
+    count = BLOCKS_BY_DEPTH[resnet.depth][stage]
+    return nn.Sequential(first, *(_block(resnet, stage, resnet.out_channels[stage], 1) for _ in range(count - 1)))
 
 
 def _block(resnet: ResNet, stage: int, inputs: int, stride: int) -> nn.Module:
@@ -81,9 +108,13 @@ def _block(resnet: ResNet, stage: int, inputs: int, stride: int) -> nn.Module:
     block = Bottleneck(1, 1, stride, shortcut)
     width = resnet.bottleneck_channels[stage]
     first_stride, second_stride = (stride, 1) if resnet.stride_in_1x1 else (1, stride)
+    dilation = resnet.dilations[stage]
+    spatial: Callable[..., nn.Module] = nn.Conv2d
+    if deformation := resnet.deformations[stage]:
+        spatial = partial(DeformableConv, offset_groups=deformation.groups, modulated=deformation.modulated)
     block.conv1 = nn.Conv2d(inputs, width, 1, first_stride, bias=False)
     block.bn1 = norm(width)
-    block.conv2 = nn.Conv2d(width, width, 3, second_stride, padding=1, groups=resnet.groups, bias=False)
+    block.conv2 = spatial(width, width, 3, second_stride, dilation, dilation, resnet.groups, bias=False)
     block.bn2 = norm(width)
     block.conv3 = nn.Conv2d(width, outputs, 1, bias=False)
     block.bn3 = norm(outputs)
@@ -113,9 +144,28 @@ def box_head(
     else:
         head = FastRCNNConvFCHead((channels, *pooler.output_size), conv_widths, fc_widths, norm)
     features = fc_widths[-1] if fc_widths else conv_widths[-1] * cells
+    return RoiHead(pooler, head, _box_predictor(features, classes, class_agnostic))
+
+
+def res5_box_head(pooler: PoolerSettings, resnet: ResNet, classes: int, class_agnostic: bool) -> RoiHead:
+    """A C4 model's: the ResNet's last stage, and the mean of its cells."""
+    stride = resnet.strides[-1]
+    if resnet.stride_in_1x1 and resnet.depth >= 50:  # the bins that its stride skips need not be pooled
+        pooler, stride = replace(pooler, bin_step=stride), 1
+    head = OrderedDict(res5=_stage(resnet, STAGES - 1, stride), mean=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten())
+    return RoiHead(pooler, nn.Sequential(head), _box_predictor(resnet.out_channels[-1], classes, class_agnostic))
+
+
+def behind_res5(boxes: RoiHead, masks: RoiHead) -> RoiHead:
+    """A C4 model's mask head reads the stage that its box head has."""
+    head = nn.Sequential(OrderedDict(res5=boxes.head.get_submodule("res5"), convs=masks.head))
+    return RoiHead(boxes.pooler, head, masks.predictor)
+
+
+def _box_predictor(features: int, classes: int, class_agnostic: bool) -> nn.Module:
     predictor = FastRCNNPredictor(features, classes + 1)
     predictor.bbox_pred = nn.Linear(features, 4 if class_agnostic else 4 * classes)
-    return RoiHead(pooler, head, predictor)
+    return predictor
 
 
 def label_count(description: Description) -> int:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torchvision.models._meta import _COCO_CATEGORIES
 
 from frcnn2trt.model.checkpoint.contents import Checkpoint
 from frcnn2trt.model.checkpoint.weights import check_fit
 from frcnn2trt.static.description import Description
 
+COCO_CLASSES = tuple(name for name in _COCO_CATEGORIES[1:] if name != "N/A")
 # A pattern for a layer's name in torchvision, and what the framework calls that layer.
 Renaming = tuple[str, str | Callable[[re.Match[str]], str]]
 
@@ -27,12 +29,28 @@ class Imported:
     not_weights: str  # a pattern for tensors in a checkpoint that the framework does not use in inference
     classes: list[str] | None = None
     files: list[Path] = field(default_factory=list)
+    dataset_classes: list[str] | None = None  # for `init` to write, where the checkpoint has none
+    imports: list[str] = field(default_factory=list)  # the modules whose classes may stand in for the framework's
 
 
 def renamed(name: str, renamings: Sequence[Renaming]) -> str:
     """By the first pattern that matches the whole name."""
     pattern, replacement = next(each for each in renamings if re.fullmatch(each[0], name))
     return re.sub(f"^{pattern}$", replacement, name)
+
+
+def without_stage(description: Description, name: str) -> tuple[str, int]:
+    """The name that a layer would have in the last stage, and the index of the stage that it is in."""
+    if match := re.fullmatch(r"(roi_heads\.(?:box|mask))(\d+)(_.*)", name):
+        return match[1] + match[3], int(match[2]) - 1
+    return name, len(description.earlier_stages)
+
+
+def linear_index(layers: nn.Module, name: str) -> int | None:
+    """Of a layer among its parent's linear ones. None for any other kind."""
+    parent, _, own = name.rpartition(".")
+    linears = [key for key, layer in layers.get_submodule(parent).named_children() if isinstance(layer, nn.Linear)]
+    return linears.index(own) if own in linears else None
 
 
 def their_names(imported: Imported) -> dict[str, str]:

@@ -1,9 +1,9 @@
 """MMDetection's configs are Python. They are read here as data, from their syntax tree, and are never run."""
 
 import ast
-import copy
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +13,8 @@ from frcnn2trt.model.imported.keys import config_bytes
 _BASE = "_base_"
 _DELETE = "_delete_"
 _MAX_VALUES = 1_000_000  # in any one variable, however its parts are shared
+_MAX_ITEMS = 20_000_000  # that reading one file may make or go through
+_CONSTANTS = {"inf": math.inf, "nan": math.nan}  # MMDetection writes these floats as bare names
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -62,6 +64,8 @@ class _Reader:
         self._source = source
         self._names: dict[str, Any] = {}
         self._steps = 0
+        self._items = 0
+        self._copied = [0]
         try:
             self._statements = ast.parse(text).body
         except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
@@ -136,14 +140,19 @@ class _Reader:
         self._refuse(node)
 
     def _value(self, node: ast.expr) -> Any:
+        value = self._evaluated(node)
         self._steps += 1
-        if self._steps > _MAX_VALUES:
+        self._items += len(value) if isinstance(value, Sized) else 0
+        if self._steps > _MAX_VALUES or self._items > _MAX_ITEMS:
             raise OverflowError("the config is too large")
+        return value
+
+    def _evaluated(self, node: ast.expr) -> Any:
         match node:
             case ast.Constant(value):
                 return value
             case ast.Name(name) if name not in self._names:
-                self._refuse(node)
+                return _CONSTANTS[name] if name in _CONSTANTS else self._refuse(node)
             case ast.Name() | ast.Attribute() | ast.Subscript():
                 container, key = self._place(node)
                 return container[key]
@@ -156,7 +165,7 @@ class _Reader:
             case ast.Dict(keys, values):
                 return self._mapping([key and self._value(key) for key in keys], values)
             case ast.Set([ast.Set([ast.Attribute() as inherited])]):  # {{_base_.name}}
-                return copy.deepcopy(self._value(inherited))
+                return _merged(None, self._value(inherited), self._copied)
             case ast.JoinedStr(parts):
                 return _limited("".join(map(str, self._values(parts))))
             case ast.FormattedValue(value, -1, None) if isinstance(part := self._value(value), str | int | float):
@@ -256,7 +265,7 @@ def _merged(base: Any, changes: Any, count: list[int]) -> Any:
     """`changes` laid over `base`. The result shares no part with `changes`, and `count` counts its values."""
     count[0] += 1
     if count[0] > _MAX_VALUES:
-        raise OverflowError
+        raise OverflowError("the config is too large")
     if isinstance(changes, list | tuple):
         return type(changes)(_merged(None, each, count) for each in changes)
     if not isinstance(changes, dict):

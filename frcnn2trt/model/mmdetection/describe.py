@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,25 +12,30 @@ from torch import nn
 from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
 
 from frcnn2trt.model.imported import layers
-from frcnn2trt.model.imported.keys import FourPositives, Keys, LayerCount, SamplingRatio
+from frcnn2trt.model.imported.keys import MAX_STAGES, FourPositives, Keys, LayerCount, SamplingRatio
 from frcnn2trt.model.imported.weights import Imported
+from frcnn2trt.model.mmdetection.datasets import class_names
 from frcnn2trt.model.mmdetection.names import CAUSES, NOT_WEIGHTS, layer_names
 from frcnn2trt.model.mmdetection.pipeline import read_preprocessing
-from frcnn2trt.model.mmdetection.sections import first_set, type_of
+from frcnn2trt.model.mmdetection.sections import OWN_SCOPES, first_set, type_of
 from frcnn2trt.spec.fields import Count, PoolSize, Positive, Positives, Share, Whole, Widths
 from frcnn2trt.static.description import (
     BoxCoding,
     Description,
     DetectionSettings,
+    EarlierStage,
     PoolerSettings,
     ProposalSettings,
     RoiHead,
+    SoftNms,
 )
 
 _BATCH_NORMS = ("BN", "BN2d", "SyncBN", "MMSyncBN", "BatchNorm2d", "SyncBatchNorm")
 _GROUP_NORMS = ("GN", "GroupNorm")
 # Each with its numbers of convolutions and of linear layers.
 _BOX_HEADS = {"Shared2FCBBoxHead": (0, 2), "Shared4Conv1FCBBoxHead": (4, 1)}
+_SOFT = ()
+_CASCADE = "CascadeRoIHead"
 # A loss outside this list may turn logits into scores in a way of its own, as Seesaw does.
 _SOFTMAX_LOSSES = ("CrossEntropyLoss",)
 
@@ -38,47 +44,71 @@ def read_model(values: dict[str, Any], source: str, files: Sequence[Path] = ()) 
     config = Keys(values, source)
     config.all_harmless()  # its top level holds any variable that its author liked
     model = config.section("model")
-    _refuse_other_families(model)
+    is_cascade = _roi_heads_type(model) == _CASCADE
     # Before 2.9, test_cfg stood beside the model.
     test = (config if "test_cfg" in config and "test_cfg" not in model else model).section("test_cfg")
     model.harmless("train_cfg", "test_cfg")
-    neck = model.section("neck")
     heads = model.section("roi_head")
-    channels = neck.read("out_channels", Count)
-    levels, backbone = _backbone(model.section("backbone"), neck, channels)
-    proposals = _proposals(model.section("rpn_head"), test.section("rpn"), len(levels))
-    detections = _detections(heads.section("bbox_head"), test.section("rcnn"))
-    box_pooler = _pooler(heads.section("bbox_roi_extractor"), levels)
+    backbone = _fpn_backbone(model) if "neck" in model else _plain_backbone(model)
+    proposals = _proposals(model.section("rpn_head"), test.section("rpn"), len(backbone.levels))
+    count = heads.read("num_stages", Annotated[Whole, Field(ge=1, le=MAX_STAGES)]) if is_cascade else 1
+    *earlier, last = _stages(heads, count, backbone)
     description = Description(
         preprocessing=read_preprocessing(config),
-        backbone=backbone,
-        rpn_head=_rpn_head(model.section("rpn_head"), channels, len(proposals.cell_anchors[0])),
+        backbone=backbone.layers,
+        rpn_head=_rpn_head(model.section("rpn_head"), backbone.channels, len(proposals.cell_anchors[0])),
         proposals=proposals,
-        boxes=_box_head(heads.section("bbox_head"), box_pooler, channels, detections.class_agnostic),
-        detections=detections,
-        masks=_mask_head(heads, test.section("rcnn"), box_pooler, levels, channels),
+        boxes=last.boxes,
+        detections=_detections(heads.one_for_each("bbox_head", count)[-1], test.section("rcnn"), last.coding),
+        masks=last.masks,
         mask_pasting="sampled",
+        earlier_stages=tuple(earlier),
     )
+    test.section("rcnn").harmless("mask_thr_binary")
+    if last.masks:  # a negative threshold asks for grey masks
+        threshold = test.section("rcnn").read("mask_thr_binary", Annotated[Share, Field(gt=0)], 0.5)
+        description = replace(description, mask_threshold=threshold)
+    imports = _imports(config)
     config.refuse_unknown()
-    return Imported(description, source, layer_names(description), CAUSES, NOT_WEIGHTS, files=list(files))
+    return Imported(
+        description,
+        source,
+        layer_names(description, is_cascade),
+        CAUSES,
+        NOT_WEIGHTS,
+        files=list(files),
+        dataset_classes=class_names(values, layers.label_count(description)),
+        imports=imports,
+    )
 
 
-def _refuse_other_families(model: Keys) -> None:
-    """First, so that the message names the family and not one of its details."""
-    type_of(model, "FasterRCNN", "MaskRCNN", what="A one-stage detector, or any model but Faster or Mask R-CNN,")
+def _roi_heads_type(model: Keys) -> str:
+    """It is read first, so that a refusal names the family and not one of its details."""
+    what = "A one-stage detector, or any model but Faster, Mask or Cascade R-CNN,"
+    type_of(model, "FasterRCNN", "MaskRCNN", "CascadeRCNN", what=what)
     model.only("bbox_head", None, what="A model from MMDetection 1.x")
     heads = model.section("roi_head")
-    backbone = model.section("backbone")
-    type_of(heads, "StandardRoIHead", what="That head")
-    heads.harmless("train_cfg", "test_cfg")  # the model's own replace them
-    heads.only("shared_head", None, what="A C4 model")
-    type_of(backbone, "ResNet", "ResNeXt", what="That backbone")
-    backbone.only("dilations", [1, 1, 1, 1], what="A dilated backbone (DC5)")
-    backbone.only("dcn", None, what="Deformable convolution")
-    if "neck" not in model or isinstance(model.read("neck", Any), list):
-        model.refuse("neck", model.read("neck", Any, None), "A model without one plain FPN", "It must be an FPN.")
-    type_of(model.section("neck"), "FPN", what="That neck")
+    kind = type_of(heads, "StandardRoIHead", _CASCADE, what="That head")
+    heads.harmless("train_cfg", "test_cfg", "stage_loss_weights")  # the model's own replace the first two
+    type_of(model.section("backbone"), "ResNet", "ResNeXt", what="That backbone")
+    if isinstance(neck := model.read("neck", Any, None), list):
+        model.refuse("neck", neck, "More than one neck", "It must be an FPN.")
+    if neck is not None:
+        type_of(model.section("neck"), "FPN", what="That neck")
+    if neck is not None or kind == _CASCADE:
+        heads.only("shared_head", None, what="A shared head with an FPN or in a cascade")
     type_of(model.section("rpn_head"), "RPNHead", what="That head")
+    return kind
+
+
+def _imports(config: Keys) -> list[str]:
+    """What MMDetection imports for this config. Any of it can register a class under the name of a usual one."""
+    keys = config.section("custom_imports")
+    keys.all_harmless()
+    modules = keys.read("imports", str | list[str], [])
+    scope = config.read("default_scope", str, OWN_SCOPES[0])
+    named = [*([modules] if isinstance(modules, str) else modules), scope]
+    return [name for name in dict.fromkeys(named) if name.partition(".")[0] not in OWN_SCOPES]
 
 
 def _norm(section: Keys, default: layers.Norm = None) -> layers.Norm:
@@ -96,22 +126,40 @@ def _norm(section: Keys, default: layers.Norm = None) -> layers.Norm:
     return partial(FrozenBatchNorm2d, eps=eps)
 
 
-def _resnet(keys: Keys) -> layers.ResNet:
-    keys.harmless("frozen_stages", "norm_eval", "with_cp", "zero_init_residual", "stage_with_dcn")
+def _resnet(keys: Keys, *strides: list[int]) -> layers.ResNet:
+    """`strides` are those that it may have."""
+    keys.harmless("frozen_stages", "norm_eval", "with_cp", "zero_init_residual")
     keys.only("in_channels", 3, what="Another number of channels")
-    keys.only("num_stages", layers.STAGES, what="A shorter backbone")
-    keys.only("strides", [1, 2, 2, 2], what="A backbone with other strides")
+    own_strides = keys.only("strides", *strides, default=[1, 2, 2, 2], what="A backbone with other strides")
+    stages = keys.only("num_stages", len(own_strides), default=layers.STAGES, what="A stage without a stride")
     keys.only("deep_stem", False, what="A deep stem")
     keys.only("avg_down", False, what="Pooling in the shortcuts")
     keys.only("plugins", None, [], what="A backbone with plugins")
+    resnet = _blocks(keys, keys.read("base_channels", Count, 64))
+    if resnet.depth < 50:
+        keys.only("dilations", [1] * stages, what="Dilation below a depth of 50")
+        keys.only("dcn", None, what="Deformable convolution below a depth of 50")
+    one_for_each = Field(min_length=stages, max_length=stages)
+    deformation = _deformation(keys)
+    deformed = keys.read("stage_with_dcn", Annotated[list[bool], one_for_each] if deformation else Any, None)
+    return replace(
+        resnet,
+        stem_channels=keys.read("stem_channels", Count, resnet.stem_channels),
+        strides=own_strides,
+        dilations=keys.read("dilations", Annotated[Widths, one_for_each], [1] * stages),
+        deformations=[deformation if deformation and deformed and deformed[stage] else None for stage in range(stages)],
+    )
+
+
+def _blocks(keys: Keys, base: int) -> layers.ResNet:
+    """What the backbone's section and a shared head's both say."""
     depth = keys.only("depth", *layers.BLOCKS_BY_DEPTH, default=None, what="That depth")
-    base = keys.read("base_channels", Count, 64)
     planes = [base * 2**stage for stage in range(layers.STAGES)]
     groups = keys.read("groups", Count, 1)
     group_width = keys.read("base_width", Count, 4)
     return layers.ResNet(
         depth=depth,
-        stem_channels=keys.read("stem_channels", Count, base),
+        stem_channels=base,
         out_channels=[each * (4 if depth >= 50 else 1) for each in planes],
         bottleneck_channels=planes if groups == 1 else [each * group_width // base * groups for each in planes],
         groups=groups,
@@ -120,9 +168,31 @@ def _resnet(keys: Keys) -> layers.ResNet:
     )
 
 
-def _backbone(keys: Keys, neck: Keys, channels: int) -> tuple[dict[int, str], nn.Module]:
-    """The names of the FPN's levels by their strides, and the layers."""
-    resnet = _resnet(keys)
+def _deformation(backbone: Keys) -> layers.Deformation | None:
+    if "dcn" not in backbone:
+        backbone.harmless("dcn")
+        return None
+    keys = backbone.section("dcn")
+    name = type_of(keys, "DCN", "DCNv2", what="That kind of convolution")
+    # MMDetection takes this key out as it builds the first block, so it makes only that one plain.
+    keys.only("fallback_on_stride", False, what="Falling back on a plain convolution")
+    keys.harmless("im2col_step")
+    return layers.Deformation(keys.read(first_set(keys, "deform_groups", "deformable_groups"), Count, 1), name != "DCN")
+
+
+def _plain_backbone(model: Keys) -> layers.Backbone:
+    keys = model.section("backbone")
+    resnet = _resnet(keys, [1, 2, 2], [1, 2, 2, 1], [1, 2, 2, 2])
+    stages = len(resnet.strides)
+    keys.only("out_indices", [stages - 1], default=[0, 1, 2, 3], what="Any level but the last, without an FPN,")
+    return layers.plain_backbone(resnet, stages)
+
+
+def _fpn_backbone(model: Keys) -> layers.Backbone:
+    keys = model.section("backbone")
+    neck = model.section("neck")
+    channels = neck.read("out_channels", Count)
+    resnet = _resnet(keys, [1, 2, 2, 2])
     choices = [list(range(first, layers.STAGES)) for first in range(layers.STAGES)]
     stages = keys.only("out_indices", *choices, what="An FPN on those stages")
     first_stage = stages[neck.only("start_level", *range(len(stages)), what="An FPN on those stages")]
@@ -132,15 +202,16 @@ def _backbone(keys: Keys, neck: Keys, channels: int) -> tuple[dict[int, str], nn
     neck.only("upsample_cfg", {"mode": "nearest"}, what="That upsampling")
     neck.harmless("in_channels", "relu_before_extra_convs", "extra_convs_on_inputs")
     backbone = layers.fpn_backbone(resnet, first_stage, channels, _norm(neck))
+    fpn: Any = backbone.layers.fpn
     if neck.read("no_norm_on_lateral", bool, False):
         for index, inputs in enumerate(resnet.out_channels[first_stage:]):
             plain = Conv2dNormActivation(inputs, channels, 1, norm_layer=None, activation_layer=None)
-            backbone.fpn.inner_blocks[index] = plain
-    levels = layers.level_names(first_stage)
+            fpn.inner_blocks[index] = plain
+    levels = backbone.levels
     if neck.only("num_outs", len(levels), len(levels) - 1, default=None, what="That number of levels") < len(levels):
-        backbone.fpn.extra_blocks = None
+        fpn.extra_blocks = None
         levels.popitem()
-    return levels, backbone
+    return backbone
 
 
 def _coding(keys: Keys, default_stds: tuple[float, ...]) -> BoxCoding:
@@ -164,10 +235,24 @@ def _nms_threshold(test: Keys) -> float:
     if "nms" not in test and "nms_thr" in test:
         return test.read("nms_thr", Share)
     nms = test.section("nms")
-    type_of(nms, "nms", default="nms", what="That NMS")
+    type_of(nms, "nms", default="nms", what="Any but greedy NMS in the RPN")
+    return _iou_threshold(nms)
+
+
+def _iou_threshold(nms: Keys, *default: float) -> float:
     nms.only("class_agnostic", False, what="NMS across classes")
+    nms.only("offset", 0, what="Counting a box's sides one pixel longer")
     nms.harmless("split_thr")
-    return nms.read(first_set(nms, "iou_threshold", "iou_thr"), Share)
+    return nms.read(first_set(nms, "iou_threshold", "iou_thr"), Share, *default)
+
+
+def _last_nms(test: Keys) -> tuple[float, SoftNms | None]:
+    nms = test.section("nms")
+    if type_of(nms, "nms", *_SOFT, default="nms", what="That NMS") == "nms":
+        return _nms_threshold(test), None
+    method = nms.only("method", "linear", "gaussian", what="That decay")
+    soft = SoftNms(method, nms.read("min_score", Share, 1e-3), nms.read("sigma", Positive, 0.5))
+    return _iou_threshold(nms, 0.3), soft
 
 
 def _proposals(head: Keys, test: Keys, levels: int) -> ProposalSettings:
@@ -228,16 +313,14 @@ def _rpn_head(keys: Keys, channels: int, anchors_per_cell: int) -> nn.Module:
     return layers.rpn_head(channels, widths, anchors_per_cell)
 
 
-def _detections(head: Keys, test: Keys) -> DetectionSettings:
-    type_of(head, *_BOX_HEADS, "ConvFCBBoxHead", what="That head")
-    loss = head.section("loss_cls")
-    loss.all_harmless()
-    type_of(loss, *_SOFTMAX_LOSSES, default=_SOFTMAX_LOSSES[0], what="A loss that may have its own way of scoring")
+def _detections(head: Keys, test: Keys, coding: BoxCoding) -> DetectionSettings:
+    nms_thresh, soft_nms = _last_nms(test)
     return DetectionSettings(
         score_thresh=test.read("score_thr", Share),
-        nms_thresh=_nms_threshold(test),
+        nms_thresh=nms_thresh,
         detections_per_img=test.read("max_per_img", Whole),
-        coding=_coding(head, (0.1, 0.1, 0.2, 0.2)),
+        coding=coding,
+        soft_nms=soft_nms,
         background="last",
         class_agnostic=head.read("reg_class_agnostic", bool, False),
         drop_empty="never",
@@ -265,14 +348,58 @@ def _pooler(keys: Keys, levels: dict[int, str]) -> PoolerSettings:
     )
 
 
-def _box_head(keys: Keys, pooler: PoolerSettings, channels: int, class_agnostic: bool) -> RoiHead:
+def _shared_pooler(heads: Keys, key: str, stages: int, levels: dict[int, str]) -> PoolerSettings:
+    first, *others = (_pooler(each, levels) for each in heads.one_for_each(key, stages))
+    if any(each != first for each in others):
+        heads.refuse(key, heads.read(key, Any), "A cascade whose stages pool differently", "Give one extractor.")
+    return first
+
+
+def _stages(heads: Keys, count: int, backbone: layers.Backbone) -> list[EarlierStage]:
+    """Every box stage with its mask head, the last included."""
+    heads.harmless("mask_head", "mask_roi_extractor", "shared_head")
+    box_keys = heads.one_for_each("bbox_head", count)
+    classes = box_keys[-1].read("num_classes", Count, 80)
+    box_pooler = mask_pooler = _shared_pooler(heads, "bbox_roi_extractor", count, backbone.levels)
+    res5 = _res5(heads.section("shared_head")) if "shared_head" in heads else None
+    mask_keys = heads.one_for_each("mask_head", count) if "mask_head" in heads else []
+    if mask_keys and "mask_roi_extractor" in heads:
+        if res5:
+            heads.only("mask_roi_extractor", None, what="A C4 model that pools its masks apart")
+        mask_pooler = _shared_pooler(heads, "mask_roi_extractor", count, backbone.levels)
+    stages = []
+    for index, keys in enumerate(box_keys):
+        class_agnostic = _check_box_head(keys, classes, ["BBoxHead"] if res5 else [*_BOX_HEADS, "ConvFCBBoxHead"])
+        if res5:
+            boxes = _res5_box_head(keys, box_pooler, res5, classes, class_agnostic)
+        else:
+            boxes = _box_head(keys, box_pooler, backbone.channels, classes, class_agnostic)
+        channels = res5.out_channels[-1] if res5 else backbone.channels
+        masks = _mask_head(mask_keys[index], mask_pooler, channels, classes) if mask_keys else None
+        masks = layers.behind_res5(boxes, masks) if res5 and masks else masks
+        stages.append(EarlierStage(boxes, _coding(keys, (0.1, 0.1, 0.2, 0.2)), masks))
+    return stages
+
+
+def _check_box_head(keys: Keys, classes: int, types: list[str]) -> bool:
+    """What every type of box head must keep to. It gives whether its deltas are class-agnostic."""
+    type_of(keys, *types, what="That head")
+    loss = keys.section("loss_cls")
+    loss.all_harmless()
+    type_of(loss, *_SOFTMAX_LOSSES, default=_SOFTMAX_LOSSES[0], what="A loss that may have its own way of scoring")
     keys.harmless("in_channels", "roi_feat_size")
-    keys.only("with_avg_pool", False, what="A box head that averages")
+    if (own := keys.read("num_classes", Count, 80)) != classes:
+        keys.refuse("num_classes", own, "A stage with classes of its own", f"The last stage has {classes}.")
     keys.only("predict_box_type", "hbox", what="Rotated boxes")
     for key in ("with_cls", "with_reg"):
         keys.only(key, True, what="A box head without both outputs")
     for key in ("cls_predictor_cfg", "reg_predictor_cfg"):
         keys.only(key, {"type": "Linear"}, what="That predictor")
+    return keys.read("reg_class_agnostic", bool, False)
+
+
+def _box_head(keys: Keys, pooler: PoolerSettings, channels: int, classes: int, class_agnostic: bool) -> RoiHead:
+    keys.only("with_avg_pool", False, what="A box head that averages, without a shared head,")
     for key in ("num_cls_convs", "num_cls_fcs", "num_reg_convs", "num_reg_fcs"):
         keys.only(key, 0, what="A box head with two branches")
     name = type_of(keys, *_BOX_HEADS, "ConvFCBBoxHead", what="That head")
@@ -284,29 +411,40 @@ def _box_head(keys: Keys, pooler: PoolerSettings, channels: int, class_agnostic:
         keys.refuse("num_shared_fcs", 0, "A box head with no layers", "Set it as in training.")
     conv_widths = [keys.read("conv_out_channels", Count, 256)] * convolutions
     fc_widths = [keys.read("fc_out_channels", Count, 1024)] * linears
-    classes = keys.read("num_classes", Count, 80)
     return layers.box_head(pooler, channels, conv_widths, fc_widths, _norm(keys), classes, class_agnostic)
 
 
-def _mask_head(
-    heads: Keys, test: Keys, box_pooler: PoolerSettings, levels: dict[int, str], channels: int
-) -> RoiHead | None:
-    heads.harmless("mask_head", "mask_roi_extractor")
-    if "mask_head" not in heads:
-        test.harmless("mask_thr_binary")
-        return None
-    keys = heads.section("mask_head")
+def _res5(keys: Keys) -> layers.ResNet:
+    """A ResNet whose last stage is the shared head."""
+    type_of(keys, "ResLayer", what="That shared head")
+    keys.harmless("norm_eval", "with_cp")
+    keys.only("stage", layers.STAGES - 1, what="A shared head of another stage")
+    keys.only("dcn", None, what="Deformable convolution in a shared head")
+    resnet = _blocks(keys, 64)
+    stride = keys.only("stride", 2, 1, what="That stride")
+    dilation = keys.read("dilation", Count, 1) if resnet.depth >= 50 else keys.only("dilation", 1, what="That dilation")
+    return replace(resnet, strides=(1, 2, 2, stride), dilations=(1, 1, 1, dilation))
+
+
+def _res5_box_head(
+    keys: Keys, pooler: PoolerSettings, res5: layers.ResNet, classes: int, class_agnostic: bool
+) -> RoiHead:
+    keys.only("with_avg_pool", True, default=False, what="A C4 model that does not average")
+    cells = [math.ceil(bins / res5.strides[-1]) for bins in pooler.output_size]
+    sizes = [cells, cells[0]] if cells[0] == cells[1] else [cells]
+    keys.only("roi_feat_size", *sizes, default=7, what="Averaging a part of the shared head's map")
+    return layers.res5_box_head(pooler, res5, classes, class_agnostic)
+
+
+def _mask_head(keys: Keys, pooler: PoolerSettings, channels: int, classes: int) -> RoiHead:
     type_of(keys, "FCNMaskHead", what="That head")
     keys.harmless("in_channels", "roi_feat_size", "loss_mask")
     keys.only("conv_kernel_size", 3, what="That size of kernel")
     keys.only("upsample_cfg", {"type": "deconv", "scale_factor": 2}, what="That upsampling")
     keys.only("predictor_cfg", {"type": "Conv"}, what="That predictor")
-    test.only("mask_thr_binary", 0.5, what="Another threshold for masks")
-    pooler = _pooler(heads.section("mask_roi_extractor"), levels) if "mask_roi_extractor" in heads else box_pooler
     convolutions = keys.read("num_convs", LayerCount, 4)
     width = keys.read("conv_out_channels", Count, 256)
     maps = keys.read("num_classes", Count, 80)
-    classes = heads.section("bbox_head").read("num_classes", Count, 80)
     if keys.read("class_agnostic", bool, False):
         maps = 1
     elif maps < classes:

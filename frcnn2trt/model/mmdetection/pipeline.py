@@ -26,7 +26,12 @@ def _of_version_3(config: Keys) -> Preprocessing:
     loader = config.section("test_dataloader")
     loader.all_harmless()
     steps = _steps_by_type(_pipeline(loader.section("dataset")), "Resize")
-    keys = config.section("model").section("data_preprocessor")
+    model = config.section("model")
+    model.harmless("data_preprocessor")
+    # The Runner hands one that stands beside the model to a model that has none.
+    owner = config if "data_preprocessor" in config and "data_preprocessor" not in model else model
+    owner.read("data_preprocessor", dict)
+    keys = owner.section("data_preprocessor")
     type_of(keys, "DetDataPreprocessor", default="DetDataPreprocessor", what="That preprocessor")
     keys.harmless("pad_mask", "mask_pad_value", "pad_seg", "seg_pad_value", "boxtype2tensor", "non_blocking")
     keys.harmless("batch_augments")
@@ -74,10 +79,11 @@ def _of_version_2(config: Keys) -> Preprocessing:
 
 
 def _pipeline(dataset: Keys) -> list[Keys]:
-    """That of the innermost dataset, or of the first of several."""
+    """That of the dataset, after that of any which it wraps. Of several datasets, that of the first."""
     dataset.all_harmless()
-    if "pipeline" not in dataset and "dataset" in dataset:
-        return _pipeline(dataset.section("dataset"))
+    if "dataset" in dataset:
+        inner = _pipeline(dataset.section("dataset"))
+        return inner + dataset.sections("pipeline") if "pipeline" in dataset else inner
     if "pipeline" not in dataset and "datasets" in dataset:
         datasets = dataset.sections("datasets")
         for each in datasets:
@@ -96,7 +102,9 @@ def _steps_by_type(steps: list[Keys], *wanted: str) -> dict[str, Keys]:
             step.only("to_float32", False, what="Resizing floats")
             step.only("color_type", "color", what="That pixel format")
             step.only("channel_order", "bgr", what="That pixel format")
-            step.harmless("backend_args", "file_client_args", "imdecode_backend", "ignore_empty")
+            # tifffile keeps a file's order of channels and its depth, where the others give 8-bit BGR.
+            step.only("imdecode_backend", "cv2", "pillow", "turbojpeg", what="That decoder")
+            step.harmless("backend_args", "file_client_args", "ignore_empty")
         elif name in _HARMLESS_STEPS:
             step.all_harmless()
         elif any(wanted.index(earlier) >= wanted.index(name) for earlier in found):

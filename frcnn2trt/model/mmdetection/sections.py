@@ -4,14 +4,15 @@ from typing import Any
 
 from frcnn2trt.model.imported.keys import Keys
 
-_OWN_SCOPES = ("mmdet.", "mmcv.", "mmengine.", "torch.")
+OWN_SCOPES = ("mmdet", "mmcv", "mmengine", "torch")
 
 
 def type_of(section: Keys, *allowed: str, what: str, default: str = "") -> str:
     """The class that a section names, which must be one of `allowed`. `what` names the feature that others ask for."""
-    section.harmless("init_cfg", "pretrained", "_scope_")
+    section.harmless("init_cfg", "pretrained")
+    section.only("_scope_", *OWN_SCOPES, what="Another package's class of that name")
     name = section.read("type", Any, default)
-    if isinstance(name, str) and name.startswith(_OWN_SCOPES):
+    if isinstance(name, str) and name.partition(".")[0] in OWN_SCOPES:
         name = name.rpartition(".")[2]
     if name not in allowed:
         section.refuse("type", name, what, f"It must be {' or '.join(allowed)}.")

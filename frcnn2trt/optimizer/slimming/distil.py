@@ -7,13 +7,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from frcnn2trt.base.progress import Stage
 from frcnn2trt.model.eager import Features
 from frcnn2trt.model.wiring import FPN
 from frcnn2trt.optimizer.slimming.targets import Errors, NarrowingTarget
 from frcnn2trt.static.description import Description
+from frcnn2trt.static.wrapper import as_levels
 
 _RATE = 0.004  # of each layer's root-mean-square weight, since the layers differ widely in scale
 _WARM_UP_STEPS = 10
@@ -33,11 +34,11 @@ def distil(
         for name in sorted(changed)
         if name.startswith(f"{FPN}.") or not name.startswith("backbone.")
     ]
-    fpn = model.layers.get_submodule(FPN)
+    fpn = getattr(model.backbone, "fpn", nn.Identity())
     inputs = []
     for done, target in enumerate(targets):
         stage.update("the backbone's maps", done, len(targets))
-        inputs.append(_fpn_inputs(model.backbone, target.batch.tensors))
+        inputs.append(_frozen_maps(model.backbone, target.batch.tensors))
     groups = [
         {"params": list(layer.parameters()), "lr": _RATE * float(layer.weight.detach().square().mean().sqrt())}
         for layer in layers
@@ -59,9 +60,12 @@ def distil(
 
 
 @torch.no_grad()
-def _fpn_inputs(backbone: Any, images: Tensor) -> Features:
-    """At half the size, since those of all targets are kept."""
+def _frozen_maps(backbone: Any, images: Tensor) -> Features:
+    """What the FPN reads, or the heads if there is none. At half the size, since those of all targets are kept."""
     calls = []
-    with backbone.fpn.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[0])):
-        backbone(images)
+    if hasattr(backbone, "fpn"):
+        with backbone.fpn.register_forward_pre_hook(lambda _, inputs: calls.append(inputs[0])):
+            backbone(images)
+    else:
+        calls.append(as_levels(backbone(images)))
     return {name: each.bfloat16() for name, each in calls[0].items()}

@@ -1,5 +1,6 @@
 """Narrow models of any width, from one study of the original."""
 
+from collections import Counter
 from dataclasses import dataclass
 from itertools import cycle, islice
 from typing import Any
@@ -41,12 +42,18 @@ class Narrower:
     """It runs on the device that `original` is on. Beside the FPN, it narrows only the layers in `hidden`."""
 
     def __init__(
-        self, original: Description, pyramid: Pyramid, hidden: dict[str, Channels], batches: list[Batch], stage: Stage
+        self,
+        original: Description,
+        pyramid: Pyramid | None,
+        hidden: dict[str, Channels],
+        batches: list[Batch],
+        stage: Stage,
     ) -> None:
         self._original = original
         self._pyramid = pyramid
         self._rpn = in_rpn(hidden)
-        self._neck = [pyramid.inner, pyramid.outer, *self._rpn]
+        linear = [pyramid.inner, pyramid.outer] if pyramid else []
+        self._neck = [*linear, *self._rpn]
         generator = torch.Generator().manual_seed(0)
         self._targets = []
         for done, batch in enumerate(islice(cycle(batches), VIEWS)):
@@ -58,7 +65,7 @@ class Narrower:
         moments = gather_moments(original, pyramid, list(hidden.values()), studied, self._errors, stage)
         # A layer that these images never used keeps its width, since nothing is known of it.
         seen = [each for each in hidden.values() if each in self._rpn or moments[each].gradients.any()]
-        rankings = {each: algebra.principal_components(moments[each]) for each in (pyramid.inner, pyramid.outer)}
+        rankings = {each: algebra.principal_components(moments[each]) for each in linear}
         rankings |= {each: algebra.best_channels(moments[each]) for each in seen}
         self._estimates = Estimates(rankings, layer_operations(original, batches[0]))
 
@@ -84,7 +91,7 @@ class Narrower:
         hidden = {each.name: count for each, count in widths.items() if each not in self._neck}
         rpn_width = max(rpn.values(), default=None)
         return {
-            "fpn_channels": widths[self._pyramid.outer],
+            "fpn_channels": widths[self._pyramid.outer] if self._pyramid else None,
             "rpn_channels": rpn_width,
             "hidden_channels": hidden | {name: count for name, count in rpn.items() if count != rpn_width} or None,
         }
@@ -109,11 +116,11 @@ def layer_operations(model: Description, batch: Batch) -> dict[str, float]:
     with counting(model.layers) as work:
         features = as_levels(model.backbone(batch.tensors))
         eager.rpn_maps(model, features)
-        for head in model.roi_heads.values():
-            box = batch.tensors.new_tensor([[0, 0, 32, 32]])
+    operations = Counter({name: each.giga_operations for name, each in work.items()})
+    box = batch.tensors.new_tensor([[0, 0, 32, 32]])
+    for prefix, head in model.heads_by_prefix.items():
+        with counting(model.layers) as work:
             head.predictor(head.head(eager.pool(head.pooler, features, [box], batch)))
-    runs = {"roi_heads.box_": model.proposals.post_nms_top_n, "roi_heads.": model.detections.detections_per_img, "": 1}
-    return {
-        name: each.giga_operations * next(count for prefix, count in runs.items() if name.startswith(prefix))
-        for name, each in work.items()
-    }
+        runs = model.proposals.post_nms_top_n if prefix.startswith("box") else model.detections.detections_per_img
+        operations.update({name: each.giga_operations * runs for name, each in work.items()})
+    return dict(operations)

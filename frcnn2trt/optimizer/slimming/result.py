@@ -20,7 +20,8 @@ class TriedWidth:
 
     @property
     def channels(self) -> int:
-        return self.widths["fpn_channels"]
+        """Of the FPN and the RPN, or of the RPN where there is no FPN."""
+        return self.widths["fpn_channels"] or self.widths["rpn_channels"]
 
     @property
     def hidden_layers(self) -> int:

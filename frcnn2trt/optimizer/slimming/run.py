@@ -41,20 +41,25 @@ def run_slimming(
         labelled_images(evidence)
     prepared = pipeline.prepare(config, progress)
     contract = prepared.static.contract
-    pyramid = pyramid_of(prepared.built.model)
-    own = pyramid.outer.width_in(prepared.built.model)
+    layers = prepared.built.model
+    hidden = hidden_layers(layers)
+    # A C4 or DC5 model has no FPN, so its RPN's width stands for the whole.
+    pyramid = pyramid_of(layers) if hasattr(layers.backbone, "fpn") or not in_rpn(hidden) else None
+    own = pyramid.outer.width_in(layers) if pyramid else max(each.width_in(layers) for each in in_rpn(hidden))
     if (channels or MULTIPLE) >= own:
         narrowest = f"--channels {channels}" if channels else f"{MULTIPLE}, the least that slim makes,"
-        raise InputError(f"The model's FPN has {own} channels, so {narrowest} is no narrower.")
+        raise InputError(
+            f"The model's {'FPN' if pyramid else 'RPN'} has {own} channels, so {narrowest} is no narrower."
+        )
     original = placed(prepared.built.description.copy(), _device())
     assert evidence.files is not None
-    refuse_unless_linear(original.backbone, read_batches(original, contract, evidence.files.spread(1))[0].tensors)
+    if pyramid:
+        refuse_unless_linear(original.backbone, read_batches(original, contract, evidence.files.spread(1))[0].tensors)
 
     evaluator = _evaluator(prepared, original, evidence, is_needed=channels is None, progress=progress)
     choosing, confirming = (
         evaluator.split(_CHOOSING_SHARE, MOST_IMAGES) if evaluator else (evidence.files, evidence.files)
     )
-    hidden = hidden_layers(prepared.built.model)
     if evaluator is None:  # images that can measure nothing cannot tell which hidden channels are spare
         hidden = {each.name: each for each in in_rpn(hidden)}
     with progress.stage("Study") as stage:

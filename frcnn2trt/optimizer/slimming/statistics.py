@@ -31,7 +31,7 @@ class Moments:
 
 def gather_moments(
     original: Description,
-    pyramid: Pyramid,
+    pyramid: Pyramid | None,
     hidden: Sequence[Channels],
     targets: Sequence[NarrowingTarget],
     errors: Errors,
@@ -42,16 +42,17 @@ def gather_moments(
     generator = torch.Generator().manual_seed(0)
     moments = {}
     hooks = []
-    for channels in (pyramid.inner, pyramid.outer, *hidden):
+    inner, outer = (pyramid.inner, pyramid.outer) if pyramid else (None, None)
+    for channels in filter(None, (inner, outer, *hidden)):
         zeros = torch.zeros(2, *[channels.width_in(layers)] * 2, dtype=torch.float64)
         moments[channels] = Moments(*zeros)
         watch = partial(_watch, moments[channels], generator)
-        if channels == pyramid.outer:  # its readers see the maps only after pooling
+        if channels == outer:  # its readers see the maps only after pooling
             for writer in channels.writers:
                 last = layers.get_submodule(writer.norm or writer.layer)
                 hooks.append(last.register_forward_hook(lambda _, inputs, output, watch=watch: watch(output)))
         else:
-            for name in channels.readers if channels == pyramid.inner else channels.readers[:1]:
+            for name in channels.readers if channels == inner else channels.readers[:1]:
                 reader = layers.get_submodule(name)
                 hooks.append(reader.register_forward_pre_hook(partial(_before, watch)))
     try:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from frcnn2trt.judge.agreement import CONFIDENT
 from frcnn2trt.model import eager
-from frcnn2trt.model.eager import Batch, Features, RpnMaps
+from frcnn2trt.model.eager import Batch, BoxStage, Features, RpnMaps
 from frcnn2trt.static.description import Description, RoiHead
 from frcnn2trt.static.wrapper import as_levels
 
@@ -34,11 +34,10 @@ class NarrowingTarget:
     batch: Batch
     objectness: Tensor  # [A] logits
     anchor_deltas: Tensor  # [A,4]
-    proposals: Tensor  # [R,4]
-    logits: Tensor  # [R,N+1]
-    deltas: Tensor  # [R,4*(N+1)], [R,4*N] or [R,4]
+    stages: list[BoxStage]  # with deltas [R,4*(N+1)], [R,4*N] or [R,4]
+    logits: Tensor  # [R,N+1], of all stages together
     detections: dict[str, Tensor]
-    head_outputs: dict[str, Tensor]  # [D,...] logits of masks and of keypoints
+    head_outputs: dict[str, Tensor]  # [D,...] logits of masks and of keypoints, by their head's prefix
 
 
 @torch.no_grad()
@@ -48,17 +47,16 @@ def target_of(original: Description, batch: Batch, generator: torch.Generator) -
     (ranked,) = eager.propose(original.proposals, maps, batch)
     # The best, and some of the rest, which are mostly background.
     proposals = [ranked[_draw(1 / torch.arange(1, len(ranked) + 1, device=ranked.device), _PROPOSALS_KEPT, generator)]]
-    predictions = eager.predict(original, eager.pool(original.boxes.pooler, features, proposals, batch))
-    (found,) = eager.detect(original.detections, predictions, proposals, batch.image_sizes)
+    stages = eager.box_stages(original, features, proposals, batch)
+    predictions = eager.averaged(original, stages)
+    (found,) = eager.detect(original.detections, predictions, stages[-1].boxes, batch.image_sizes)
     # Masks and heatmaps are large, so only some are kept. A class with few detections keeps them all.
     odds = found["scores"] / (found["labels"][:, None] == found["labels"]).sum(dim=1)
     kept = _draw(odds, _DETECTIONS_KEPT, generator)
     found = {key: values[kept] for key, values in found.items()}
-    heads = {name: head for name, head in original.roi_heads.items() if name != "boxes" and len(kept)}
+    heads = {name: head for name, head in original.heads_by_prefix.items() if not name.startswith("box") and len(kept)}
     outputs = {name: _head_logits(name, head, features, found, batch) for name, head in heads.items()}
-    return NarrowingTarget(
-        batch, *_by_anchor(maps), proposals[0], predictions.logits, predictions.deltas, found, outputs
-    )
+    return NarrowingTarget(batch, *_by_anchor(maps), stages, predictions.logits, found, outputs)
 
 
 def covering_classes(targets: Sequence[NarrowingTarget], count: int) -> list[NarrowingTarget]:
@@ -88,14 +86,15 @@ class Errors:
         self._class_odds = (mass.max() / mass.clamp(min=mass.max() / 100 + 1e-9)).sqrt()
         self._objects = sum(float(each.objectness.sigmoid().sum()) for each in targets) / len(targets) + 1
         edges = torch.tensor(_EDGE_WEIGHTS, device=mass.device)
-        self._edges = edges / edges.new_tensor(original.detections.coding.weights)
+        codings = [*(each.coding for each in original.earlier_stages), original.detections.coding]
+        self._edges = [edges / edges.new_tensor(each.weights) for each in codings]
         self._anchor_edges = _RPN_EDGE_SHARE * edges / edges.new_tensor(original.proposals.coding.weights)
 
     def __call__(
         self, model: Description, features: Features, target: NarrowingTarget, generator: torch.Generator
     ) -> Tensor:
         errors = self._of_rpn(eager.rpn_maps(model, features), target)
-        if len(target.proposals):
+        if len(target.logits):
             errors += self._of_boxes(model, features, target, generator)
         if target.head_outputs:
             errors += self._of_heads(model, features, target, generator)
@@ -116,18 +115,19 @@ class Errors:
     def _of_boxes(
         self, model: Description, features: Features, target: NarrowingTarget, generator: torch.Generator
     ) -> list[Tensor]:
+        """Each stage is given the original's boxes for it."""
         scores = self._scores(target.logits)
         rows = _draw(_BACKGROUND_ODDS + scores @ self._class_odds, _PROPOSALS_PER_STEP, generator)
-        pooled = eager.pool(model.boxes.pooler, features, [target.proposals[rows]], target.batch)
-        predictions = eager.predict(model, pooled)
-        gaps = (predictions.deltas - target.deltas[rows]).unflatten(1, (-1, 4))
-        weights = scores[rows].sum(dim=1, keepdim=True) if gaps.shape[1] == 1 else scores[rows]
-        gaps = gaps[:, -weights.shape[1] :]  # without the background's, which come first if there are any
-        scale = len(rows) ** -0.5
-        return [
-            scale * (_roots(predictions.logits) - _roots(target.logits[rows])),
-            scale * weights[..., None].sqrt() * self._edges * gaps,
-        ]
+        scale = (len(rows) * len(target.stages)) ** -0.5
+        errors = []
+        for head, edges, (boxes, wanted) in zip(model.box_heads, self._edges, target.stages, strict=True):
+            predictions = eager.predictions_of(head, eager.pool(head.pooler, features, [boxes[0][rows]], target.batch))
+            gaps = (predictions.deltas - wanted.deltas[rows]).unflatten(1, (-1, 4))
+            weights = scores[rows].sum(dim=1, keepdim=True) if gaps.shape[1] == 1 else scores[rows]
+            gaps = gaps[:, -weights.shape[1] :]  # without the background's, which come first if there are any
+            errors.append(scale * (_roots(predictions.logits) - _roots(wanted.logits[rows])))
+            errors.append(scale * weights[..., None].sqrt() * edges * gaps)
+        return errors
 
     def _of_heads(
         self, model: Description, features: Features, target: NarrowingTarget, generator: torch.Generator
@@ -136,9 +136,10 @@ class Errors:
         found = {key: values[rows] for key, values in target.detections.items()}
         errors = []
         for name, wanted in target.head_outputs.items():
-            logits = _head_logits(name, model.roi_heads[name], features, found, target.batch)
-            if name == "masks":
-                errors.append((_angle(logits) - _angle(wanted[rows])) * (4 / logits.numel()) ** 0.5)
+            logits = _head_logits(name, model.heads_by_prefix[name], features, found, target.batch)
+            if name.startswith("mask"):
+                scale = (4 / logits.numel() / len(model.mask_heads)) ** 0.5
+                errors.append((_angle(logits) - _angle(wanted[rows])) * scale)
             else:
                 errors.append((_roots(logits) - _roots(wanted[rows])) * (4 * logits[..., 0].numel()) ** -0.5)
         return errors
@@ -159,10 +160,10 @@ def _by_anchor(maps: RpnMaps) -> tuple[Tensor, Tensor]:
 
 def _head_logits(name: str, head: RoiHead, features: Features, found: dict[str, Tensor], batch: Batch) -> Tensor:
     """Each detection's mask [D,cells], or its heatmaps [D,keypoints,cells]."""
-    logits = head.predictor(head.head(eager.pool(head.pooler, features, [found["boxes"]], batch))).flatten(2)
-    if name == "masks":
-        return logits[torch.arange(len(logits)), found["labels"] if logits.shape[1] > 1 else 0]
-    return logits
+    pooled = eager.pool(head.pooler, features, [found["boxes"]], batch)
+    if name.startswith("mask"):
+        return eager.mask_logits(head, pooled, found["labels"]).flatten(1)
+    return head.predictor(head.head(pooled)).flatten(2)
 
 
 def _roots(logits: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from frcnn2trt.base.templates import render
+from frcnn2trt.base.version import __version__
 from frcnn2trt.judge.losses import Limits, Losses
 from frcnn2trt.measure.plan import OPERATIONS_PER_BYTE, Plan
 from frcnn2trt.optimizer.config_text import changed, config_text
@@ -14,7 +15,7 @@ from frcnn2trt.optimizer.tuning.search import TuningSearch
 from frcnn2trt.optimizer.tuning.sweep import Scored
 from frcnn2trt.spec.config import Config
 
-HEADING = "# Tuned by frcnn2trt."
+HEADING = f"# Tuned by frcnn2trt {__version__}."
 _BUDGETS = ("graph.nms_rounds", "graph.candidates", "graph.undecided", "graph.pooling_cells")
 _REASONS = {
     "graph.exact_output": "says when an image exhausts a budget",

@@ -47,7 +47,8 @@ class Sweep:
         self._model = static.description.without_heads().copy()
         self._contract = static.contract.model_copy(update={"mask_size": None, "keypoints": None, "vectors": {}})
         self._evaluator = evaluator
-        self._pooled_values = static.probe.feature_channels * math.prod(self._model.boxes.pooler.output_size)
+        bins = (len(self._model.earlier_stages) + 1) * math.prod(self._model.boxes.pooler.kept_bins)
+        self._pooled_values = static.probe.feature_channels * bins
         self._work = defaultdict[str | int, float](float)  # of the backbone, the box head, and the RPN at each level
         self._proposals = 0
 
@@ -82,7 +83,7 @@ class Sweep:
             maps = eager.RpnMaps([objectness[level] for level in levels], [deltas[level] for level in levels])
             (proposals,) = eager.propose(group[0].applied_to(model).proposals, maps, batch)
             with self._charged_to("head"):
-                predictions = eager.predict(model, eager.pool(model.boxes.pooler, features, [proposals], batch))
+                predictions, (proposals,) = eager.score_proposals(model, features, [proposals], batch)
             self._proposals += len(proposals)
             for choice in group:  # fewer proposals are the first of more
                 first = Predictions(*(each[: choice.proposals] for each in predictions))
