@@ -113,7 +113,7 @@ def test_an_edited_graph_is_kept_and_a_users_own_verdict_is_refused(converted, e
     model = onnx.load(converted / "model.onnx")
     model.doc_string = "mine"
     onnx.save(model, converted / "model.onnx")
-    cli("build-engine", exported("ranged") / "model.onnx", "--out", converted)
+    assert "is kept as edited-" in cli("build-engine", exported("ranged"), "--out", converted)
     assert [onnx.load(path).doc_string for path in converted.glob("edited-*.onnx")] == ["mine"]
     (converted / "verdict.json").write_text('{"my": "notes"}')
     assert "Or move it away" in cli("verify", CONFIG, "--out", converted, status=2)
@@ -208,7 +208,7 @@ def test_a_failed_engine_is_not_cleared_where_it_cannot_run(converted, tmp_path,
     monkeypatch.setattr("frcnn2trt.reference.paired_runs.open_engine", opened)
     verify = ("verify", CONFIG, "--out", converted, "--images", IMAGES / "shapes_1.jpg")
     assert "the fault is in the engine" in cli(*verify, status=1)
-    assert "failed an earlier verification" in cli(*verify)
+    assert "failed an earlier verification" in cli(*verify, status=1)
     package = ("package", converted, "--triton", tmp_path / "repository", "--format", "python")
     assert "failed its verification" in cli(*package, status=1)
 
