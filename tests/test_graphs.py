@@ -79,6 +79,7 @@ def test_outputs_carry_the_inputs_batch(exported, variant, batch):
         "det_boxes": [batch, 30, 4],
         "det_scores": [batch, 30],
         "det_classes": [batch, 30],
+        "det_exact": [batch, 1],
     }
 
 
@@ -108,7 +109,7 @@ def test_fp16_holds_the_network_and_never_the_box_arithmetic(exported):
     def types_of(*op_types):
         return {types[node.output[0]] for node in graph.node if node.op_type in op_types}
 
-    assert types_of("Conv", "Gemm", "MatMul") == {onnx.TensorProto.FLOAT16}
+    assert types_of("Conv", "Gemm") == {onnx.TensorProto.FLOAT16}
     assert types_of("TopK", "Softmax", "Exp", "Floor") == {onnx.TensorProto.FLOAT}
     assert onnx.TensorProto.FLOAT16 not in types_of("Min", "Max", "Div")
     assert not types_of("BatchNormalization")

@@ -1,10 +1,16 @@
+import math
+
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from torchvision.ops import nms
+from torchvision.ops import box_iou, nms
 
-from frcnn2trt.static.ops import DEAD, MAX_TOP_K, top_k
+from frcnn2trt.spec.config import GraphConfig
+from frcnn2trt.static import suppression
+from frcnn2trt.static.description import SoftNms
+from frcnn2trt.static.ops import DEAD, MAX_TOP_K, is_live, top_k
+from frcnn2trt.static.soft_suppression import SoftSuppression
 from frcnn2trt.static.suppression import Group, Suppression
 
 # A small grid makes duplicates, empty boxes and overlaps exactly at the threshold common.
@@ -26,22 +32,38 @@ def greedy(boxes, labels, valid, threshold):
     return kept
 
 
-def needs(boxes, labels, valid, threshold):
-    return Suppression(threshold, len(boxes), 1, None, torch.float32).needs(
-        Group(boxes[None], valid[None], labels[None])
-    )
+def as_group(boxes, labels, valid):
+    """The scores fall with the row."""
+    return Group(boxes[None], torch.linspace(0.9, 0.1, len(boxes))[None], valid[None], labels[None])
 
 
-def ours(boxes, labels, valid, threshold, rounds, dtype=torch.float32, undecided=None):
-    suppress = Suppression(threshold, len(boxes), rounds, undecided, dtype)
-    keep, settled = suppress(Group(boxes[None], valid[None], labels[None]))
-    return set(keep[0].nonzero()[:, 0].tolist()), bool(settled)
+def rows_of(scores):
+    return set(is_live(scores[0]).nonzero()[:, 0].tolist())
 
 
-@given(rows, thresholds, st.sampled_from([1.0, 1e-3, 137.3]), st.sampled_from([torch.float32, torch.float16]))
-def test_the_fixed_point_is_torchvisions_nms(rows, threshold, scale, dtype):
+def needs(boxes, labels, valid, threshold, listed=None):
+    suppress = Suppression(threshold, len(boxes), GraphConfig())
+    return suppress.needs(as_group(boxes, labels, valid), listed or len(boxes))
+
+
+def ours(boxes, labels, valid, threshold, rounds, undecided=None):
+    suppress = Suppression(threshold, len(boxes), GraphConfig(nms_rounds=rounds, undecided=undecided))
+    kept, still_open = map(rows_of, suppress(as_group(boxes, labels, valid)))
+    assert kept <= greedy(boxes, labels, valid, threshold) <= kept | still_open
+    return kept, not still_open
+
+
+def crowd(seed, count=120):
+    generator = torch.Generator().manual_seed(seed)
+    corners = torch.rand(count, 2, generator=generator) * 30
+    valid = torch.rand(count, generator=generator) > 0.1
+    return torch.cat([corners, corners + 12], 1), torch.zeros(count).int(), valid
+
+
+@given(rows, thresholds, st.sampled_from([1.0, 1e-3, 137.3]))
+def test_the_fixed_point_is_torchvisions_nms(rows, threshold, scale):
     case = unpack(rows, scale)
-    assert ours(*case, threshold, 41, dtype) == (greedy(*case, threshold), True)
+    assert ours(*case, threshold, 41) == (greedy(*case, threshold), True)
 
 
 @given(rows, thresholds, st.sampled_from([1, 3, 5]))
@@ -61,6 +83,7 @@ def test_an_overlap_exactly_at_the_threshold_goes_torchvisions_way(tenths):
 def test_a_long_chain_needs_one_round_per_link():
     case = unpack([(3 * index, 0, 10, 10, 0, True) for index in range(61)], 1.0)
     assert needs(*case, 0.5) == (61, 57)
+    assert needs(*case, 0.5, listed=10) == (19, 15)  # what lies below the end of a full list does not count
     assert ours(*case, 0.5, 61) == (greedy(*case, 0.5), True)
     assert not ours(*case, 0.5, 59)[1]
     assert ours(*case, 0.5, 61, undecided=57) == (greedy(*case, 0.5), True)
@@ -70,13 +93,81 @@ def test_a_long_chain_needs_one_round_per_link():
 
 @given(st.integers(0, 10**6), st.sampled_from([1, 4, 16, 64]), st.sampled_from([7, 9, 33]))
 def test_finishing_on_the_undecided_is_exact_or_says_that_it_is_not(seed, room, rounds):
-    generator = torch.Generator().manual_seed(seed)
-    corners = torch.rand(120, 2, generator=generator) * 30
-    case = torch.cat([corners, corners + 12], 1), torch.zeros(120).int(), torch.rand(120, generator=generator) > 0.1
-    (kept, exact), needed = ours(*case, 0.5, rounds, torch.float16, room), needs(*case, 0.5)
+    case = crowd(seed)
+    (kept, exact), needed = ours(*case, 0.5, rounds, room), needs(*case, 0.5)
     assert kept <= greedy(*case, 0.5)
     assert kept == greedy(*case, 0.5) or not exact
     assert exact or needed.rounds > rounds or needed.undecided > room
+
+
+def one_by_one(group, soft, threshold):
+    """Soft-NMS as its paper gives it: each kept row's last score."""
+    boxes, labels = group.boxes[0], group.labels[0]
+    waiting = {row: float(group.scores[0, row]) for row in group.valid[0].nonzero()[:, 0].tolist()}
+    overlaps = (box_iou(boxes, boxes).nan_to_num() * (labels[:, None] == labels)).tolist()
+    kept = {}
+    while waiting:
+        best = max(waiting, key=waiting.get)
+        kept[best] = waiting.pop(best)
+        for row in waiting:
+            iou = overlaps[best][row]
+            waiting[row] *= (
+                math.exp(-(iou**2) / soft.sigma) if soft.method == "gaussian" else 1 - iou * (iou >= threshold)
+            )
+        waiting = {row: score for row, score in waiting.items() if score >= soft.min_score}
+    return kept
+
+
+def by_row(scores):
+    return {row: float(scores[0, row]) for row in rows_of(scores)}
+
+
+soft_settings = st.builds(
+    SoftNms, st.sampled_from(["linear", "gaussian"]), st.just(0.4), st.sampled_from([0.003, 0.07])
+)
+
+
+@given(rows, soft_settings, st.sampled_from([0.0, 0.25, 0.5]))
+def test_soft_nms_in_rounds_is_soft_nms_one_by_one(rows, soft, threshold):
+    group = as_group(*unpack(rows, 1.0))
+    kept, still_open = SoftSuppression(soft, threshold, len(rows), GraphConfig(nms_rounds=41))(group)
+    assert by_row(kept) == pytest.approx(one_by_one(group, soft, threshold), rel=1e-5)
+    assert not rows_of(still_open)
+
+
+@pytest.mark.parametrize("method", ["linear", "gaussian"])
+def test_of_neighbours_with_tied_scores_the_first_is_kept_whole(method):
+    soft = SoftNms(method, 0.5, 0.01)
+    group = as_group(*unpack([(x, 0, 10, 10, 0, True) for x in range(4)], 1.0))._replace(scores=torch.ones(1, 4))
+    kept, _ = SoftSuppression(soft, 0.3, 4, GraphConfig())(group)
+    assert by_row(kept) == pytest.approx(one_by_one(group, soft, 0.3), rel=1e-5)
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 10**6), soft_settings, st.sampled_from([5, 20, 100]))
+def test_soft_nms_is_exact_with_the_budgets_that_it_needs_and_says_so_with_less(seed, soft, listed):
+    group = as_group(*crowd(seed, 60))
+    wanted = sorted(one_by_one(group, soft, 0.3).values(), reverse=True)[:listed]
+
+    def is_exact(rounds, room):
+        kept, still_open = SoftSuppression(soft, 0.3, 60, GraphConfig(nms_rounds=rounds, undecided=room))(group)
+        best = top_k(kept, listed)[0][0]
+        exact = bool(still_open.max() <= best[-1])
+        assert not exact or best[is_live(best)].tolist() == pytest.approx(wanted, rel=1e-5)
+        return exact
+
+    rounds, room = SoftSuppression(soft, 0.3, 60, GraphConfig()).needs(group, listed)
+    assert is_exact(rounds | 1, max(room, 1))
+    assert rounds < 3 or not is_exact((rounds - 2) | 1, 60)
+    assert room < 2 or rounds < 6 or not is_exact(rounds | 1, room - 1)
+
+
+def test_matrices_in_blocks_give_the_same_survivors(monkeypatch):
+    group, graph = as_group(*crowd(0)), GraphConfig(undecided=64)
+    kinds = Suppression(0.5, 120, graph), SoftSuppression(SoftNms("gaussian", 0.5, 0.01), 0.3, 120, graph)
+    whole = [each(group) for each in kinds]
+    monkeypatch.setattr(suppression, "MAX_BLOCK_PAIRS", 1000)
+    torch.testing.assert_close([each(group) for each in kinds], whole)
 
 
 def test_chained_top_k_takes_no_row_twice_even_among_dead_ones():

@@ -110,12 +110,13 @@ def test_blank_images_and_no_proposals_give_all_zero_rows(options, level):
     model, blank = example_model(**options), torch.full((3, *SIZE), level)
     assert len(torchvision_detections(model, [blank])[0]["scores"]) == 0
     outputs = EagerRunner(static_model(model))({"images": blank[None].numpy()})
+    assert outputs.pop("det_exact").all()
     assert not any(tensor.any() for tensor in outputs.values())
 
 
 @pytest.mark.parametrize(("graph", "exact"), [({}, 1), ({"nms_rounds": 1}, 0), ({"candidates": 3}, 0)])
 def test_the_fifth_output_says_whether_a_budget_ran_out(graph, exact):
-    runner = EagerRunner(static_model(example_model(), graph=graph | {"exact_output": True}))
+    runner = EagerRunner(static_model(example_model(), graph=graph))
     assert runner({"images": sample_images(1)[0][None].numpy()})["det_exact"].tolist() == [[exact]]
 
 

@@ -18,6 +18,8 @@ from frcnn2trt.static.description import DetectionSettings
 from frcnn2trt.static.detections import MatrixScorer, PluginScorer, Scorer, Scoring
 from frcnn2trt.static.pooling import GatherPooler, NativePooler
 
+_PLUGIN_OUTPUTS = 4  # the first of the contract's
+
 
 class Form:
     """One way to write RoIAlign or NMS in a graph."""
@@ -49,8 +51,8 @@ class NativePooling(Form):
 
 
 class MatrixSuppression(Form):
-    def module(self, scoring: Scoring, graph: GraphConfig, dtype: torch.dtype) -> Scorer:
-        return MatrixScorer(scoring, graph, dtype)
+    def module(self, scoring: Scoring, graph: GraphConfig, _: object = None) -> Scorer:
+        return MatrixScorer(scoring, graph)
 
     def traced_outputs(self, contract: Contract) -> list[str]:
         return [tensor.name for tensor in contract.outputs]
@@ -60,7 +62,9 @@ class PluginSuppression(Form):
     plugin_setting = "graph.nms: efficientnms"
     excused_from = (causes.CUSTOM_OPERATOR,)
 
-    def module(self, scoring: Scoring, graph: GraphConfig, dtype: torch.dtype) -> Scorer:
+    def module(self, scoring: Scoring, graph: GraphConfig, _: object = None) -> Scorer:
+        if scoring.settings.soft_nms:
+            raise InputError("This model uses soft-NMS, which EfficientNMS does not have. Use graph.nms: matrix.")
         if scoring.settings.score_thresh < PLUGIN_MIN_SCORE:
             raise InputError(
                 f"With a box_score_thresh under {PLUGIN_MIN_SCORE}, EfficientNMS can count rejected rows as "
@@ -74,10 +78,10 @@ class PluginSuppression(Form):
                 f"EfficientNMS does not say which proposals it kept, so it cannot give {contract.kinds[1].name}. "
                 "Use graph.nms: matrix."
             )
-        return list(PLUGIN_INPUTS)
+        return [*PLUGIN_INPUTS, *(tensor.name for tensor in contract.outputs[_PLUGIN_OUTPUTS:])]
 
     def finish(self, model: onnx.ModelProto, contract: Contract, settings: DetectionSettings) -> None:
-        names = [tensor.name for tensor in contract.outputs]
+        names = [tensor.name for tensor in contract.outputs[:_PLUGIN_OUTPUTS]]
         background = 0 if settings.background == "first" else NO_BACKGROUND
         append_plugin(model, names, settings.score_thresh, settings.nms_thresh, contract.detections, background)
 

@@ -13,7 +13,7 @@ from frcnn2trt.model.eager import Trace
 from frcnn2trt.spec.fields import MAX_COUNT, MAX_POOLING_CELLS, MAX_ROUNDS
 from frcnn2trt.static.detections import MatrixScorer
 from frcnn2trt.static.proposals import join
-from frcnn2trt.static.suppression import Group, Suppression
+from frcnn2trt.static.suppression import Group, SuppressionInRounds
 from frcnn2trt.verify.report import Budget
 
 
@@ -26,7 +26,7 @@ class Budgets:
             self.pairs = Budget("graph.candidates", stage.budget, MAX_COUNT)
         else:
             self.pairs = Budget("EfficientNMS_TRT's box-class pairs", stage.budget, 0)
-        suppressions = [each for each in static.wrapper.modules() if isinstance(each, Suppression)]
+        suppressions = [each for each in static.wrapper.modules() if isinstance(each, SuppressionInRounds)]
         self._undecided = {
             each: Budget("graph.undecided", each.undecided, MAX_COUNT) for each in suppressions if each.undecided
         }
@@ -69,10 +69,10 @@ class Budgets:
     def _add_proposals(self, trace: Trace, image: int, bounds: Tensor) -> None:
         stage = self._wrapper.proposals
         maps = [level[image : image + 1] for level in join(*trace.rpn)]
-        self._add_needs(stage.suppress, stage.candidates(maps, trace.images.tensors, bounds)[1])
+        self._add_needs(stage.suppress, stage.candidates(maps, trace.images.tensors, bounds), stage.count)
 
-    def _add_needs(self, suppression: Suppression, group: Group) -> None:
-        needs = suppression.needs(group)
+    def _add_needs(self, suppression: SuppressionInRounds, group: Group, listed: int) -> None:
+        needs = suppression.needs(group, listed)
         self.rounds.used = max(self.rounds.used, needs.rounds)
         if budget := self._undecided.get(suppression):
             budget.used = max(budget.used, needs.undecided)
@@ -83,14 +83,14 @@ class Budgets:
         scores = logits.softmax(dim=1)[:, stage.settings.foreground]
         # Once the list of detections is full, pairs below its last score cannot matter.
         full = len(reported) == stage.settings.detections_per_img
-        needed = scores >= float(reported[-1]) if full else scores > stage.settings.score_thresh
+        needed = stage.passes(scores) & (scores >= float(reported[-1])) if full else stage.passes(scores)
         self.pairs.used = max(self.pairs.used, int(needed.sum()))
         if isinstance(stage, MatrixScorer):
             filler = (0, 0, 0, stage.proposals - len(logits))
             rows = [functional.pad(each, filler) for each in (logits, deltas, trace.proposals[image][None])]
             live = torch.arange(stage.proposals)[None] < len(logits)
             found = stage.candidates(rows[0], rows[1], rows[2], live, bounds)
-            self._add_needs(stage.suppress, found.group)
+            self._add_needs(stage.suppress, found.group, stage.settings.detections_per_img)
 
 
 def _fullest(budgets: Collection[Budget]) -> list[Budget]:

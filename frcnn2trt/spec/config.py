@@ -107,7 +107,7 @@ class GraphConfig(Section):
     candidates: Count | None = None
     undecided: Count | None = None
     pooling_cells: Annotated[Whole, Field(ge=1, le=MAX_POOLING_CELLS)] | None = None
-    exact_output: bool = False
+    exact_output: bool | None = None  # None is true for a new graph, and accepts a stored one that has no det_exact
     roi_align: Annotated[Literal["gather", "native"], AnyCase] = "gather"
     nms: Annotated[Literal["matrix", "efficientnms"], AnyCase] = "matrix"
     leave_out: Annotated[list[Annotated[Literal["masks", "keypoints"], AnyCase]], OneOrMany] = []
@@ -115,7 +115,8 @@ class GraphConfig(Section):
 
     def as_exported(self) -> dict[str, Any]:
         """What a graph records of this section. Keys newer than format 2 are left out while at their default."""
-        return self.model_dump(include=_FORMAT_2_GRAPH_KEYS | set(self.model_dump(exclude_defaults=True)))
+        recorded = self.model_dump(include=_FORMAT_2_GRAPH_KEYS | set(self.model_dump(exclude_defaults=True)))
+        return recorded | {"exact_output": self.exact_output is not False}
 
     @field_validator("nms_rounds")
     @classmethod
@@ -125,9 +126,9 @@ class GraphConfig(Section):
         return rounds
 
     @model_validator(mode="after")
-    def _plugin_has_no_budgets(self) -> "GraphConfig":
-        if self.nms == "efficientnms" and (self.exact_output or self.candidates):
-            raise ValueError("exact_output and candidates need nms: matrix. The plugin has neither")
+    def _plugin_has_its_own_candidates(self) -> "GraphConfig":
+        if self.nms == "efficientnms" and self.candidates:
+            raise ValueError("candidates needs nms: matrix. The plugin has a fixed number of its own")
         return self
 
 

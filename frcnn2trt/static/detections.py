@@ -9,12 +9,14 @@ from torch.nn import functional
 
 from frcnn2trt.artefact.plugin import PLUGIN_INPUTS, PLUGIN_PAIRS
 from frcnn2trt.spec.config import GraphConfig
+from frcnn2trt.spec.fields import MAX_COUNT
 from frcnn2trt.static import boxes as box_math
 from frcnn2trt.static.description import DetectionSettings
 from frcnn2trt.static.direct import written_directly
 from frcnn2trt.static.layers import Predictions
 from frcnn2trt.static.ops import DEAD, is_live, quotient, take_rows, top_k
 from frcnn2trt.static.proposals import Proposed
+from frcnn2trt.static.soft_suppression import SoftSuppression
 from frcnn2trt.static.suppression import Group, Suppression
 
 # The shortest side that a detection may have, by when empty ones are dropped.
@@ -25,10 +27,9 @@ class Candidates(NamedTuple):
     """The best box-class pairs, by descending score. Boxes are in the resized image's pixels."""
 
     group: Group  # B groups of K
-    scores: Tensor  # [B,K]
     labels: Tensor  # [B,K]
     proposals: Tensor  # [B,K]: which one each came from
-    passing: Tensor  # [B,1]: pairs above the threshold, whether or not they fit in K
+    best_unseen: Tensor  # [B,1]: no pair that passes and is not among the K scores higher. Dead if there is none
 
 
 class Chosen(NamedTuple):
@@ -67,37 +68,47 @@ class Scorer(nn.Module):
         scores = logits.float().reshape(-1, self.proposals, self.classes).softmax(dim=2)
         return torch.where(live[..., None], scores, DEAD)
 
+    def passes(self, scores: Tensor) -> Tensor:
+        above = scores > self.settings.score_thresh
+        return above & (scores >= self.settings.soft_nms.min_score) if self.settings.soft_nms else above
+
+    def all_fit(self, pairs: Tensor) -> Tensor:
+        """Whether the budget has room for all the box-class pairs that pass: [B,pairs] -> bool [B,1]."""
+        return self.passes(pairs).float().sum(dim=1, keepdim=True) < self.budget + 0.5
+
 
 class MatrixScorer(Scorer):
-    def __init__(self, scoring: Scoring, graph: GraphConfig, dtype: torch.dtype) -> None:
+    def __init__(self, scoring: Scoring, graph: GraphConfig) -> None:
         super().__init__(scoring)
         settings = self.settings
         self.also_output = graph.also_output
         # Scores sum to one, so only so many classes of a proposal can pass the threshold.
         per_proposal = math.ceil(1 / settings.score_thresh) if settings.score_thresh > 1e-9 else self.classes
         possible = self.proposals * min(self.classes - 1, per_proposal)
-        self.budget = min(graph.candidates or max(2048, 10 * settings.detections_per_img), possible)
-        self.suppress = Suppression(settings.nms_thresh, self.budget, graph.nms_rounds, graph.undecided, dtype)
+        self.budget = min(graph.candidates or min(max(2048, 10 * settings.detections_per_img), MAX_COUNT), possible)
+        self.suppress = (
+            SoftSuppression(settings.soft_nms, settings.nms_thresh, self.budget, graph)
+            if settings.soft_nms
+            else Suppression(settings.nms_thresh, self.budget, graph)
+        )
 
     @written_directly
     def forward(
         self, predictions: Predictions, proposals: Proposed, bounds: Tensor
     ) -> tuple[dict[str, Tensor], Chosen]:
         found = self.candidates(predictions.logits, predictions.deltas, proposals.boxes, proposals.live, bounds)
-        keep, settled = self.suppress(found.group)
-        wanted = self.settings.detections_per_img
-        # The detections are the D best survivors. Suppressed boxes get a dead score, so they sort last.
-        scores, rows = top_k(torch.where(keep, found.scores, DEAD), wanted)
-        ranked = scores
+        survivors = self.suppress(found.group)
+        # The detections are the D best survivors. Suppressed boxes have a dead score, so they sort last.
+        scores, rows = top_k(survivors.kept, self.settings.detections_per_img)
+        # What a budget left out does not matter if it scores below the end of a full list.
+        left_out = torch.maximum(survivors.open.amax(dim=1, keepdim=True), found.best_unseen)
+        exact = proposals.settled & (left_out <= scores[:, -1:])
         if self.settings.drop_empty == "after_top_k":
             scores, rows = self._without_empty(scores, rows, found.group.boxes)
         used = is_live(scores)
         count = used.float().sum(dim=1, keepdim=True)
         boxes = torch.where(used[..., None], take_rows(found.group.boxes, rows), 0.0)
         labels = torch.where(used, found.labels.gather(1, rows).float(), 0.0)
-        listed = count if ranked is scores else is_live(ranked).float().sum(dim=1, keepdim=True)
-        # Pairs past the budget do not matter once the list is full, because they all score lower.
-        exact = proposals.settled & settled & ((found.passing < self.budget + 0.5) | (listed > wanted - 0.5))
         results = {
             "num_dets": count.int(),
             "det_boxes": boxes * self.to_input,
@@ -125,11 +136,13 @@ class MatrixScorer(Scorer):
         deltas = deltas.reshape(-1, self.proposals * deltas.shape[1] // 4, 4)
         chosen_deltas = take_rows(deltas, self._rows_of_deltas(pair, proposal))
         boxes = box_math.clip(self.decode(chosen_deltas, take_rows(proposals, proposal)), bounds)
-        valid = scores > settings.score_thresh
+        valid = self.passes(scores)
+        if settings.soft_nms:  # it keeps the best box before it looks at any score
+            valid = valid | ((scores > settings.score_thresh) & (torch.arange(self.budget, device=scores.device) < 1))
         if settings.drop_empty == "before_nms":
             valid = valid & box_math.large_enough(boxes, MIN_SIDES["before_nms"])
-        passing = (pairs > settings.score_thresh).float().sum(dim=1, keepdim=True)
-        return Candidates(Group(boxes, valid, labels.int()), scores, labels, proposal, passing)
+        best_unseen = torch.where(self.all_fit(pairs), DEAD, scores[:, -1:])
+        return Candidates(Group(boxes, scores, valid, labels.int()), labels, proposal, best_unseen)
 
     def _rows_of_deltas(self, pair: Tensor, proposal: Tensor) -> Tensor:
         if self.settings.class_agnostic:
@@ -158,8 +171,14 @@ class PluginScorer(Scorer):
         boxes = box_math.clip(self.decode(deltas, proposals.boxes[:, :, None]), bounds[:, :, None])
         is_whole = box_math.large_enough(boxes, MIN_SIDES[self.settings.drop_empty])
         scores = self.scores(predictions.logits, proposals.live)
+        pairs = scores[..., self.settings.foreground].reshape(-1, self.proposals * (self.classes - 1))
+        exact = proposals.settled & self.all_fit(pairs)
         if self.settings.background == "last":  # the plugin's labels are its columns
             scores = scores[..., :-1]
         scores = torch.where(is_whole, scores, DEAD)
         # Scaling first is harmless: it does not change the IoU of two boxes.
-        return {PLUGIN_INPUTS.boxes: boxes * self.to_input, PLUGIN_INPUTS.scores: scores}, None
+        return {
+            PLUGIN_INPUTS.boxes: boxes * self.to_input,
+            PLUGIN_INPUTS.scores: scores,
+            "det_exact": exact.int(),
+        }, None

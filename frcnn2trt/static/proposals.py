@@ -19,6 +19,9 @@ from frcnn2trt.static.layers import borrow, has_hooks
 from frcnn2trt.static.ops import DEAD, MapSizes, is_live, map_sizes, quotient, size_vector, take_rows, top_k
 from frcnn2trt.static.suppression import Group, Suppression
 
+# On a plain background neighbouring anchors tie, and form long chains that a few rounds hardly shorten.
+_FULL_ROUNDS = 12
+
 
 class JoinedHead(nn.Module):
     def __init__(self, head: nn.Module, dtype: torch.dtype) -> None:
@@ -60,7 +63,7 @@ class Proposals(nn.Module):
     cell_anchors: Tensor
 
     def __init__(
-        self, head: JoinedHead, settings: ProposalSettings, most_cells: int, graph: GraphConfig, dtype: torch.dtype
+        self, head: JoinedHead, settings: ProposalSettings, most_cells: int, graph: GraphConfig, _: object = None
     ) -> None:
         super().__init__()
         self.head = head
@@ -70,23 +73,24 @@ class Proposals(nn.Module):
         self.per_level = min(settings.pre_nms_top_n, most_cells * self.anchors_per_cell)
         self.count = min(settings.post_nms_top_n, self.levels * self.per_level)
         self.decode = box_math.Decoder(settings.coding)
-        self.suppress = Suppression(settings.nms_thresh, self.per_level, graph.nms_rounds, graph.undecided, dtype)
+        self.suppress = Suppression(settings.nms_thresh, self.per_level, graph, self.levels, _FULL_ROUNDS)
         self.register_buffer("cell_anchors", torch.tensor(settings.cell_anchors).view(-1, 4))
 
     def forward(self, features: list[Tensor], batch: Tensor, bounds: Tensor) -> Proposed:
-        return self._best_survivors(*self.candidates(self.head(features), batch, bounds))
+        return self._best_survivors(self.candidates(self.head(features), batch, bounds))
 
     @written_directly
-    def _best_survivors(self, logits: Tensor, group: Group) -> Proposed:
-        keep, exact = self.suppress(group)
-        # The proposals are the R best survivors of all levels. Suppressed boxes get a dead score, so they sort last.
-        best, chosen = top_k(torch.where(keep.reshape(-1, logits.shape[1]), logits, DEAD), self.count)
-        settled = exact.reshape(-1, self.levels).float().amin(dim=1, keepdim=True) > 0.5
-        return Proposed(take_rows(group.boxes.reshape(-1, logits.shape[1], 4), chosen), is_live(best), settled)
+    def _best_survivors(self, group: Group) -> Proposed:
+        by_image = (-1, self.levels * self.per_level)
+        survivors = self.suppress(group)
+        # The proposals are the R best survivors of all levels. Suppressed boxes have a dead score, so they sort last.
+        best, chosen = top_k(survivors.kept.reshape(by_image), self.count)
+        settled = survivors.open.reshape(by_image).amax(dim=1, keepdim=True) <= best[:, -1:]
+        return Proposed(take_rows(group.boxes.reshape(*by_image, 4), chosen), is_live(best), settled)
 
     @written_directly
-    def candidates(self, maps: list[Tensor], batch: Tensor, bounds: Tensor) -> tuple[Tensor, Group]:
-        """From the head's maps [B,5A,H,W], each level's best anchors: logits [B,L*K], and B*L groups of decoded boxes.
+    def candidates(self, maps: list[Tensor], batch: Tensor, bounds: Tensor) -> Group:
+        """From the head's maps [B,5A,H,W], each level's best anchors: B*L groups of decoded boxes, scored by logits.
 
         Levels do not suppress each other, so each is a group.
         """
@@ -98,13 +102,14 @@ class Proposals(nn.Module):
         return self._decoded([values for values, _ in best], flat.gather(1, positions), anchors, bounds)
 
     @written_directly
-    def _decoded(self, by_level: list[Tensor], deltas: Tensor, anchors: Tensor, bounds: Tensor) -> tuple[Tensor, Group]:
+    def _decoded(self, by_level: list[Tensor], deltas: Tensor, anchors: Tensor, bounds: Tensor) -> Group:
         logits = torch.cat(by_level, dim=1)
         boxes = box_math.clip(self.decode(deltas.reshape(-1, anchors.shape[1], 4), anchors), bounds)
         valid = is_live(logits) & box_math.large_enough(boxes, self.settings.min_size)
         if self.settings.score_thresh > 0:
             valid = valid & (logits.sigmoid() >= self.settings.score_thresh)
-        return logits, Group(boxes.reshape(-1, self.per_level, 4), valid.reshape(-1, self.per_level))
+        by_group = (-1, self.per_level)
+        return Group(boxes.reshape(*by_group, 4), logits.reshape(by_group), valid.reshape(by_group))
 
     def _best_of_level(self, objectness: Tensor) -> tuple[Tensor, Tensor]:
         """[B,A,H,W] -> logits and flat indices [B,K]. A level with fewer than K anchors is filled with dead rows."""

@@ -6,30 +6,42 @@ the round before overlaps. Odd rounds keep too few and even rounds too many, unt
 
 import math
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from frcnn2trt.spec.config import GraphConfig
 from frcnn2trt.static.boxes import areas
-from frcnn2trt.static.ops import take_rows, top_k
+from frcnn2trt.static.ops import DEAD, take_rows, top_k
 
 FULL_ROUNDS = 4  # over all N boxes; even
 # By default there is room for a quarter of the boxes to stay undecided, and some more.
 _UNDECIDED_SHARE = 4
 _SPARE_UNDECIDED = 128
 _FEWEST_UNDECIDED = 256
+# A matrix of more pairs for each image is built in blocks of rows, since a CPU stores each step of it.
+MAX_BLOCK_PAIRS = 2**24
 
 
 class Group(NamedTuple):
     boxes: Tensor  # [G,N,4]
+    scores: Tensor  # [G,N]
     valid: Tensor  # bool [G,N]
     labels: Tensor | None = None  # int32 [G,N]: a box suppresses only its own label
 
+    def take(self, rows: Tensor, scores: Tensor, valid: Tensor) -> "Group":
+        """The boxes in `rows` [G,K], with new scores."""
+        labels = None if self.labels is None else self.labels.gather(1, rows)
+        return Group(take_rows(self.boxes, rows), scores, valid, labels)
+
 
 class Survivors(NamedTuple):
-    keep: Tensor  # bool [G,N]: a subset of greedy NMS's
-    exact: Tensor  # bool [G,1]: both budgets were enough, so it is all of them
+    """A list of the best kept boxes is exact if it ends no lower than every open one."""
+
+    kept: Tensor  # [G,N]: the scores of the boxes that are kept, and dead ones elsewhere
+    open: Tensor  # [G,N]: the same for those that the budgets left undecided
 
 
 class Needs(NamedTuple):
@@ -37,87 +49,125 @@ class Needs(NamedTuple):
     undecided: int
 
 
-class Suppression(nn.Module):
-    """`count` is N, `rounds` is odd, and `undecided` is the room for boxes that the full rounds leave open.
+class SuppressionInRounds(nn.Module):
+    """`count` is N, and `groups` is G for one image.
 
-    The last rounds' matrix may be FP16, because all that counts is whether a sum of ones is zero.
+    The boxes that `full_rounds` leave open go on alone, in a matrix with room for `undecided` of them.
     """
 
-    def __init__(self, threshold: float, count: int, rounds: int, undecided: int | None, dtype: torch.dtype) -> None:
+    def __init__(self, count: int, groups: int, rounds: int, full_rounds: int, undecided: int | None) -> None:
         super().__init__()
-        self.threshold = _float32_at_most(threshold)
+        self.groups = groups
         self.rounds = rounds
-        self.dtype = dtype
+        self.full_rounds = full_rounds
         room = undecided or max(_FEWEST_UNDECIDED, 8 * math.ceil(count / _UNDECIDED_SHARE / 8) + _SPARE_UNDECIDED)
         # With little to save, one matrix serves every round.
-        self.undecided = room if room < count and rounds > FULL_ROUNDS + 1 else None
+        self.undecided = room if room < count and rounds > full_rounds + 1 else None
+
+    def needs(self, group: Group, listed: int) -> Needs:
+        """The least budgets that prove the `listed` best survivors of one image."""
+        history = list(self._until_settled(group))
+        kept = history[-1].kept.flatten()
+        cut = kept.topk(listed).values[-1] if listed <= len(kept) else DEAD
+        still_open = [int(((each.open >= cut) & (each.open > DEAD)).sum(dim=1).max()) for each in history]
+        return Needs(still_open.index(0) + 1, still_open[min(self.full_rounds, len(history)) - 1])
+
+    def _until_settled(self, group: Group) -> Iterator[Survivors]:
+        """After each round, to the first that leaves no box open."""
+        raise NotImplementedError
+
+    def _blocks(self, count: int) -> list[slice]:
+        blocks = math.ceil(self.groups * count * count / MAX_BLOCK_PAIRS)
+        rows = math.ceil(count / blocks)
+        return [slice(start, min(start + rows, count)) for start in range(0, count, rows)]
+
+
+class Suppression(SuppressionInRounds):
+    def __init__(
+        self, threshold: float, count: int, graph: GraphConfig, groups: int = 1, full_rounds: int = FULL_ROUNDS
+    ) -> None:
+        super().__init__(count, groups, graph.nms_rounds, full_rounds, graph.undecided)
+        self.threshold = _float32_at_most(threshold)
 
     def forward(self, group: Group) -> Survivors:
         if self.undecided is None:
-            before, after = self._last_two_rounds(group, self.rounds)
-            return Survivors(after > 0.5, _unchanged(before, after))
+            possibly, surely = self._last_two_rounds(group, self.rounds)
+            return _survivors(group, surely, possibly)
+        surely, possibly = self._last_two_rounds(group, self.full_rounds)
         # No surely kept box overlaps an undecided one, so those can go on alone, in a far smaller matrix.
-        suppressed_by = self._suppressed_by(group)
-        surely = possibly = group.valid
-        for _ in range(FULL_ROUNDS):
-            # TensorRT fuses this into one kernel that reads a byte for each pair. A MatMul would read two or four.
-            suppressed = (suppressed_by & possibly[:, None]).float().amax(dim=2)
-            surely = possibly
-            possibly = group.valid & (suppressed < 0.5)
         is_open = possibly.float() - surely.float()
-        # Gather the open boxes in their order of score: the earlier a box, the higher its priority.
+        # Gather them in their order of score: the earlier a box, the higher its priority.
         priority, rows = top_k(is_open * torch.arange(is_open.shape[1], 0, -1, device=is_open.device), self.undecided)
-        labels = None if group.labels is None else group.labels.gather(1, rows)
-        rest = Group(take_rows(group.boxes, rows), priority > 0.5, labels)
-        before, after = self._last_two_rounds(rest, self.rounds - FULL_ROUNDS)
-        fitted = is_open.sum(dim=1, keepdim=True) < self.undecided + 0.5
-        keep = surely.float().scatter(1, rows, surely.float().gather(1, rows) + after.float())
-        return Survivors(keep > 0.5, _unchanged(before, after) & fitted)
+        rest = group.take(rows, priority, priority > 0.5)
+        perhaps, also = self._last_two_rounds(rest, self.rounds - self.full_rounds)
+        known = surely.float().gather(1, rows)
+        surely = surely.float().scatter(1, rows, known + also.float()) > 0.5
+        possibly = possibly.float().scatter(1, rows, known + perhaps.float()) > 0.5
+        return _survivors(group, surely, possibly)
 
-    def needs(self, group: Group) -> Needs:
-        """The least budgets that prove the result for these boxes."""
-        matrix = self._suppressed_by(group, transposed=True).float()
-        start = group.valid.float()[:, None]
-        after = start
-        rounds = 0
-        undecided = 0
+    def _until_settled(self, group: Group) -> Iterator[Survivors]:
+        matrix = self._suppressed_by(group)
+        after = group.valid
         while True:
-            before = after
-            after = (start - after @ matrix).relu()
-            rounds = rounds + 1
-            if rounds == FULL_ROUNDS:
-                undecided = int((after - before).sum(dim=2).max())
+            before, after = after, _next_round(group, matrix, after)
+            yield _survivors(group, before & after, before | after)
             if torch.equal(before, after):
-                return Needs(rounds, undecided)
+                return
 
     def _last_two_rounds(self, group: Group, rounds: int) -> tuple[Tensor, Tensor]:
-        # Each round settles one more box at least. TensorRT-RTX unrolls products of under four boxes, and with more
-        # rounds than they need, it does not finish.
-        rounds = min(rounds, (group.valid.shape[1] + 1) | 1)
-        matrix = self._suppressed_by(group, transposed=True).to(self.dtype)
-        before = after = start = group.valid.to(self.dtype)[:, None]
-        for _ in range(rounds):
-            before, after = after, (start - after @ matrix).relu()
-        return before.squeeze(1), after.squeeze(1)
+        matrix = self._suppressed_by(group)
+        before = after = group.valid
+        # Each round settles one more box at least. With a few boxes and more rounds, TensorRT-RTX does not finish.
+        for _ in range(min(rounds, (group.valid.shape[1] + 1) | 1)):
+            before, after = after, _next_round(group, matrix, after)
+        return before, after
 
-    def _suppressed_by(self, group: Group, transposed: bool = False) -> Tensor:
-        """bool [G,N,N]: box j comes before box i, shares its label, and their IoU is above the threshold."""
-        columns = [group.boxes[..., side : side + 1] for side in range(4)] + [areas(group.boxes)]
-        (x1, y1, x2, y2, area) = columns
-        (u1, v1, u2, v2, other) = [each.transpose(1, 2) for each in columns]
-        # One clamp is enough: a negative product is below every threshold.
-        shared = (torch.minimum(x2, u2) - torch.maximum(x1, u1)).relu() * (
-            torch.minimum(y2, v2) - torch.maximum(y1, v1)
-        )
-        # An invalid box's rank does not matter. Tying ranks to the data keeps an N×N constant out of the engine.
-        rank = torch.arange(x1.shape[1], device=x1.device).float() * group.valid.float()
-        in_order = rank[:, :, None] < rank[:, None] if transposed else rank[:, :, None] > rank[:, None]
-        overlaps = (shared / (area + other - shared) > self.threshold) & in_order
-        return overlaps if group.labels is None else overlaps & (group.labels[:, :, None] == group.labels[:, None])
+    def _suppressed_by(self, group: Group) -> list[Tensor]:
+        """Box j comes before box i, shares its label, and their IoU is above the threshold.
+
+        It is bool [G,N,N], in blocks of rows that end at the diagonal.
+        """
+        blocks = []
+        for rows in self._blocks(group.valid.shape[1]):
+            columns = slice(rows.stop)
+            overlaps = (pairwise_iou(group, rows, columns) > self.threshold) & comes_after(group, rows, columns)
+            blocks.append(within_labels(overlaps, group, rows, columns))
+        return blocks
 
 
-def _unchanged(before: Tensor, after: Tensor) -> Tensor:
-    return (before - after).abs().amax(dim=1, keepdim=True) < 0.5
+def _next_round(group: Group, matrix: list[Tensor], kept: Tensor) -> Tensor:
+    suppressed = [any_in_row(block & kept[:, None, : block.shape[2]]) for block in matrix]
+    return group.valid & (torch.cat(suppressed, dim=1) < 0.5)
+
+
+def _survivors(group: Group, surely: Tensor, possibly: Tensor) -> Survivors:
+    return Survivors(torch.where(surely, group.scores, DEAD), torch.where(possibly & ~surely, group.scores, DEAD))
+
+
+def any_in_row(pairs: Tensor) -> Tensor:
+    """bool [G,I,J] -> 0 or 1, [G,I]"""
+    # TensorRT fuses this with its input into one kernel that reads a byte for each pair. A MatMul reads two or four.
+    return pairs.float().amax(dim=2)
+
+
+def pairwise_iou(group: Group, rows: slice, columns: slice) -> Tensor:
+    """[G,I,J]. It can be negative where boxes lie apart, and is NaN for two empty ones."""
+    sides = [group.boxes[..., side : side + 1] for side in range(4)] + [areas(group.boxes)]
+    (x1, y1, x2, y2, area) = [each[:, rows] for each in sides]
+    (u1, v1, u2, v2, other) = [each[:, columns].transpose(1, 2) for each in sides]
+    shared = (torch.minimum(x2, u2) - torch.maximum(x1, u1)).relu() * (torch.minimum(y2, v2) - torch.maximum(y1, v1))
+    return shared / (area + other - shared)
+
+
+def comes_after(group: Group, rows: slice, columns: slice) -> Tensor:
+    """bool [G,I,J], of valid boxes."""
+    # An invalid box's rank does not matter. Tying ranks to the data keeps an N×N constant out of the engine.
+    rank = torch.arange(group.valid.shape[1], device=group.valid.device).float() * group.valid.float()
+    return rank[:, rows, None] > rank[:, None, columns]
+
+
+def within_labels(pairs: Tensor, group: Group, rows: slice, columns: slice) -> Tensor:
+    return pairs if group.labels is None else pairs & (group.labels[:, rows, None] == group.labels[:, None, columns])
 
 
 def _float32_at_most(threshold: float) -> float:
