@@ -62,6 +62,7 @@ CASES = {
         causes.PARTIAL_SHAPE,
         "(float[N,3] x) => (float[N] z) { y = Shape<end = 1>(x)  z = ConstantOfShape(y) }",
     ),
+    "CastLike": (causes.LATER_OPERATOR, "(float[2] x, int32[2] like) => (int32[2] y) { y = CastLike(x, like) }"),
     "capitals": (
         causes.EINSUM_CAPITALS,
         '(float[2,3] x) => (float[3,2] y) { y = Einsum<equation = "AB->BA">(x) }',

@@ -8,7 +8,7 @@ from frcnn2trt.base.errors import InputError
 from frcnn2trt.engine import cuda
 from frcnn2trt.engine.backend import Backend
 from frcnn2trt.engine.installs import install_command
-from frcnn2trt.rules.causes import PARTIAL_SHAPE
+from frcnn2trt.rules.causes import LATER_OPERATOR, PARTIAL_SHAPE
 from frcnn2trt.rules.checks import check_rules
 from frcnn2trt.spec.config import EngineConfig
 
@@ -69,7 +69,7 @@ def refuse_unbuildable(backend: Backend, engine: EngineConfig, precision: str | 
 
 
 def refuse_misread(backend: Backend, model: onnx.ModelProto) -> None:
-    """TensorRT 8.6 takes such a graph for another, and its own errors do not say so."""
+    """TensorRT 8.6 takes such a graph for another, or asks for a plugin, and its own errors do not name the cause."""
     for finding in [] if backend.is_strongly_typed else check_rules(model):
-        if finding.cause == PARTIAL_SHAPE:
+        if finding.cause in (PARTIAL_SHAPE, LATER_OPERATOR):
             raise InputError(f"{backend} would misread this graph. {finding.explain()}")

@@ -7,10 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 
-def replace_cast_like(graph: ir.Graph) -> None:
-    """onnxsim folds a Cast of a constant, but not a CastLike."""
-    for node in graph:
-        if node.op_type == "CastLike" and (like := node.inputs[1]) is not None and like.dtype is not None:
+def replace_cast_like(model: ir.Model) -> None:
+    """TensorRT 8.6 has no CastLike, and onnxsim does not fold one."""
+    casts = {node: like for node in model.graph if node.op_type == "CastLike" and (like := node.inputs[1])}
+    if any(like.dtype is None for like in casts.values()):  # the exporter types only each operator's last node
+        ir.passes.common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)(model)
+    for node, like in casts.items():
+        if like.dtype is not None:
             node.op_type = "Cast"
             node.attributes["to"] = ir.AttrInt64("to", like.dtype)
             node.resize_inputs(1)

@@ -48,12 +48,12 @@ def trace(static: StaticModel) -> onnx.ModelProto:
     assert program.exported_program is not None
     graph = program.model.graph
     replace_sequences(graph)
+    replace_cast_like(program.model)
     refuse_foreign_operators(graph, _SCOPES_KEY)
     _name_by_stage(graph)
     results = program.exported_program.call_spec.out_spec.context  # the keys of the wrapper's dict
     for value, name in zip(graph.outputs, results, strict=True):
         value.name = name
-    replace_cast_like(graph)
     lower_einsum_letters(graph)
     # The exporter's notes hold stack traces, with the paths of this machine.
     ir.passes.common.ClearMetadataAndDocStringPass()(program.model)

@@ -106,6 +106,12 @@ UNPARSED_OPERATOR = Cause(
     "every TensorRT",
     "Write that layer with other operators. A sequence comes from split or chunk, and frcnn2trt's export removes it.",
 )
+LATER_OPERATOR = Cause(
+    "An operator came to TensorRT's parser after 8.6",
+    "TensorRT 8.6",
+    "Write it with other operators, such as Cast for CastLike. If frcnn2trt wrote the file, export it again.",
+    blocker=False,
+)
 PLUGIN_OPERATOR = Cause(
     "A standard operator needs a plugin",
     "TensorRT-RTX, which lacks it",

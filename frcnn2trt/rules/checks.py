@@ -22,6 +22,8 @@ UNPARSED = frozenset(
         *("StringConcat", "StringNormalizer", "StringSplit", "SwiGLU", "TfIdfVectorizer", "Unique", "Unpack"),
     }
 )
+# All the others of opset 17 that 8.6's parser lacks. A newer operator needs a newer opset, which has its own rule.
+AFTER_8_6 = frozenset({"BlackmanWindow", "CastLike", "HammingWindow", "HannWindow", "Hardmax", "STFT"})
 # The parser hands these to a plugin, which TensorRT-RTX does not have.
 BY_PLUGIN = frozenset({"CausalConvWithState", "DeformConv"})
 
@@ -36,6 +38,7 @@ _OPERATOR_CAUSES = {
     "RoiAlign": causes.ROI_ALIGN,
     **dict.fromkeys(("If", "Loop", "Scan"), causes.CONTROL_FLOW),
     **dict.fromkeys(UNPARSED, causes.UNPARSED_OPERATOR),
+    **dict.fromkeys(AFTER_8_6, causes.LATER_OPERATOR),
     **dict.fromkeys(BY_PLUGIN, causes.PLUGIN_OPERATOR),
 }
 

@@ -99,7 +99,7 @@ class ByteResize(nn.Module):
         if self.to_levels:
             images = (images * self.to_levels).round().clamp(0, 255)
         rows, columns = (Taps(*self.get_buffer(axis)) for axis in ("rows", "columns"))
-        return resample(images.int(), self.method, rows, columns, quotient).float()
+        return resample(images.int(), self.method, rows, columns, quotient, join=torch.cat).float()
 
 
 class AnySizePreprocess(_Normaliser):
