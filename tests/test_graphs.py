@@ -1,10 +1,13 @@
 """Each kind of exported graph: its form, its detections on ONNX Runtime, and the real parser and builder."""
 
 import json
+import sys
 
 import onnx
 import pytest
 import torch
+from peak_memory import run_measured
+from PIL import Image
 from support import (
     CONFIG,
     IMAGES,
@@ -15,12 +18,15 @@ from support import (
     declared_shapes,
     example_model,
     sample_images,
+    static_model,
     torchvision_detections,
 )
 
 import frcnn2trt
 from frcnn2trt.base.errors import StageError
-from frcnn2trt.exporter import simplify
+from frcnn2trt.base.progress import QUIET
+from frcnn2trt.data.images import find_images
+from frcnn2trt.exporter import quantize, simplify
 from frcnn2trt.exporter.graph import check_graph
 from frcnn2trt.rules.causes import PARTIAL_SHAPE
 from frcnn2trt.rules.checks import check_rules
@@ -162,10 +168,38 @@ def test_model_json_describes_the_folder(converted):
     assert len({manifest["weights_sha256"], manifest["graph"]["sha256"], manifest["engine"]["sha256"]}) == 3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "counts",
+    [
+        "{rpn_pre_nms_top_n_test: 3000, rpn_post_nms_top_n_test: 3000, box_detections_per_img: 3000}",
+        "{rpn_pre_nms_top_n_test: 6000, rpn_post_nms_top_n_test: 6000, box_detections_per_img: 300}",
+    ],
+    ids=["detections", "proposals"],
+)
+def test_a_model_for_crowded_images_verifies_within_4_gb(exported, counts):
+    overrides = [f"model.options={counts}", "model.options.min_size=384", "model.options.max_size=512"]
+    command = ["verify", CONFIG, "--out", exported("single", *overrides), "--images", IMAGES / "shapes_1.jpg"]
+    options = [f"--set={each}" for each in (*VARIANTS["single"], *overrides)]
+    status, output, peak = run_measured(sys.executable, "-m", "frcnn2trt", *command, *options)
+    assert status == 0, output
+    assert peak < 4
+
+
+def test_calibration_names_an_image_of_another_shape(tmp_path):
+    Image.new("RGB", (100, 300)).save(tmp_path / "portrait.png")
+    contract, images = static_model(example_model()).contract, find_images(tmp_path)
+    with QUIET.stage("Quantise") as stage, pytest.raises(frcnn2trt.InputError, match=r"portrait\.png"):
+        quantize._Feeds(images, contract, stage).get_next()
+
+
 def test_a_broken_rule_fails_the_export_and_names_its_node(exported):
     model = onnx.load(exported("single") / "model.onnx")
     model.graph.node.append(onnx.helper.make_node("NonZero", ["det_scores"], ["stray"], name="the_culprit"))
     with pytest.raises(StageError, match=r"(?s)NonZero.*the_culprit"):
+        check_graph(model, GraphConfig())
+    model.graph.node[-1].CopyFrom(onnx.helper.make_node("Hardmax", ["det_scores"], ["stray"], name="the_culprit"))
+    with pytest.raises(StageError, match=r"(?s)after 8.6.*the_culprit"):
         check_graph(model, GraphConfig())
 
 

@@ -86,6 +86,16 @@ def test_the_cells_that_a_box_is_said_to_need_are_enough():
     assert pool_aligned(rows, with_cells(int(pooler.cells_needed(*inputs))), 0)[2].item() < 1e-4
 
 
+@pytest.mark.parametrize(
+    ("make_pooler", "sampling_ratio"), [(gather_pooler, 2), (with_cells(None), 0), (pooling.NativePooler, 0)]
+)
+def test_a_step_keeps_every_other_bin(make_pooler, sampling_ratio):
+    features, boxes = torch.randn(1, 3, 32, 32), torch.tensor([[3.0, 5.0, 120.0, 101.0], [40.0, 9.0, 47.0, 30.0]])
+    pooler = make_pooler(PoolerSettings(["0"], (14, 7), sampling_ratio, 224, 4, aligned=True, bin_step=2), [0.25])
+    expected = roi_align(features, [boxes], (14, 7), 0.25, sampling_ratio, aligned=True)[..., ::2, ::2]
+    torch.testing.assert_close(pooler([features], boxes[None]).permute(0, 3, 1, 2), expected, atol=1e-4, rtol=0)
+
+
 @pytest.mark.parametrize("limit", [1, 10_000])
 def test_chunks_do_not_change_the_result(monkeypatch, limit):
     monkeypatch.setattr(pooling, "MAX_CHUNK_ELEMENTS", limit)

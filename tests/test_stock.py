@@ -37,6 +37,15 @@ def untrained(name):
     return model
 
 
+def scaled_down(model):
+    """The same layers with far less to do. The tests of memory run them at full size."""
+    model.transform.min_size = (256,)
+    model.rpn._post_nms_top_n["testing"] = 100
+    model.roi_heads.detections_per_img = 20
+    return model
+
+
+FRAMES = "input.size=[720, 1280]"
 RANGED = "input.batch={min: 1, opt: 1, max: 8}"
 # One of each kind, with the memory in GB that its conversion may take.
 CONVERTED = {"fasterrcnn_resnet50_fpn_v2": 6, "maskrcnn_resnet50_fpn": 8, "keypointrcnn_resnet50_fpn": 8}
@@ -53,7 +62,7 @@ def saved(model, folder):
 @pytest.mark.parametrize("name", CONVERTED)
 def test_it_becomes_a_verified_engine_within_its_memory(tmp_path, name):
     """In FP32, because untrained scores lie too close together for FP16 to keep their order."""
-    overrides = [saved(untrained(name), tmp_path), "precision=fp32", RANGED]
+    overrides = [saved(untrained(name), tmp_path), "precision=fp32", FRAMES, RANGED]
     options = [ROOT / "configs" / f"{name}.yaml", "--out", tmp_path, *(f"--set={each}" for each in overrides)]
     reported = ["--images", IMAGES / "shapes_1.jpg", "--json", tmp_path / "report.json"]
     status, output, peak = run_measured(sys.executable, "-m", "frcnn2trt", "convert", *options, *reported)
@@ -69,11 +78,11 @@ def test_it_becomes_a_verified_engine_within_its_memory(tmp_path, name):
 @pytest.mark.parametrize("name", ONLY_EXPORTED)
 def test_it_exports_in_fp16_and_its_static_form_gives_torchvisions_detections(tmp_path, name):
     model = untrained(name)
-    overrides = [saved(model, tmp_path), "precision=fp16", "input.batch=2"]
+    overrides = [saved(model, tmp_path), "precision=fp16", FRAMES, "input.batch=2"]
     frcnn2trt.export_config(frcnn2trt.load_config(ROOT / "configs" / f"{name}.yaml", overrides), tmp_path)
     assert declared_shapes(tmp_path / "model.onnx")["images"] == [2, 3, 720, 1280]
-    model.transform.min_size = (256,)
-    assert_same_detections(wrapper_detector(model)(sample_images(1)), torchvision_detections(model, sample_images(1)))
+    images = sample_images(1)
+    assert_same_detections(wrapper_detector(scaled_down(model))(images), torchvision_detections(model, images))
 
 
 def test_resnet_50s_plan_stays_lean(tmp_path):
@@ -82,12 +91,12 @@ def test_resnet_50s_plan_stays_lean(tmp_path):
         frcnn2trt.load_config(ROOT / "configs" / "fasterrcnn_resnet50_fpn.yaml", overrides), tmp_path
     )
     plan = plan_of(onnx.load(tmp_path / "model.onnx"), QUIET)
-    assert (plan.megabytes <= 2100, plan.kernels <= 185) == (True, True)
+    assert (plan.megabytes <= 2035, plan.kernels <= 185) == (True, True)
     assert sum(each.network_megabytes for each in plan.stages) >= 0.9 * plan.megabytes
 
 
 def test_batch_32_stays_within_tensorrts_tensor_size(tmp_path):
-    overrides = ["model.weights=random", "input.batch=32"]
+    overrides = ["model.weights=random", FRAMES, "input.batch=32"]
     config = frcnn2trt.load_config(ROOT / "configs" / "fasterrcnn_resnet50_fpn.yaml", overrides)
     with pytest.warns(UserWarning, match="random"):
         frcnn2trt.export_config(config, tmp_path)
@@ -99,7 +108,7 @@ def test_batch_32_stays_within_tensorrts_tensor_size(tmp_path):
 
 def test_the_export_line_of_torchvisions_docs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    model = untrained("fasterrcnn_resnet50_fpn")
+    model = scaled_down(untrained("fasterrcnn_resnet50_fpn"))
     x = [torch.rand(3, 300, 400), torch.rand(3, 500, 400)]
     frcnn2trt.export(model, x, "faster_rcnn.onnx")
 

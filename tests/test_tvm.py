@@ -29,6 +29,6 @@ def test_tvm_compiles_the_export_and_gets_torchvisions_detections(exported, tmp_
     subprocess.run([sys.executable, "-c", COMPILE_AND_RUN, *files], check=True)
     found = [
         {"boxes": boxes[:count], "scores": scores[:count], "labels": labels[:count]}
-        for count, boxes, scores, labels in zip(*map(torch.from_numpy, np.load(files[2]).values()), strict=True)
+        for count, boxes, scores, labels, _ in zip(*map(torch.from_numpy, np.load(files[2]).values()), strict=True)
     ]
     assert_same_detections(found, torchvision_detections(example_model(), images))

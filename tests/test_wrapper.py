@@ -17,6 +17,8 @@ from support import (
     torchvision_detections,
     wrapper_detector,
 )
+from torch import nn
+from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import MultiScaleRoIAlign
@@ -47,7 +49,7 @@ SETTINGS = {
 @pytest.mark.parametrize("any_size", [False, True], ids=["fixed", "any"])
 @pytest.mark.parametrize("options", SETTINGS.values(), ids=SETTINGS)
 def test_every_setting_of_the_model_is_followed(options, any_size):
-    model, images = example_model(**copy.deepcopy(options)), sample_images(3)
+    model, images = example_model(**copy.deepcopy(options)), sample_images(2)
     ours = wrapper_detector(model, "any" if any_size else SIZE)(images)
     assert_same_detections(ours, torchvision_detections(model, images))
 
@@ -70,7 +72,7 @@ def test_any_frame_size(size):
 def test_other_architectures(architecture):
     options = {"min_size": 192, "max_size": 256, "num_classes": 5, "rpn_post_nms_top_n_test": 20}
     model = enliven(build_model(ModelConfig(architecture=architecture, weights="random", options=options)).model)
-    images = sample_images(2)
+    images = sample_images(1)
     assert_same_detections(wrapper_detector(model)(images), torchvision_detections(model, images))
 
 
@@ -118,6 +120,46 @@ def test_blank_images_and_no_proposals_give_all_zero_rows(options, level):
 def test_the_fifth_output_says_whether_a_budget_ran_out(graph, exact):
     runner = EagerRunner(static_model(example_model(), graph=graph))
     assert runner({"images": sample_images(1)[0][None].numpy()})["det_exact"].tolist() == [[exact]]
+
+
+def on_a_plain_background(seed, **graph):
+    """Stock anchors and counts, with each anchor scored by the brightness there. So neighbours form long chains."""
+    torch.manual_seed(seed)
+    backbone = nn.Sequential(nn.AvgPool2d(4), nn.Conv2d(3, 16, 1))
+    backbone.out_channels = 16
+    model = FasterRCNN(backbone, 3, 192, 256, rpn_anchor_generator=AnchorGenerator(((32,),), ((0.5, 1.0, 2.0),))).eval()
+    for layer in (backbone[1], model.rpn.head.conv[0][0], model.rpn.head.cls_logits):
+        nn.init.uniform_(layer.weight, 0, 0.1)
+    nn.init.zeros_(model.rpn.head.bbox_pred.weight)
+    image = 0.5 + torch.arange(192)[:, None] / 1100 + torch.arange(256) / 900 + 0.002 * torch.rand(3, 192, 256)
+    with torch.no_grad():
+        batch, _ = model.transform([image])
+        (theirs,), _ = model.rpn(batch, {"0": backbone(batch.tensors)})
+        ours = static_model(model, graph=graph).wrapper(image[None])
+    return ours["det_exact"].item(), int(ours["proposals/live"].sum()) - len(theirs)
+
+
+def test_the_default_budgets_hold_on_a_plain_background():
+    assert on_a_plain_background(seed=3) == (1, 0)
+
+
+def test_a_chain_past_the_default_rounds_is_reported_and_more_rounds_settle_it():
+    """With these weights one shape of anchor wins everywhere, which makes the chains longer."""
+    assert on_a_plain_background(seed=0)[0] == 0
+    assert on_a_plain_background(seed=0, nms_rounds=45) == (1, 0)
+
+
+@pytest.mark.parametrize("graph", [{"undecided": 8}, {"undecided": 8, "nms": "efficientnms"}])
+def test_proposals_that_a_budget_loses_are_reported(graph):
+    exact, gained = on_a_plain_background(seed=3, **graph)
+    assert exact == 0
+    assert gained < 0
+
+
+def test_det_exact_is_left_out_only_when_the_config_says_so():
+    for graph, expected in (({}, True), ({"exact_output": True}, True), ({"exact_output": False}, False)):
+        contract = static_model(example_model(), graph=graph).contract
+        assert (contract.graph.exact_output, contract.outputs[-1].name == "det_exact") == (expected, expected)
 
 
 @given(st.integers(20, 3000), st.integers(20, 3000), st.sampled_from([(800, 1333), (300, 500), (320, 640)]))

@@ -17,10 +17,11 @@ from frcnn2trt.static.description import ProposalSettings
 from frcnn2trt.static.direct import written_directly
 from frcnn2trt.static.layers import borrow, has_hooks
 from frcnn2trt.static.ops import DEAD, MapSizes, is_live, map_sizes, quotient, size_vector, take_rows, top_k
-from frcnn2trt.static.suppression import Group, Suppression
+from frcnn2trt.static.suppression import Effort, Group, Suppression
 
 # On a plain background neighbouring anchors tie, and form long chains that a few rounds hardly shorten.
 _FULL_ROUNDS = 12
+_SHARED_ROOM = 1000  # the levels' matrices of undecided boxes are together as large as one for this many
 
 
 class JoinedHead(nn.Module):
@@ -73,7 +74,8 @@ class Proposals(nn.Module):
         self.per_level = min(settings.pre_nms_top_n, most_cells * self.anchors_per_cell)
         self.count = min(settings.post_nms_top_n, self.levels * self.per_level)
         self.decode = box_math.Decoder(settings.coding)
-        self.suppress = Suppression(settings.nms_thresh, self.per_level, graph, self.levels, _FULL_ROUNDS)
+        effort = Effort(self.levels, _FULL_ROUNDS, min(self.per_level, _SHARED_ROOM) / math.sqrt(self.levels))
+        self.suppress = Suppression(settings.nms_thresh, self.per_level, graph, effort)
         self.register_buffer("cell_anchors", torch.tensor(settings.cell_anchors).view(-1, 4))
 
     def forward(self, features: list[Tensor], batch: Tensor, bounds: Tensor) -> Proposed:

@@ -14,7 +14,7 @@ from frcnn2trt.spec.config import GraphConfig
 from frcnn2trt.static.description import SoftNms
 from frcnn2trt.static.ops import DEAD, is_live, top_k
 from frcnn2trt.static.suppression import (
-    FULL_ROUNDS,
+    USUAL_EFFORT,
     Group,
     SuppressionInRounds,
     Survivors,
@@ -40,7 +40,7 @@ class SoftSuppression(SuppressionInRounds):
     """`threshold` is the IoU from which linear decay applies."""
 
     def __init__(self, settings: SoftNms, threshold: float, count: int, graph: GraphConfig) -> None:
-        super().__init__(count, 1, graph.nms_rounds, FULL_ROUNDS, graph.undecided)
+        super().__init__(count, graph, USUAL_EFFORT)
         self.settings = settings
         self.threshold = threshold
 

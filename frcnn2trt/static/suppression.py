@@ -16,7 +16,6 @@ from frcnn2trt.spec.config import GraphConfig
 from frcnn2trt.static.boxes import areas
 from frcnn2trt.static.ops import DEAD, take_rows, top_k
 
-FULL_ROUNDS = 4  # over all N boxes; even
 # By default there is room for a quarter of the boxes to stay undecided, and some more.
 _UNDECIDED_SHARE = 4
 _SPARE_UNDECIDED = 128
@@ -49,20 +48,30 @@ class Needs(NamedTuple):
     undecided: int
 
 
-class SuppressionInRounds(nn.Module):
-    """`count` is N, and `groups` is G for one image.
+class Effort(NamedTuple):
+    groups: int = 1  # G for one image
+    full_rounds: int = 4  # over all N boxes; even
+    least_room: float = 0  # for undecided boxes, unless the config sets that
 
-    The boxes that `full_rounds` leave open go on alone, in a matrix with room for `undecided` of them.
+
+USUAL_EFFORT = Effort()
+
+
+class SuppressionInRounds(nn.Module):
+    """`count` is N.
+
+    The boxes that the full rounds leave open go on alone, in a matrix with room for `undecided` of them.
     """
 
-    def __init__(self, count: int, groups: int, rounds: int, full_rounds: int, undecided: int | None) -> None:
+    def __init__(self, count: int, graph: GraphConfig, effort: Effort) -> None:
         super().__init__()
-        self.groups = groups
-        self.rounds = rounds
-        self.full_rounds = full_rounds
-        room = undecided or max(_FEWEST_UNDECIDED, 8 * math.ceil(count / _UNDECIDED_SHARE / 8) + _SPARE_UNDECIDED)
+        self.groups = effort.groups
+        self.rounds = graph.nms_rounds
+        self.full_rounds = effort.full_rounds
+        usual = max(_FEWEST_UNDECIDED, count / _UNDECIDED_SHARE + _SPARE_UNDECIDED, effort.least_room)
+        room = graph.undecided or 8 * math.ceil(usual / 8)
         # With little to save, one matrix serves every round.
-        self.undecided = room if room < count and rounds > full_rounds + 1 else None
+        self.undecided = room if room < count and self.rounds > self.full_rounds + 1 else None
 
     def needs(self, group: Group, listed: int) -> Needs:
         """The least budgets that prove the `listed` best survivors of one image."""
@@ -83,10 +92,8 @@ class SuppressionInRounds(nn.Module):
 
 
 class Suppression(SuppressionInRounds):
-    def __init__(
-        self, threshold: float, count: int, graph: GraphConfig, groups: int = 1, full_rounds: int = FULL_ROUNDS
-    ) -> None:
-        super().__init__(count, groups, graph.nms_rounds, full_rounds, graph.undecided)
+    def __init__(self, threshold: float, count: int, graph: GraphConfig, effort: Effort = USUAL_EFFORT) -> None:
+        super().__init__(count, graph, effort)
         self.threshold = _float32_at_most(threshold)
 
     def forward(self, group: Group) -> Survivors:
