@@ -23,9 +23,11 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import MultiScaleRoIAlign
 
+import frcnn2trt
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.exporter.eager import EagerRunner
 from frcnn2trt.model.build import build_model
+from frcnn2trt.reference.budgets import Budgets
 from frcnn2trt.spec.model_config import ModelConfig
 from frcnn2trt.spec.sizes import Resize
 
@@ -154,6 +156,12 @@ def test_proposals_that_a_budget_loses_are_reported(graph):
     exact, gained = on_a_plain_background(seed=3, **graph)
     assert exact == 0
     assert gained < 0
+
+
+def test_a_stored_graph_is_held_to_the_room_that_its_release_gave():
+    static = static_model(example_model(rpn_pre_nms_top_n_test=1000, rpn_post_nms_top_n_test=10))
+    rooms = [Budgets(static, version).all[2].available for version in ("0.3.0", frcnn2trt.__version__)]
+    assert rooms == [384, 584]
 
 
 def test_det_exact_is_left_out_only_when_the_config_says_so():

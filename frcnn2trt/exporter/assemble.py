@@ -16,7 +16,7 @@ from frcnn2trt.spec.contract import Contract, GraphOptions, InputFormat, class_n
 from frcnn2trt.spec.fields import MAX_COUNT, MAX_SIDE
 from frcnn2trt.static.cascade import Cascade
 from frcnn2trt.static.description import Description
-from frcnn2trt.static.detections import MatrixScorer, Scoring
+from frcnn2trt.static.detections import Scoring
 from frcnn2trt.static.keypoints import KeypointHead
 from frcnn2trt.static.layers import BoxHead, borrow
 from frcnn2trt.static.masks import mask_stage
@@ -85,14 +85,14 @@ def _wrapper(model: Description, contract: Contract, graph: GraphConfig, probe: 
     largest = contract.resize.resized(size) if size else contract.resize.padded_range().max
     to_input = torch.tensor(size[::-1] * 2) / torch.tensor(largest[::-1] * 2) if size else torch.ones(4)
 
-    proposals = Proposals(JoinedHead(model.rpn_head, layers), model.proposals, probe.most_cells, graph, bulk)
+    proposals = Proposals(JoinedHead(model.rpn_head, layers), model.proposals, probe.most_cells, graph)
     scoring = Scoring(model.detections, proposals.count, probe.classes, to_input)
     parts: dict[str, nn.Module] = {
         "preprocess": preprocess_for(model.preprocessing, contract, layers),
         "backbone": borrow(model.backbone, layers),
         "proposals": proposals,
         "box_head": BoxHead(model.boxes.head, model.boxes.predictor, probe.feature_channels, layers),
-        "detections": forms.suppression.module(scoring, graph, bulk),
+        "detections": forms.suppression.module(scoring, graph),
     }
     if model.earlier_stages:
         parts["cascade"] = Cascade(model, probe.feature_channels, layers)
@@ -132,14 +132,11 @@ def _check_limits(model: Description) -> None:
 
 def _check_tensor_sizes(wrapper: StaticFasterRCNN, contract: Contract, probe: Probe) -> None:
     proposals = wrapper.proposals
-    detections = wrapper.detections
     per_image = {
         "the input": math.prod(contract.profile()["images"][2][1:]) if contract.input.size else 0,
         "the backbone": probe.largest_activation,
-        "proposal suppression": proposals.levels * proposals.per_level**2,
         "pooling": proposals.count * math.prod(probe.pooling.settings.kept_bins) * probe.feature_channels,
         "the box head": proposals.count * max(probe.classes * 4, probe.box_activation),
-        "detection suppression": detections.budget**2 if isinstance(detections, MatrixScorer) else 0,
     }
     for name, head in (("masks", probe.masks), ("keypoints", probe.keypoints)):
         # Decoding keypoints reads four taps for each cell.

@@ -51,7 +51,7 @@ class NativePooling(Form):
 
 
 class MatrixSuppression(Form):
-    def module(self, scoring: Scoring, graph: GraphConfig, _: object = None) -> Scorer:
+    def module(self, scoring: Scoring, graph: GraphConfig) -> Scorer:
         return MatrixScorer(scoring, graph)
 
     def traced_outputs(self, contract: Contract) -> list[str]:
@@ -62,7 +62,7 @@ class PluginSuppression(Form):
     plugin_setting = "graph.nms: efficientnms"
     excused_from = (causes.CUSTOM_OPERATOR,)
 
-    def module(self, scoring: Scoring, graph: GraphConfig, _: object = None) -> Scorer:
+    def module(self, scoring: Scoring, graph: GraphConfig) -> Scorer:
         if scoring.settings.soft_nms:
             raise InputError("This model uses soft-NMS, which EfficientNMS does not have. Use graph.nms: matrix.")
         if scoring.settings.score_thresh < PLUGIN_MIN_SCORE:

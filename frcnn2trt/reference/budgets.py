@@ -8,25 +8,41 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from frcnn2trt.base.version import __version__
 from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.model.eager import Trace
 from frcnn2trt.spec.fields import MAX_COUNT, MAX_POOLING_CELLS, MAX_ROUNDS
 from frcnn2trt.static.detections import MatrixScorer
 from frcnn2trt.static.proposals import join
-from frcnn2trt.static.suppression import Group, SuppressionInRounds
+from frcnn2trt.static.suppression import Effort, Group, Suppression, SuppressionInRounds
 from frcnn2trt.verify.report import Budget
+
+# Their graphs give the proposals fewer full rounds and less room than today's, and are held to what they have.
+_WITH_USUAL_EFFORT = ("0.1.0", "0.2.0", "0.3.0")
 
 
 class Budgets:
-    def __init__(self, static: StaticModel) -> None:
+    """`exported_by` is the version of frcnn2trt that wrote the graph."""
+
+    def __init__(self, static: StaticModel, exported_by: str = __version__) -> None:
         self._wrapper = static.wrapper
+        proposals = static.wrapper.proposals
+        self._of_proposals = proposals.suppress
+        if exported_by in _WITH_USUAL_EFFORT:
+            effort = Effort(proposals.levels)
+            self._of_proposals = Suppression(
+                proposals.settings.nms_thresh, proposals.per_level, static.form.graph, effort
+            )
         stage = static.wrapper.detections
         self.rounds = Budget("graph.nms_rounds", static.form.graph.nms_rounds, MAX_ROUNDS)
         if isinstance(stage, MatrixScorer):
             self.pairs = Budget("graph.candidates", stage.budget, MAX_COUNT)
         else:
             self.pairs = Budget("EfficientNMS_TRT's box-class pairs", stage.budget, 0)
-        suppressions = [each for each in static.wrapper.modules() if isinstance(each, SuppressionInRounds)]
+        suppressions = [
+            self._of_proposals,
+            *(each for each in stage.modules() if isinstance(each, SuppressionInRounds)),
+        ]
         self._undecided = {
             each: Budget("graph.undecided", each.undecided, MAX_COUNT) for each in suppressions if each.undecided
         }
@@ -69,7 +85,7 @@ class Budgets:
     def _add_proposals(self, trace: Trace, image: int, bounds: Tensor) -> None:
         stage = self._wrapper.proposals
         maps = [level[image : image + 1] for level in join(*trace.rpn)]
-        self._add_needs(stage.suppress, stage.candidates(maps, trace.images.tensors, bounds), stage.count)
+        self._add_needs(self._of_proposals, stage.candidates(maps, trace.images.tensors, bounds), stage.count)
 
     def _add_needs(self, suppression: SuppressionInRounds, group: Group, listed: int) -> None:
         needs = suppression.needs(group, listed)

@@ -20,7 +20,7 @@ from frcnn2trt.static.ops import DEAD, MapSizes, is_live, map_sizes, quotient, s
 from frcnn2trt.static.suppression import Effort, Group, Suppression
 
 # On a plain background neighbouring anchors tie, and form long chains that a few rounds hardly shorten.
-_FULL_ROUNDS = 12
+FULL_ROUNDS = 12
 _SHARED_ROOM = 1000  # the levels' matrices of undecided boxes are together as large as one for this many
 
 
@@ -63,9 +63,7 @@ class Proposals(nn.Module):
 
     cell_anchors: Tensor
 
-    def __init__(
-        self, head: JoinedHead, settings: ProposalSettings, most_cells: int, graph: GraphConfig, _: object = None
-    ) -> None:
+    def __init__(self, head: JoinedHead, settings: ProposalSettings, most_cells: int, graph: GraphConfig) -> None:
         super().__init__()
         self.head = head
         self.settings = settings
@@ -74,7 +72,7 @@ class Proposals(nn.Module):
         self.per_level = min(settings.pre_nms_top_n, most_cells * self.anchors_per_cell)
         self.count = min(settings.post_nms_top_n, self.levels * self.per_level)
         self.decode = box_math.Decoder(settings.coding)
-        effort = Effort(self.levels, _FULL_ROUNDS, min(self.per_level, _SHARED_ROOM) / math.sqrt(self.levels))
+        effort = Effort(self.levels, FULL_ROUNDS, min(self.per_level, _SHARED_ROOM) / math.sqrt(self.levels))
         self.suppress = Suppression(settings.nms_thresh, self.per_level, graph, effort)
         self.register_buffer("cell_anchors", torch.tensor(settings.cell_anchors).view(-1, 4))
 

@@ -16,6 +16,7 @@ from frcnn2trt.spec.config import GraphConfig
 from frcnn2trt.static.boxes import areas
 from frcnn2trt.static.ops import DEAD, take_rows, top_k
 
+FULL_ROUNDS = 4  # over all N boxes; even
 # By default there is room for a quarter of the boxes to stay undecided, and some more.
 _UNDECIDED_SHARE = 4
 _SPARE_UNDECIDED = 128
@@ -50,7 +51,7 @@ class Needs(NamedTuple):
 
 class Effort(NamedTuple):
     groups: int = 1  # G for one image
-    full_rounds: int = 4  # over all N boxes; even
+    full_rounds: int = FULL_ROUNDS
     least_room: float = 0  # for undecided boxes, unless the config sets that
 
 
