@@ -6,19 +6,16 @@ Without those, the images can still contradict its anchors and its resize limits
 
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from frcnn2trt.artefact.checks import Proof
 from frcnn2trt.artefact.folder import Source
-from frcnn2trt.autoconfig.fit import KEYS, Fit, Guess, changed_values
-from frcnn2trt.autoconfig.search import Conclusion, looks_wrong, search_unlabelled
+from frcnn2trt.autoconfig.estimate import contradicted_settings
 from frcnn2trt.autoconfig.sensitivity import would_change_results
 from frcnn2trt.autoconfig.solver.run import wrong_settings
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.data.images import ImageFiles
-from frcnn2trt.exporter.eager import to_tensor
 from frcnn2trt.exporter.pipeline import Prepared, prepare
 from frcnn2trt.judge.failures import Failure, FailureKind
 from frcnn2trt.reference.run import measure_prepared, model_as_baseline
@@ -30,8 +27,6 @@ from frcnn2trt.verify.guesses import ConfigFindings
 from frcnn2trt.verify.report import Report
 from frcnn2trt.verify.run import earlier_verdict, verify
 
-SEARCH_IMAGES = 8
-_QUICK_IMAGES = 4
 _NO_VALUES = "Several anchor sizes fit alike, so set model.anchors and the resize limits to what you trained with"
 
 
@@ -117,29 +112,12 @@ def check_settings(prepared: Prepared, images: ImageFiles, progress: Progress) -
     if not prepared.built.user or prepared.config.model.weights == "random":
         return [], []
     assumed = prepared.config.model.still_assumed
-    fields, values = _contradicted(prepared, images, bool(assumed), progress)
+    keys, values = contradicted_settings(
+        prepared.built, prepared.config.model, prepared.static.contract, images, progress
+    )
     fix = f"Set {_as_settings(values)}" if values else _NO_VALUES
-    if wrong := [key for name in fields for key in KEYS[name] if key in assumed]:
+    if wrong := [key for key in keys if key in assumed]:
         message = f"These images contradict the assumed {' and '.join(wrong)}. {fix}."
         return [Failure(FailureKind.ASSUMED_SETTING, message)], []
-    return [], [
-        f"Other settings fit these images clearly better, so check your training script. {fix}."
-    ] if fields else []
-
-
-def _contradicted(
-    prepared: Prepared, images: ImageFiles, thorough: bool, progress: Progress
-) -> tuple[list[str], dict[str, object]]:
-    """The fields of the model's guess that the images contradict, and the values to set if they show those."""
-    model = prepared.built.model
-    contract = prepared.static.contract
-    tensors = [to_tensor(each.frame, contract) for each in images.spread(SEARCH_IMAGES).read(contract.pixels)]
-    start = Guess.of(model)
-    conclusion = Conclusion(start)
-    with progress.stage("Check config") as stage:
-        if looks_wrong(Fit(model, list(islice(tensors, _QUICK_IMAGES)), stage), start, thorough):
-            conclusion = search_unlabelled(Fit(model, tensors, stage), start)
-        better = conclusion.rival or conclusion.guess
-        stage.result = f"the images {'do not contradict' if better == start else 'CONTRADICT'} its anchors and sizes"
-    fields = [name for name in KEYS if getattr(better, name) != getattr(start, name)]
-    return fields, changed_values(start, conclusion.guess, [], [])
+    note = f"Other settings fit these images clearly better, so check your training script. {fix}."
+    return [], [note] if keys else []
