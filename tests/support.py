@@ -38,7 +38,7 @@ needs_bccd = pytest.mark.skipif(not BCCD.is_dir(), reason="needs ../shared/bccd"
 VARIANTS = {
     "ranged": [],
     "single": ["input.batch=1"],
-    "fp16": ["precision=fp16", "input.batch=3", "graph.exact_output=true"],
+    "fp16": ["precision=fp16", "input.batch=3"],
     "any": ["input.size=any"],
     "camera": ["input.batch=1", "input.dtype=uint8", "input.layout=nhwc", "input.color=bgr"],
     "int8": ["input.batch=1", "precision=int8", "calibration.images=images"],

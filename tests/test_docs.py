@@ -15,10 +15,10 @@ from pydantic import BaseModel
 from support import IMAGES, ROOT, cli, enliven, example_model
 
 from frcnn2trt.judge.failures import FailureKind
-from frcnn2trt.spec import config
+from frcnn2trt.spec import config, model_config
 from frcnn2trt.spec.config_file import load_config
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -79,8 +79,9 @@ def test_documented_configs_load(tmp_path):
 
 
 def test_every_config_key_is_documented():
-    sections = [each for each in vars(config).values() if isinstance(each, type) and issubclass(each, BaseModel)]
-    keys = {key for section in sections if section is not config.Options for key in section.model_fields}
+    names = vars(config) | vars(model_config)
+    sections = [each for each in names.values() if isinstance(each, type) and issubclass(each, BaseModel)]
+    keys = {key for section in sections if section is not model_config.Options for key in section.model_fields}
     text = (ROOT / "docs" / "config.md").read_text()
     assert not [key for key in keys if not re.search(rf"[`.]{key}[`.]|## {key}", text)]
 

@@ -31,7 +31,7 @@ class Comparison:
             for name, runner in runs.runners.items()
         }
         self.recordings = {name: Recording(name) for name in (runs.reference.name, *runs.runners) if recording}
-        self._budgets = Budgets(runs.static)
+        self._budgets = Budgets(runs.static, runs.exported_by)
         self._images = self._rescaled = self._thin = 0
         self._smallest_scale = math.inf
         self._worst_unmatched = -1

@@ -43,6 +43,7 @@ class PairedRuns:
     runners: dict[str, Runner]
     inspected: str | None  # the artefact that also returns its stages' results
     why_no_engine: str | None
+    exported_by: str  # the version of frcnn2trt
 
     def run(self, images: Iterable[NamedImage], as_if_alone: bool = False) -> Iterator[BatchRun]:
         """With `as_if_alone`, only images that are padded alike share a batch, so none changes another's result."""
@@ -89,4 +90,4 @@ def open_runs(reference: Reference, static: StaticModel, source: Source) -> Pair
     except NoEngineError as error:
         why_no_engine = error.reason
     inspected = (ROUNDED if is_fp16 else ONNX) if inner else None
-    return PairedRuns(static, reference, clipping, runners, inspected, why_no_engine)
+    return PairedRuns(static, reference, clipping, runners, inspected, why_no_engine, source.model.producer_version)
