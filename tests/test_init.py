@@ -35,14 +35,28 @@ def resnet(name="resnet18", layers=None, **options):
     backbone = resnet_fpn_backbone(
         backbone_name=name, weights=None, returned_layers=layers, norm_layer=torch.nn.BatchNorm2d
     )
-    return FasterRCNN(backbone, **({"num_classes": 3} | options))
+    return FasterRCNN(backbone, **(narrow_head(256) | options))
+
+
+def narrow_head(channels, classes=3):
+    """The stock one is most of a small model's weights."""
+    return {"box_head": TwoMLPHead(channels * 49, 32), "box_predictor": FastRCNNPredictor(32, classes)}
+
+
+def blank_state(name, **options):
+    """A stock model's keys and shapes, in a file that holds one number."""
+    with torch.device("meta"):
+        state = torchvision.models.get_model(name, weights_backbone=None, **options).state_dict()
+    one = torch.ones(())
+    return {key: one.expand(value.shape) for key, value in state.items()}
 
 
 def tutorial_model():
     backbone = torchvision.models.mobilenet_v2().features
     backbone.out_channels = 1280
     anchors = AnchorGenerator(((32, 64, 128, 256, 512),), ((0.5, 1.0, 2.0),))
-    return FasterRCNN(backbone, 2, rpn_anchor_generator=anchors, box_roi_pool=MultiScaleRoIAlign(["0"], 7, 2))
+    pooler = MultiScaleRoIAlign(["0"], 7, 2)
+    return FasterRCNN(backbone, rpn_anchor_generator=anchors, box_roi_pool=pooler, **narrow_head(1280, 2))
 
 
 def initialised(tmp_path, content, *options):
@@ -89,7 +103,6 @@ def test_the_config_rebuilds_the_model(tmp_path, make_model):
 def test_sizes_and_names_come_from_the_file_and_the_rest_is_marked(tmp_path):
     model = resnet(
         layers=[2, 3, 4],
-        num_classes=None,
         rpn_anchor_generator=AnchorGenerator(((8, 16),) * 4, ((0.5, 1.0, 2.0),) * 4),
         box_roi_pool=MultiScaleRoIAlign(["0", "1", "2"], 5, 2),
         box_head=TwoMLPHead(256 * 25, 96),
@@ -103,17 +116,18 @@ def test_sizes_and_names_come_from_the_file_and_the_rest_is_marked(tmp_path):
     assert build_model(config).classes == ["__background__", *names]
     assumed = {line.split(":")[0].strip() for line in path.read_text().splitlines() if "# assumed" in line}
     assert assumed >= {"min_size", "max_size", "sizes", "image_mean", "image_std", "box_score_thresh", "batch_norm_eps"}
+    assert "color" not in assumed  # of one channel
 
 
 def test_a_frozen_resnet_50_is_assumed_to_come_from_coco(tmp_path):
-    state = torchvision.models.detection.fasterrcnn_resnet50_fpn(weights_backbone=None).state_dict()
+    state = blank_state("fasterrcnn_resnet50_fpn")
     path = initialised(tmp_path, {key: value for key, value in state.items() if "num_batches" not in key})
     assert build_model(load_config(path).model).model.backbone.body.bn1.eps == 0
     assert "batch_norm_eps: 0" in build_model(load_config(path, ["model.batch_norm_eps="]).model).notes[0]
 
 
 def test_the_mobilenet_variant_is_assumed_unless_named(tmp_path):
-    state = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None).state_dict()
+    state = blank_state("fasterrcnn_mobilenet_v3_large_320_fpn")
     assert "large_fpn  # assumed" in initialised(tmp_path, state).read_text()
     path = initialised(tmp_path, state, "--force", "--architecture", "fasterrcnn_mobilenet_v3_large_320_fpn")
     assert load_config(path).model.options["min_size"] == 320
@@ -142,13 +156,13 @@ def test_init_writes_the_stock_configs_and_overwrites_only_when_asked(tmp_path, 
 
 def test_a_recorded_name_and_recorded_settings_are_read(tmp_path):
     name = "fasterrcnn_mobilenet_v3_large_320_fpn"
-    state = torchvision.models.get_model(name, weights_backbone=None, num_classes=3).state_dict()
+    state = blank_state(name, num_classes=3)
     stored = {"box_nms_thresh": 0.3, "anchor_sizes": [8, 16, 32, 64, 128], "max_size": "large"}
     path = initialised(tmp_path, {"model": state, "args": argparse.Namespace(model=name), "hyper_parameters": stored})
     config = load_config(path).model
     assert (config.architecture, config.options["min_size"], config.options["box_nms_thresh"]) == (name, 320, 0.3)
     assert config.anchors.sizes == [[8, 16, 32, 64, 128]] * 3
-    assert {"options.max_size", "options.box_score_thresh"} <= set(config.still_assumed)
+    assert {"options.max_size", "options.box_score_thresh", "color"} <= set(config.still_assumed)
     assert not {"architecture", "anchors.sizes", "options.box_nms_thresh"} & set(config.still_assumed)
     lines = path.read_text().partition("  assumed:")[0].splitlines()
     assert all(re.search("# (read|assumed)", line) for line in lines if re.match(r" +\w+: ", line))
@@ -181,7 +195,7 @@ def test_a_classifier_as_a_backbone_of_one_level(name, channels):
 
 
 def test_heads_on_any_backbone_are_recognised_with_their_sizes(tmp_path):
-    model = resnet(box_head=TwoMLPHead(256 * 49, 32), box_predictor=FastRCNNPredictor(32, 3), num_classes=None)
+    model = resnet()
     heads = model.roi_heads
     heads.mask_head, heads.mask_predictor = MaskRCNNHeads(256, (32, 16), 1), MaskRCNNPredictor(16, 8, 3)
     heads.keypoint_head, heads.keypoint_predictor = KeypointRCNNHeads(256, (24,)), KeypointRCNNPredictor(24, 5)
@@ -228,9 +242,7 @@ def test_torchscript_is_named_and_read_with_its_settings(tmp_path):
     ],
 )
 def test_other_detectors_are_named_for_what_they_are(tmp_path, source, name):
-    keys = (
-        source if isinstance(source, list) else torchvision.models.get_model(source, weights_backbone=None).state_dict()
-    )
+    keys = source if isinstance(source, list) else blank_state(source)
     torch.save({"state_dict": dict.fromkeys(keys, torch.ones(1))}, tmp_path / "other.pth")
     assert name in cli("init", tmp_path / "other.pth", "--out", tmp_path / "m.yaml", status=2)
 
@@ -261,7 +273,7 @@ def test_not_even_force_replaces_the_frameworks_own_config(tmp_path):
 
 
 def test_a_mask_predictor_with_more_classes_than_the_boxes_is_read(tmp_path):
-    model = resnet(box_head=TwoMLPHead(256 * 49, 32), box_predictor=FastRCNNPredictor(32, 3), num_classes=None)
+    model = resnet()
     heads = model.roi_heads
     heads.mask_head, heads.mask_predictor = MaskRCNNHeads(256, (16,), 1), MaskRCNNPredictor(16, 8, 91)
     ours = build_model(load_config(initialised(tmp_path, model.state_dict())).model).model.roi_heads.mask_predictor
@@ -305,3 +317,14 @@ def test_a_factorys_other_arguments_come_from_set(tmp_path):
 def test_a_wrong_set_is_explained(tmp_path, setting, message):
     assert message in with_factory(tmp_path, "", 4, "--set", setting, status=2)
     assert not (tmp_path / "m.yaml").exists()
+
+
+@pytest.mark.parametrize("framework", ["shapes", "detectron2"])
+def test_the_checkpoint_is_read_once(tmp_path, monkeypatch, framework):
+    loads, load = [], torch.load
+    monkeypatch.setattr(torch, "load", lambda *arguments, **options: loads.append(1) or load(*arguments, **options))
+    if framework == "shapes":
+        with_factory(tmp_path, "", 4)
+    else:
+        cli("init", ROOT / "examples" / framework / "model_final.pth", "--out", tmp_path / "m.yaml")
+    assert len(loads) == 1

@@ -43,6 +43,14 @@ def downloads(monkeypatch):
     return urls
 
 
+@pytest.fixture
+def zero_weights(monkeypatch):
+    """Drawing a full-size model's random weights takes a second."""
+    for name in ("kaiming_uniform_", "kaiming_normal_"):
+        monkeypatch.setattr(nn.init, name, lambda tensor, *_, **__: nn.init.zeros_(tensor))
+
+
+@pytest.mark.usefixtures("zero_weights")
 @pytest.mark.parametrize("architecture", STOCK_ARCHITECTURES)
 def test_only_a_weights_name_downloads_and_only_that_file(downloads, architecture):
     build_model(ModelConfig(architecture=architecture, weights="random"))
@@ -53,6 +61,7 @@ def test_only_a_weights_name_downloads_and_only_that_file(downloads, architectur
     assert downloads == [url]
 
 
+@pytest.mark.usefixtures("zero_weights")
 def test_named_weights_bring_their_classes_and_their_eps(monkeypatch):
     state = torchvision.models.detection.fasterrcnn_resnet50_fpn(weights_backbone=None).state_dict()
     monkeypatch.setattr(torchvision.models._api, "load_state_dict_from_url", lambda *_, **__: state)
@@ -79,7 +88,8 @@ def test_a_factory_can_be_a_module(monkeypatch, tmp_path):
     [
         ("model.factory=absent.py:build", "does not exist"),
         ("model.factory=model.py:biuld", "Did you mean build?"),
-        ("model.factory=model.py:halving_block", "failed: TypeError"),
+        ("model.factory=model.py:halving_block", "needs a value for inputs"),
+        ("model.options.channels=three", "failed: TypeError"),
         ("model.factory=builtins:dict", "Expected a torchvision FasterRCNN, got dict"),
         ("model.options.box_score_tresh=0.5", "Did you mean box_score_thresh?"),
         ("model.classes=[circle, square, triangle]", "Put __background__ first"),

@@ -34,7 +34,7 @@ def config_for(origin: Origin, out: Path, evidence: Evidence | None, progress: P
     checkpoint = read_checkpoint(origin.checkpoint, origin.weights_key, origin.trust_pickle)
     draft = _first_draft(origin, checkpoint, out.parent)
     config = draft.whole_config(out.parent)
-    built = build_model(config.model)
+    built = build_model(config.model, checkpoint)
     if out.resolve() in {path.resolve() for path in built.imported_files}:
         raise InputError(f"--out is {out}, which the model itself is read from. Name a new file.")
     for note in [*built.notes, *prove_harmless(built.user)]:
@@ -52,7 +52,7 @@ def _first_draft(origin: Origin, checkpoint: Checkpoint, folder: Path) -> Draft:
     draft = None
     if not (origin.architecture or origin.factory):
         draft = imported_draft(
-            origin.checkpoint, folder, origin.framework_config, origin.weights_key, origin.trust_pickle
+            origin.checkpoint, folder, origin.framework_config, origin.weights_key, origin.trust_pickle, checkpoint
         )
     draft = draft or draft_config(origin, checkpoint, folder)
     draft.give(origin.settings)

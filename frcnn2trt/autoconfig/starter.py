@@ -111,6 +111,7 @@ def _describe(draft: Draft, config: ModelConfig, checkpoint: Checkpoint) -> None
         for key, value in head or ():
             draft.set({f"{name}.{key}": value}, ASSUMED if key == "pool_size" else READ)
     _describe_eps(draft, config, checkpoint)
+    draft.set({"color": "rgb" if (config.channels or 3) >= 3 else None}, ASSUMED)
     draft.set({"options.num_classes": draft.class_count}, READ)
     draft.set({f"options.{name}": value for name, value in default_options(config).items()}, ASSUMED)
     draft.set({f"options.{name}": value for name, value in recorded_options(checkpoint.recorded).items()}, READ)

@@ -142,7 +142,7 @@ def _unsettable_keys(subject: Subject) -> set[str]:
     config = subject.config
     resize = subject.built.description.preprocessing.resize
     keys = set() if config.architecture else {"pooler.sampling_ratio"}
-    if config.color:
+    if config.color == "bgr":
         keys.add("color")
     if subject.contract.input.size or resize.fixed_size:
         keys.add("input.size")

@@ -72,20 +72,19 @@ def _function_of(factory: str) -> Iterator[tuple[Callable[..., Any], dict[str, P
 
 
 def _call(function: Callable[..., Any], options: dict[str, Any]) -> Any:
-    parameters = inspect.signature(function).parameters
-    for name, each in parameters.items():
-        if (
-            each.default is each.empty
-            and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
-            and name not in options
-        ):
-            raise InputError(
-                f"model.factory needs a value for {name}. Put it in model.options (for init, pass --set "
-                f"model.options.{name}=VALUE)."
-            )
+    parameters = inspect.signature(function).parameters if options or inspect.isfunction(function) else {}
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     taken = [key for key in options if takes_any or key in parameters or key not in ADJUSTABLE_OPTIONS]
-    return function(**{key: options[key] for key in taken})
+    try:
+        return function(**{key: options[key] for key in taken})
+    except TypeError as error:
+        named = [each for each in parameters.values() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
+        if missing := [each.name for each in named if each.default is each.empty and each.name not in options]:
+            raise InputError(
+                f"model.factory needs a value for {missing[0]}. Put it in model.options (for init, pass --set "
+                f"model.options.{missing[0]}=VALUE)."
+            ) from error
+        raise
 
 
 def _refuse_mistyped_options(function: Callable[..., Any], options: dict[str, Any]) -> None:
