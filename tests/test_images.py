@@ -67,13 +67,14 @@ def test_one_and_four_channels(tmp_path):
         read_image(tmp_path / "rgb.png", 4)
 
 
-def test_strays_are_skipped_and_other_sizes_are_stretched_aloud(exported, tmp_path):
+def test_strays_are_skipped_and_another_size_of_the_same_shape_runs(exported, tmp_path):
     draw_shapes(1, 300, 400)[0].save(tmp_path / "large.JPG")
     (tmp_path / "labels.txt").touch()
     (tmp_path / "._large.JPG").touch()
     output = cli("verify", CONFIG, "--out", exported("ranged"), "--images", tmp_path)
     assert "Skipped what is not an image file: labels.txt" in output
-    assert "1 of 1 image had to be stretched to 192×256" in output
+    assert "passed: 1 image" in output
+    assert "stretch" not in output
 
 
 @pytest.mark.parametrize("keep", [0, 700])
