@@ -47,7 +47,7 @@ _VARIANTS = {
     "fp16-any-size": ["precision=fp16", "input.size=any", *_PLAIN_INPUT],
     "fp16-camera": ["precision=fp16", "input.dtype=uint8", "input.layout=nhwc"],
     "fp16-native-roi-align": ["precision=fp16", "graph.roi_align=native"],
-    "fp16-efficientnms": ["precision=fp16", "graph.nms=efficientnms", "graph.exact_output=false", "graph.candidates="],
+    "fp16-efficientnms": ["precision=fp16", "graph.nms=efficientnms", "graph.candidates="],
 }
 
 
