@@ -3,6 +3,7 @@
 import configparser
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from PIL import Image
@@ -16,6 +17,11 @@ from support import (
     sample_images,
     torchvision_detections,
 )
+from wrong_graphs import rewire
+
+from frcnn2trt.artefact.onnx_file import read_contract
+from frcnn2trt.base.templates import render
+from frcnn2trt.serve.deepstream import for_the_parser
 
 # From gstnvinfer_property_parser.h, and the EfficientDet config of NVIDIA-AI-IOT/deepstream_tao_apps.
 KNOWN_KEYS = {
@@ -36,6 +42,7 @@ KNOWN_KEYS = {
             "cluster-mode",
         ),
         *("custom-lib-path", "parse-bbox-func-name", "output-blob-names", "num-detected-classes", "labelfile-path"),
+        "output-tensor-meta",
     },
     "class-attrs-all": {"pre-cluster-threshold"},
 }
@@ -76,6 +83,7 @@ def test_the_config_and_the_graph_give_torchvisions_detections(exported, tmp_pat
     config.read(tmp_path / "nvinfer.txt")
     assert {section: set(config[section]) for section in config.sections()} == KNOWN_KEYS
     given = config["property"]
+    assert given["maintain-aspect-ratio"] == "1"
     assert (given["infer-dims"], given["model-color-format"], given["batch-size"]) == ("3;192;256", "0", "4")
     text = (tmp_path / "nvinfer.txt").read_text()
     assert f"--onnx=model.onnx --saveEngine={given['model-engine-file']} --stronglyTyped --noTF32" in text
@@ -85,6 +93,21 @@ def test_the_config_and_the_graph_give_torchvisions_detections(exported, tmp_pat
     found = as_nvinfer_runs(tmp_path, frames(2))
     assert_same_detections(found, torchvision_detections(example_model(), sample_images(2)))
     assert "built an engine" in cli("inspect", tmp_path / "model.onnx")
+
+
+def test_a_budget_that_ran_out_is_the_second_value_of_the_count(exported):
+    model = onnx.load(exported("ranged") / "model.onnx")
+    rewire(model, "det_exact", [("Mul", np.array([[0], [1]], np.int32), {})])  # as if it ran out on the first image
+    session = onnxruntime.InferenceSession(for_the_parser(model).SerializeToString())
+    (counts,) = session.run(["num_detections"], {"images": np.stack(sample_images(2))})
+    expected = torchvision_detections(example_model(), sample_images(2))
+    assert counts.tolist() == [[len(each["boxes"]), exact] for exact, each in enumerate(expected)]
+    assert session.get_outputs()[0].shape[1] == 2
+
+
+def test_frames_are_stretched_only_for_a_user_who_stretches(exported):
+    contract = read_contract(onnx.load(exported("ranged") / "model.onnx")).with_stretch()
+    assert "\nmaintain-aspect-ratio=0\n" in render("serve/nvinfer.txt.j2", contract=contract, outputs=[], trtexec="")
 
 
 @pytest.mark.slow

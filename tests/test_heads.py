@@ -102,12 +102,12 @@ def test_keypoint_ap_waits_for_the_users_sigmas(exported):
 
 def test_the_tensors_and_no_mask_for_any_other_class(exported):
     shapes = declared_shapes(exported("heads") / "model.onnx")
-    shapes.pop("det_exact", None)
     assert dict(list(shapes.items())[6:]) == {
         "det_masks": ["batch", 30, 28, 28],
         "det_keypoints": ["batch", 30, 3, 3],
         "det_probabilities": ["batch", 30, 4],
         "det_features": ["batch", 30, 128],
+        "det_exact": ["batch", 1],
     }
     assert static_model(model_of("heads")).wrapper.masks.classifier is not None
 
@@ -122,7 +122,7 @@ def test_rows_past_the_count_are_zero_even_with_no_detections():
     runner = EagerRunner(static_model(model_of("heads"), graph={"also_output": ["features", "probabilities"]}))
     outputs = runner({"images": torch.stack([sample_images(1)[0], torch.zeros(3, 192, 256)]).numpy()})
     count = outputs.pop("num_dets")[0, 0]
-    outputs.pop("det_exact", None)
+    assert outputs.pop("det_exact").all()
     assert all(
         values[0, :count].any() and not values[0, count:].any() and not values[1].any() for values in outputs.values()
     )

@@ -162,7 +162,7 @@ def test_the_decoder_refuses_what_would_change_an_images_detections(exported, tm
 def test_a_budget_that_ran_out_reaches_the_answer_the_log_and_the_client(exported, tmp_path, monkeypatch, capsys):
     """The server's module, and the graph's report, are stand-ins."""
     running_out_on_dark_images(monkeypatch)
-    frcnn2trt.package(exported("fp16"), triton=tmp_path, name="m", format="python", encoded=True)
+    frcnn2trt.package(exported("ranged"), triton=tmp_path, name="m", format="python", encoded=True)
     (decode, _), (graph, graph_log), (restore, restore_log) = (
         triton_model(monkeypatch, tmp_path / name) for name in ("m_decode", "m", "m_restore")
     )
