@@ -26,7 +26,7 @@ from frcnn2trt.static.description import SoftNms
 
 def with_soft_nms(method, min_score=0.001):
     model = describe_model(example_model(box_score_thresh=0.01))
-    return replace(model, detections=replace(model.detections, soft_nms=SoftNms(method, 0.5, min_score)))
+    return replace(model, detections=replace(model.detections, soft_nms=SoftNms(method, min_score=min_score)))
 
 
 @pytest.mark.parametrize("method", ["linear", pytest.param("gaussian", marks=pytest.mark.slow)])

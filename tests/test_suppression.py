@@ -123,7 +123,7 @@ def by_row(scores):
 
 
 soft_settings = st.builds(
-    SoftNms, st.sampled_from(["linear", "gaussian"]), st.just(0.4), st.sampled_from([0.003, 0.07])
+    SoftNms, st.sampled_from(["linear", "gaussian"]), sigma=st.just(0.4), min_score=st.sampled_from([0.003, 0.07])
 )
 
 
@@ -137,7 +137,7 @@ def test_soft_nms_in_rounds_is_soft_nms_one_by_one(rows, soft, threshold):
 
 @pytest.mark.parametrize("method", ["linear", "gaussian"])
 def test_of_neighbours_with_tied_scores_the_first_is_kept_whole(method):
-    soft = SoftNms(method, 0.5, 0.01)
+    soft = SoftNms(method, min_score=0.01)
     group = as_group(*unpack([(x, 0, 10, 10, 0, True) for x in range(4)], 1.0))._replace(scores=torch.ones(1, 4))
     kept, _ = SoftSuppression(soft, 0.3, 4, GraphConfig())(group)
     assert by_row(kept) == pytest.approx(one_by_one(group, soft, 0.3), rel=1e-5)
@@ -164,7 +164,7 @@ def test_soft_nms_is_exact_with_the_budgets_that_it_needs_and_says_so_with_less(
 
 def test_matrices_in_blocks_give_the_same_survivors(monkeypatch):
     group, graph = as_group(*crowd(0)), GraphConfig(undecided=64)
-    kinds = Suppression(0.5, 120, graph), SoftSuppression(SoftNms("gaussian", 0.5, 0.01), 0.3, 120, graph)
+    kinds = Suppression(0.5, 120, graph), SoftSuppression(SoftNms("gaussian", min_score=0.01), 0.3, 120, graph)
     whole = [each(group) for each in kinds]
     monkeypatch.setattr(suppression, "MAX_BLOCK_PAIRS", 1000)
     torch.testing.assert_close([each(group) for each in kinds], whole)
