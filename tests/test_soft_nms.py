@@ -29,7 +29,8 @@ def with_soft_nms(method, min_score=0.001):
     return replace(model, detections=replace(model.detections, soft_nms=SoftNms(method, min_score=min_score)))
 
 
-@pytest.mark.parametrize("method", ["linear", pytest.param("gaussian", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["linear", "gaussian"])
 def test_soft_nms_exports_and_builds(method):
     model, images = with_soft_nms(method), sample_images(2)
     static = static_model(model, precision="fp32", graph={"undecided": 128, "nms_rounds": 21})
