@@ -101,3 +101,4 @@ def test_chunks_do_not_change_the_result(monkeypatch, limit):
     monkeypatch.setattr(pooling, "MAX_CHUNK_ELEMENTS", limit)
     rows = [(index, 2.0 * index, 20.0 * index, 100.0) for index in range(7)]
     torch.testing.assert_close(*pool_both_ways(gather_pooler, rows, (4, 8), (7, 7), 2), atol=1e-4, rtol=0)
+    torch.testing.assert_close(*pool_both_ways(with_cells(None), rows, (4, 8), (7, 7), 0), atol=1e-4, rtol=0)

@@ -5,6 +5,7 @@ touches, and a cell's weight is the product of one factor for its row and one fo
 long, but the level is chosen by area, so the cells are few. Each bin gets a budget of K, filled row by row.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from frcnn2trt.spec.sizes import Size
 from frcnn2trt.static.description import PoolerSettings
 from frcnn2trt.static.direct import written_directly
 from frcnn2trt.static.ops import MapSizes, map_sizes
-from frcnn2trt.static.pooling import GatherPooler, Placed
+from frcnn2trt.static.pooling import GatherPooler, Placed, weighted_sum
 
 USUAL_CELLS = 64
 _MOST_SAMPLES_AT_A_CELL = 4  # samples are over half a cell apart, and reach one cell each way
@@ -67,7 +68,12 @@ class AdaptivePooler(GatherPooler):
         span = bins - bins / bins.ceil().clamp(min=1)  # from the first sample to the last
         needs = (span.ceil() + 2).prod(dim=1)
         wanted = min(int(needs.max()), max(USUAL_CELLS, int(needs[-1])))
-        return -(-wanted // 8) * 8  # so that large batches can be summed in equal chunks
+        return 8 * math.ceil(wanted / 8)
+
+    def _sum_in_chunks(self, rows: Tensor, weights: Tensor, table: Tensor) -> Tensor:
+        """Chunks of so many cells would each write a whole result. Chunks of channels write only their own part."""
+        chunks = self._chunks(table.shape[1], rows, table)
+        return torch.cat([weighted_sum(rows, weights, table[:, each]) for each in chunks], dim=3)
 
     def _taps(self, placed: Placed) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         rows, columns = self._axes(placed)

@@ -19,7 +19,7 @@ from frcnn2trt.static.direct import written_directly
 from frcnn2trt.static.ops import MapSizes, map_sizes
 
 # The gathered corners are the graph's largest tensor. Chunks keep it within TensorRT's 2^31, and bound the memory of
-# runtimes that store it. Equal chunks of corners stay one kernel; chunks of proposals would each read the whole table.
+# runtimes that store it. Chunks of proposals would each read the whole table.
 MAX_CHUNK_ELEMENTS = 2**28
 _LEVEL_MAPPER_EPS = 1e-6
 
@@ -80,14 +80,19 @@ class GatherPooler(_Pooler):
 
     @written_directly
     def _weighted_sums(self, rows: Tensor, weights: Tensor, table: Tensor) -> Tensor:
-        count, bins, corners = rows.shape[1:]
-        channels = table.shape[1]
-        fitting = max(1, MAX_CHUNK_ELEMENTS // (self.max_batch * count * bins * channels))
-        at_once = max(size for size in range(1, corners + 1) if size <= fitting and corners % size == 0)
-        chunks = [slice(start, start + at_once) for start in range(0, corners, at_once)]
-        # TensorRT fuses this into one kernel that stores no corners. A MatMul, faster on a CPU, stores them all.
-        sums = ((functional.embedding(rows[..., each], table) * weights[..., each, :]).sum(dim=3) for each in chunks)
-        return reduce(torch.add, sums).reshape(-1, *self.settings.kept_bins, channels)
+        return self._sum_in_chunks(rows, weights, table).reshape(-1, *self.settings.kept_bins, table.shape[1])
+
+    def _sum_in_chunks(self, rows: Tensor, weights: Tensor, table: Tensor) -> Tensor:
+        """[B,R,P*Q,C]. Equal chunks of a few corners stay one kernel."""
+        chunks = self._chunks(rows.shape[3], rows, table)
+        return reduce(torch.add, (weighted_sum(rows[..., each], weights[..., each, :], table) for each in chunks))
+
+    def _chunks(self, length: int, rows: Tensor, table: Tensor) -> list[slice]:
+        """Equal parts of one axis of the gathered corners, which has this length."""
+        elements = self.max_batch * math.prod(rows.shape[1:]) * table.shape[1]
+        fitting = max(1, MAX_CHUNK_ELEMENTS // (elements // length))
+        at_once = max(size for size in range(1, length + 1) if size <= fitting and length % size == 0)
+        return [slice(start, start + at_once) for start in range(0, length, at_once)]
 
     @written_directly
     def _table(self, features: list[Tensor]) -> Tensor:
@@ -151,6 +156,12 @@ class GatherPooler(_Pooler):
         # Clamped as integers, so that even a NaN reads inside the table.
         indices = torch.minimum(indices.clamp(min=0), cells.int()[..., None] - 1)
         return indices, torch.cat([share - high_weight, high_weight], dim=3)
+
+
+def weighted_sum(rows: Tensor, weights: Tensor, table: Tensor) -> Tensor:
+    """[B,R,P*Q,K], [B,R,P*Q,K,1], [positions,C] -> [B,R,P*Q,C]"""
+    # TensorRT fuses this into one kernel that stores no corners. A MatMul, faster on a CPU, stores them all.
+    return (functional.embedding(rows, table) * weights).sum(dim=3)
 
 
 class NativePooler(_Pooler):
