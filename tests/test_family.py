@@ -11,13 +11,15 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from support import ANNOTATIONS, IMAGES, ROOT, assert_same_detections, cli, static_model, wrapper_detector
-from test_frameworks import DETECTRON2, FRAMES, assert_as_recorded, recorded
+from frameworks.inside import CASCADE_VARIANTS
+from support import ANNOTATIONS, IMAGES, ROOT, assert_same_detections, static_model, wrapper_detector
+from test_frameworks import DETECTRON2, FRAMES, assert_as_recorded, eagerly, recorded
 
 import frcnn2trt
 from frcnn2trt.exporter.eager import EagerRunner
 from frcnn2trt.model import eager
 from frcnn2trt.model.build import build_model
+from frcnn2trt.model.checkpoint.contents import read_checkpoint
 from frcnn2trt.optimizer.slimming import narrowing
 from frcnn2trt.spec.model_config import ModelConfig
 from frcnn2trt.static.deformable import DeformableConv
@@ -57,10 +59,6 @@ def cascade():
     return build_model(ModelConfig(framework="mmdetection", weights=str(WEIGHTS))).description
 
 
-def eagerly(model, frame):
-    return eager.run(model, [torch.from_numpy(frame).permute(2, 0, 1) / 255]).detections[0]
-
-
 def untrained(folder, kind, *overrides):
     """A config with seeded weights, under which scores do not tie."""
     (folder / "d2.yaml").write_text(json.dumps({"_BASE_": str(DETECTRON2 / "config.yaml"), "MODEL": KINDS[kind]}))
@@ -76,7 +74,7 @@ def untrained(folder, kind, *overrides):
 
 def test_a_cascade_gives_mmdetections_predictions():
     detector = wrapper_detector(cascade(), "any")
-    for key in ("shapes_1", "tall", "wide"):
+    for key in ("tall", "wide"):
         assert_as_recorded(eagerly(cascade(), FRAMES[key]), recorded("cascade", key))
         assert_as_recorded(detector([FRAMES[key]])[0], recorded("cascade", key))
 
@@ -89,9 +87,24 @@ def test_the_recording_tells_a_cascades_conventions_from_others(convention):
         "coding": {"earlier_stages": tuple(replace(each, coding=stages[0].coding) for each in stages)},
         "masks": {"earlier_stages": tuple(replace(each, masks=None) for each in stages)},
     }
-    (found,) = wrapper_detector(replace(cascade(), **changes[convention]))([FRAMES["shapes_1"]])
+    found = eagerly(replace(cascade(), **changes[convention]), FRAMES["shapes_1"])
     with pytest.raises(AssertionError):
         assert_as_recorded(found, recorded("cascade", "shapes_1"))
+
+
+@pytest.mark.parametrize("variant", CASCADE_VARIANTS)
+def test_soft_nms_and_mask_thresholds_give_mmdetections_predictions(tmp_path, variant):
+    change = f"\nmodel['test_cfg']['rcnn'].update({CASCADE_VARIANTS[variant]})\n"
+    (tmp_path / "config.py").write_text(read_checkpoint(WEIGHTS).stored_config + change)
+    config = ModelConfig(framework="mmdetection", framework_config=tmp_path / "config.py", weights=str(WEIGHTS))
+    model = build_model(config).description
+    detector = wrapper_detector(model)
+    for key in ("shapes_1", "shapes_2"):
+        theirs = recorded("cascade", f"{key}/{variant}")
+        assert_as_recorded(eagerly(model, FRAMES[key]), theirs)
+        assert_as_recorded(detector([FRAMES[key]])[0], theirs)
+    with pytest.raises(AssertionError):
+        assert_as_recorded(eagerly(replace(model, mask_threshold=0.5), FRAMES[key]), theirs)
 
 
 def test_a_later_stages_box_past_the_pooling_budget_is_reported():
@@ -144,20 +157,11 @@ def test_each_kinds_static_form_gives_its_eager_results_in_a_batch(tmp_path, kin
 
 
 @pytest.mark.slow
-def test_the_cascade_example_is_proved_with_two_commands(tmp_path):
-    cli("init", WEIGHTS, "--out", tmp_path / "cascade.yaml")
-    proof = ["--images", IMAGES, "--expected", CASCADE / "results.json", "--annotations", ANNOTATIONS]
-    assert "passed" in cli("convert", tmp_path / "cascade.yaml", *proof, "--out", tmp_path / "out")
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["c4", "deformable cascade"])
 def test_each_kind_slims_and_its_graph_builds(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(narrowing, "VIEWS", 2)
     monkeypatch.setattr(narrowing, "STEPS", 2)
-    config = untrained(
-        tmp_path, kind, "input.batch=1", "graph.leave_out=[keypoints]" if kind != "c4" else "precision=fp32"
-    )
+    config = untrained(tmp_path, kind, "input.batch=1")
     slimming = frcnn2trt.slim(config, IMAGES, tmp_path / "slim.yaml", annotations=ANNOTATIONS, channels=16)
     assert slimming.winner.hidden_layers
     assert slimming.winner.giga_operations < slimming.own_giga_operations

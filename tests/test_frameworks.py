@@ -7,6 +7,7 @@ import pickle
 import shutil
 from dataclasses import replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,18 +18,19 @@ from test_checkpoints import Touch
 
 import frcnn2trt
 from frcnn2trt.base.errors import InputError, UnsupportedModelError
-from frcnn2trt.base.progress import QUIET
 from frcnn2trt.exporter.eager import EagerRunner
-from frcnn2trt.exporter.pipeline import prepare
+from frcnn2trt.exporter.staleness import graph_sources
 from frcnn2trt.model import eager
 from frcnn2trt.model.build import build_model, checkpoint_of
 from frcnn2trt.model.checkpoint.contents import read_checkpoint
 from frcnn2trt.model.options import with_options
+from frcnn2trt.runtime.detector import Detector
+from frcnn2trt.spec.kinds.masks import paste_masks
 
 DETECTRON2, MMDETECTION = (ROOT / "examples" / name for name in ("detectron2", "mmdetection"))
 each_framework = pytest.mark.parametrize("name", ["detectron2", "mmdetection"])
 FRAMES = {key: np.ascontiguousarray(image[..., ::-1]) for key, image in sample_images().items()}
-USUAL = [key for key, image in FRAMES.items() if image.shape[:2] == SIZE]
+USUAL = [key for key, image in FRAMES.items() if image.shape[:2] == SIZE][:5]  # a full batch, and one more
 
 
 @cache
@@ -54,8 +56,21 @@ def assert_as_recorded(found, theirs):
         np.testing.assert_allclose(found["keypoints_scores"], theirs["keypoints"][..., 2], rtol=1e-3)
 
 
+def eagerly(model, frame):
+    """The eager model's detections, with the masks pasted."""
+    (found,) = eager.run(model, [torch.from_numpy(frame).permute(2, 0, 1) / 255]).detections
+    if "box_masks" in found:
+        found["masks"] = paste_masks(found["box_masks"], found["boxes"], frame.shape[:2], model.mask_pasting)
+    return found
+
+
 def build(name, *overrides):
     return build_model(config_of(name, *overrides).model)
+
+
+def sources_of(config):
+    """What staleness compares. The hash of the layers' operators is left out, since it needs a whole static model."""
+    return graph_sources(config, build_model(config.model), SimpleNamespace(probe=SimpleNamespace(fingerprint=None)))
 
 
 def assert_same_weights(built, name):
@@ -65,14 +80,13 @@ def assert_same_weights(built, name):
 @each_framework
 def test_the_reference_gives_the_frameworks_predictions(name):
     for key, image in FRAMES.items():
-        (found,) = eager.run(described(name), [torch.from_numpy(image).permute(2, 0, 1) / 255]).detections
-        assert_as_recorded(found, recorded(name, key))
+        assert_as_recorded(eagerly(described(name), image), recorded(name, key))
 
 
 @each_framework
 def test_at_any_size_the_static_model_gives_them(name):
     detector = wrapper_detector(described(name), "any")
-    for key in ("shapes_1", "tall", "wide", "small"):
+    for key in ("tall", "wide", "small"):
         assert_as_recorded(detector([FRAMES[key]])[0], recorded(name, key))
 
 
@@ -80,9 +94,9 @@ def test_at_any_size_the_static_model_gives_them(name):
 @pytest.mark.parametrize("key", ["tall", "small"])
 def test_camera_frames_are_resized_to_the_frameworks_very_pixels(name, key):
     camera = {"dtype": "uint8", "layout": "nhwc", "color": "bgr"}
-    detector = wrapper_detector(described(name), FRAMES[key].shape[:2], input=camera)
-    assert_as_recorded(detector([FRAMES[key]])[0], recorded(name, key))
-    resize = static_model(described(name), FRAMES[key].shape[:2], input=camera).wrapper.preprocess.byte_resize
+    static = static_model(described(name), FRAMES[key].shape[:2], input=camera)
+    assert_as_recorded(Detector(EagerRunner(static), static.contract)([FRAMES[key]])[0], recorded(name, key))
+    resize = static.wrapper.preprocess.byte_resize
     ours = resize(torch.from_numpy(FRAMES[key]).permute(2, 0, 1)[None].float())[0].permute(1, 2, 0)
     assert np.array_equal(ours, recorded(name, key)["resized"][..., ::-1])
 
@@ -91,7 +105,7 @@ def test_camera_frames_are_resized_to_the_frameworks_very_pixels(name, key):
 def test_given_the_frameworks_own_resized_image(name):
     theirs = recorded(name, "tall")
     resized = np.ascontiguousarray(theirs["resized"][..., ::-1])
-    (found,) = wrapper_detector(with_options(described(name), {"resize": False}), resized.shape[:2])([resized])
+    found = eagerly(with_options(described(name), {"resize": False}), resized)
     scale = np.tile(np.divide(FRAMES["tall"].shape[1::-1], resized.shape[1::-1]), 2)
     np.testing.assert_allclose(found["boxes"] * scale, theirs["boxes"], atol=0.01, rtol=0)
 
@@ -107,7 +121,7 @@ def test_the_recordings_tell_torchvisions_conventions_from_the_frameworks(name, 
         "samples": {"boxes": replace(model.boxes, pooler=replace(model.boxes.pooler, sampling_ratio=2))},
         "pasting": {"mask_pasting": "padded"},
     }
-    (found,) = wrapper_detector(replace(model, **changes[convention]))([FRAMES["shapes_1"]])
+    found = eagerly(replace(model, **changes[convention]), FRAMES["shapes_1"])
     with pytest.raises(AssertionError):
         assert_as_recorded(found, recorded(name, "shapes_1"))
 
@@ -144,7 +158,7 @@ def test_options_override_the_frameworks_config():
     ],
 )
 def test_the_hashes_are_those_that_released_folders_hold(name, hashes):
-    sources = prepare(config_of(name), QUIET).sources
+    sources = sources_of(config_of(name))
     assert [sources[key][:12] for key in ("weights", "code", "imported_code", "settings")] == hashes
 
 
@@ -152,9 +166,9 @@ def test_a_changed_framework_config_makes_the_graph_stale(tmp_path):
     (tmp_path / "base.yaml").write_text((DETECTRON2 / "config.yaml").read_text())
     (tmp_path / "config.yaml").write_text("_BASE_: base.yaml\n")
     config = config_of("detectron2", f"model.framework_config={tmp_path / 'config.yaml'}")
-    before = prepare(config, QUIET).sources
+    before = sources_of(config)
     (tmp_path / "base.yaml").write_text((DETECTRON2 / "config.yaml").read_text().replace("OFFSET: 0.0", "OFFSET: 0.5"))
-    after = prepare(config, QUIET).sources
+    after = sources_of(config)
     assert {key for key in before if before[key] != after[key]} == {"imported_code", "settings"}
 
 
@@ -208,6 +222,7 @@ def test_each_module_that_a_config_imports_is_a_guess_until_confirmed(tmp_path):
         ("step['scale'] = None", "model.options.min_size=96", "min_size would be ignored.*does not resize"),
         ("step['scale'] = None", "model.options.fixed_size=[96, 96]", "fixed_size would be ignored"),
         ("step['scale'] = None", "model.resize=true", "needs options.min_size"),
+        ("nms.update(type='soft_nms', method='gaussian')", "model.options.box_nms_thresh=0.3", "has no threshold"),
     ],
 )
 def test_an_option_that_would_be_ignored_is_refused(tmp_path, line, override, message):

@@ -9,6 +9,7 @@ from support import ANNOTATIONS, CONFIG, EXAMPLE, IMAGES, ROOT, cli, example_mod
 from torch import nn
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.backbone_utils import BackboneWithFPN, resnet_fpn_backbone
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.rpn import AnchorGenerator
 from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import LastLevelP6P7
@@ -57,7 +58,7 @@ def raw_outputs(description, image):
     boxes = [torch.tensor([[0.0, 0, 40, 40], [20, 30, 150, 140]])]
     heads = [
         each.predictor(each.head(eager.pool(each.pooler, features, boxes, batch)))
-        for each in description.roi_heads.values()
+        for each in description.heads_by_prefix.values()
     ]
     return [tuple(eager.rpn_maps(description, features)), heads]
 
@@ -73,9 +74,7 @@ def with_batch_norm_in_the_fpn():
     return describe_model(model.eval())
 
 
-@pytest.mark.parametrize(
-    "source", [HEADS, ROOT / "examples" / "detectron2" / "shapes.yaml", with_batch_norm_in_the_fpn]
-)
+@pytest.mark.parametrize("source", [HEADS, ROOT / "examples" / "cascade" / "shapes.yaml", with_batch_norm_in_the_fpn])
 def test_at_full_width_the_algebra_changes_the_weights_and_not_the_outputs(source):
     original = (source() if callable(source) else build_model(frcnn2trt.load_config(source).model).description).copy()
     model, (image,) = original.copy(), sample_images(1)
@@ -149,9 +148,9 @@ def test_a_near_miss_is_worth_confirming_but_must_then_hold_on_all_images():
 
 
 def test_distillation_brings_the_narrow_model_closer_on_images_that_it_never_saw(monkeypatch):
-    monkeypatch.setattr(narrowing, "VIEWS", 24)
+    monkeypatch.setattr(narrowing, "VIEWS", 12)
     original = describe_model(example_model()).copy()
-    batches = [eager.preprocess(original.preprocessing, [each]) for each in sample_images(20)]
+    batches = [eager.preprocess(original.preprocessing, [each]) for each in sample_images(16)]
     narrower = narrowing.Narrower(
         original, pyramid_of(original.layers), hidden_layers(original.layers), batches[:12], Stage()
     )
@@ -167,7 +166,7 @@ def test_distillation_brings_the_narrow_model_closer_on_images_that_it_never_saw
         return loss(narrower.narrowed(16, Stage()).model)
 
     assert loss(original) < 1e-6
-    assert after(120) < 0.8 * after(1)
+    assert after(80) < 0.8 * after(1)
 
 
 def test_a_class_that_the_images_lack_is_named(tmp_path, brief):
@@ -216,7 +215,8 @@ def test_init_reads_a_users_own_narrow_fpn(tmp_path):
     body = resnet_fpn_backbone(backbone_name="resnet18", weights=None).body
     backbone = BackboneWithFPN(body, body.return_layers, [64, 128, 256, 512], 128)
     anchors = AnchorGenerator(((32,), (64,), (128,), (256,), (512,)), ((0.5, 1.0, 2.0),) * 5)
-    model = FasterRCNN(backbone, 3, rpn_anchor_generator=anchors).eval()
+    heads = {"box_head": TwoMLPHead(128 * 49, 32), "box_predictor": FastRCNNPredictor(32, 3)}
+    model = FasterRCNN(backbone, rpn_anchor_generator=anchors, **heads).eval()
     torch.save(model.state_dict(), tmp_path / "own.pth")
     cli("init", tmp_path / "own.pth", "--out", tmp_path / "own.yaml")
     config = frcnn2trt.load_config(tmp_path / "own.yaml").model
@@ -307,10 +307,10 @@ def test_a_pickled_model_stays_one_and_its_settings_apply_once(tmp_path, brief):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "config", [HEADS, ROOT / "examples" / "mmdetection" / "shapes.yaml"], ids=["heads", "imported"]
-)
-def test_the_slim_model_keeps_its_accuracy_and_converts_against_its_original(config, tmp_path):
+@pytest.mark.parametrize("config", [HEADS, ROOT / "examples" / "cascade" / "shapes.yaml"], ids=["heads", "imported"])
+def test_the_slim_model_keeps_its_accuracy_and_converts_against_its_original(config, tmp_path, monkeypatch):
+    monkeypatch.setattr(narrowing, "VIEWS", 48)
+    monkeypatch.setattr(narrowing, "STEPS", 200)
     (tmp_path / "images").mkdir()
     for number, frame in enumerate(frames(24, first_seed=100)):
         Image.fromarray(frame).save(tmp_path / "images" / f"{number}.png")

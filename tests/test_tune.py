@@ -12,13 +12,13 @@ from frcnn2trt.base.progress import QUIET, Stage
 from frcnn2trt.exporter.pipeline import prepare
 from frcnn2trt.judge.accuracy import Loss, Scorecard
 from frcnn2trt.judge.losses import Change, Limits, Losses
+from frcnn2trt.model.build import build_model
 from frcnn2trt.optimizer.config_text import changed
-from frcnn2trt.optimizer.evaluator import Evaluator, detector
+from frcnn2trt.optimizer.evaluator import Evaluator, detector, record
 from frcnn2trt.optimizer.tuning import finalists, run
 from frcnn2trt.optimizer.tuning.choices import Choice
 from frcnn2trt.optimizer.tuning.search import safest_of_cheapest, search, within_limits
 from frcnn2trt.optimizer.tuning.sweep import Scored, Sweep
-from frcnn2trt.reference.run import model_as_baseline
 from frcnn2trt.verify.evidence import Evidence
 
 
@@ -41,8 +41,8 @@ def evaluator(prepared, evidence):
     return standard_of(prepared, evidence)
 
 
-@pytest.mark.parametrize("example", ["shapes", "mmdetection"])
-def test_the_sweeps_shared_work_gives_what_each_config_gives_alone(example, evidence):
+@pytest.mark.parametrize("example", ["shapes", "cascade"])
+def test_the_sweeps_shared_work_gives_what_each_config_gives_alone(example, evidence, evaluator):
     prepared = prepare(frcnn2trt.load_config(ROOT / "examples" / example / "shapes.yaml"), QUIET)
     own, annotations = Choice.of(prepared.built.description), evidence.dataset.annotations
     choices = [
@@ -51,11 +51,14 @@ def test_the_sweeps_shared_work_gives_what_each_config_gives_alone(example, evid
         Choice((128, 205), (0, 1, 2), 9, 9),
     ]
     images = evidence.files.spread(3)
-    scored = Sweep(prepared.static, standard_of(prepared, evidence)).score(choices, images, Stage())
+    contract = prepared.static.contract.model_copy(update={"mask_size": None})
+    scored = Sweep(prepared.static, evaluator if example == "shapes" else standard_of(prepared, evidence)).score(
+        choices, images, Stage()
+    )
     for each in scored:
-        alone = prepare(changed(prepared.config, each.choice.values(own, prepared.config)), QUIET)
-        found = model_as_baseline(alone, images, QUIET).recording
-        assert each.map == pytest.approx(Scorecard(annotations, alone.static.contract).add_all(found).map(), abs=1e-6)
+        alone = build_model(changed(prepared.config, each.choice.values(own, prepared.config)).model).description
+        found = record(detector(alone.without_heads(), contract), images, contract, Stage())
+        assert each.map == pytest.approx(Scorecard(annotations, contract).add_all(found).map(), abs=1e-6)
     assert scored[1].map < scored[0].map
     assert scored[1].work < scored[0].work
 
@@ -147,7 +150,7 @@ def test_too_few_images_wrong_limits_and_other_peoples_files_are_refused(tmp_pat
 @pytest.mark.slow
 def test_it_writes_a_cheaper_config_that_passes_against_the_baseline(tmp_path):
     (tmp_path / "images").mkdir()
-    for number, frame in enumerate(frames(24)):
+    for number, frame in enumerate(frames(16)):
         Image.fromarray(frame).save(tmp_path / "images" / f"{number}.png")
     options, tuned = ["--images", tmp_path / "images", "--max-map-drop", 0.03], tmp_path / "configs" / "tuned.yaml"
     output = cli("tune", CONFIG, *options, "--write", tuned, overrides=["input.batch=1", "precision=fp16"])

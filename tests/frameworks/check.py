@@ -251,9 +251,9 @@ def test_every_zoo_config_converts_or_is_refused_by_name(ask, tmp_path, capsys, 
     }
     assert not {path.name: refused[path] for path in refused if "rcnn" in path.name and not by_name[path]}
     reasons = Counter(by_name[path][1] or "a missing base" for path in refused if "rcnn" in path.name)
-    rcnns = sum("rcnn" in path.name for path in paths)
+    rcnns, converted = (sum("rcnn" in path.name for path in each) for each in (paths, accepted))
     with capsys.disabled():
-        sys.stdout.write(f"\n{name}: {len(accepted)} of {rcnns} R-CNN configs convert. Refused: {dict(reasons)}\n")
+        sys.stdout.write(f"\n{name}: {converted} of {rcnns} R-CNN configs convert. Refused: {dict(reasons)}\n")
     assert {path.name for path in accepted} >= {Path(path).name for path, _ in FAMILIES[name].values()}
     for path, (complete, shapes) in ask(name, "weights", *accepted).items():
         imported = accepted[path]

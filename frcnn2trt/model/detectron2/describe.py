@@ -53,7 +53,7 @@ HARMLESS = {
 _BATCH_NORMS = ("FrozenBN", "BN", "SyncBN", "nnSyncBN", "naiveSyncBN", "naiveSyncBN_N")
 _STAGES = ["res2", "res3", "res4", "res5"]
 _NORM_GROUPS = 32
-_CHANNELS_BY_FORMAT = {"BGR": 3, "RGB": 3, "L": 1}
+_CHANNELS_BY_FORMAT = {"BGR": 3, "RGB": 3, "L": 1, "RGBA": 4}
 _STANDARD, _CASCADE, _C4 = "StandardROIHeads", "CascadeROIHeads", "Res5ROIHeads"
 _FPN, _PLAIN = "build_resnet_fpn_backbone", "build_resnet_backbone"
 _CASCADE_WEIGHTS = [(10.0, 10.0, 5.0, 5.0), (20.0, 20.0, 10.0, 10.0), (30.0, 30.0, 15.0, 15.0)]
@@ -151,7 +151,7 @@ def _preprocessing(config: Keys, divisor: int) -> Preprocessing:
     std = model.read("PIXEL_STD", list[Positive], [1.0, 1.0, 1.0])
     for key, values in (("PIXEL_MEAN", mean), ("PIXEL_STD", std)):
         if len(values) != _CHANNELS_BY_FORMAT[pixel_format]:
-            advice = "It needs a value for each channel: 3 for BGR or RGB, or 1 for L."
+            advice = "It needs a value for each channel: 3 for BGR or RGB, 1 for L, or 4 for RGBA."
             model.refuse(key, values, f"That with INPUT.FORMAT {pixel_format}", advice)
     return layers.preprocessing(mean, std, resize if shortest else resize.unresized(), pixel_format == "BGR")
 

@@ -34,7 +34,6 @@ _BATCH_NORMS = ("BN", "BN2d", "SyncBN", "MMSyncBN", "BatchNorm2d", "SyncBatchNor
 _GROUP_NORMS = ("GN", "GroupNorm")
 # Each with its numbers of convolutions and of linear layers.
 _BOX_HEADS = {"Shared2FCBBoxHead": (0, 2), "Shared4Conv1FCBBoxHead": (4, 1)}
-_SOFT = ()
 _CASCADE = "CascadeRoIHead"
 # A loss outside this list may turn logits into scores in a way of its own, as Seesaw does.
 _SOFTMAX_LOSSES = ("CrossEntropyLoss",)
@@ -248,7 +247,7 @@ def _iou_threshold(nms: Keys, *default: float) -> float:
 
 def _last_nms(test: Keys) -> tuple[float, SoftNms | None]:
     nms = test.section("nms")
-    if type_of(nms, "nms", *_SOFT, default="nms", what="That NMS") == "nms":
+    if type_of(nms, "nms", "soft_nms", default="nms", what="That NMS") == "nms":
         return _nms_threshold(test), None
     method = nms.only("method", "linear", "gaussian", what="That decay")
     soft = SoftNms(method, nms.read("min_score", Share, 1e-3), nms.read("sigma", Positive, 0.5))

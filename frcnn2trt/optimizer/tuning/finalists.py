@@ -59,7 +59,6 @@ def budget_values(config: Config, images: ImageFiles, stage: Stage) -> dict[str,
         "graph.nms_rounds": min(math.ceil(_MARGIN * budgets.rounds.used + 2) | 1, MAX_ROUNDS),
         "graph.candidates": _with_room(max(budgets.pairs.used, contract.detections)),
         "graph.undecided": _with_room(budgets.most_undecided),
-        "graph.exact_output": True,
     }
     if budgets.most_cells:
         values["graph.pooling_cells"] = min(math.ceil(_MARGIN * budgets.most_cells), MAX_POOLING_CELLS)

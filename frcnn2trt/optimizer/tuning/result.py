@@ -18,7 +18,6 @@ from frcnn2trt.spec.config import Config
 HEADING = f"# Tuned by frcnn2trt {__version__}."
 _BUDGETS = ("graph.nms_rounds", "graph.candidates", "graph.undecided", "graph.pooling_cells")
 _REASONS = {
-    "graph.exact_output": "says when an image exhausts a budget",
     "model.proposal_levels": "the levels that propose boxes, from 0, the finest",
     **dict.fromkeys(_BUDGETS, "a margin over what the images used"),
 }

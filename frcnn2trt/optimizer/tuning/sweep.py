@@ -23,7 +23,7 @@ from frcnn2trt.optimizer.work import HALF, counting
 from frcnn2trt.runtime.feed import fit_to_graph, size_of
 from frcnn2trt.spec.kinds.kind import Detections
 from frcnn2trt.static.layers import Predictions
-from frcnn2trt.static.suppression import FULL_ROUNDS
+from frcnn2trt.static.proposals import FULL_ROUNDS
 from frcnn2trt.static.wrapper import as_levels
 
 
