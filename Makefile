@@ -37,7 +37,7 @@ test-slow: $(VENV)/.installed-dev
 
 # Installs the real detectron2 and MMDetection into build/frameworks, with micromamba, and compares with them.
 test-frameworks: $(VENV)/.installed-dev
-	$(VENV)/bin/pytest tests/frameworks/check.py $(ARGS)
+	$(VENV)/bin/pytest tests/frameworks/check.py tests/frameworks/check_capture.py $(ARGS)
 
 # Each dependency at the floor that pyproject.toml gives it. torch dictates cuda-bindings.
 test-oldest:

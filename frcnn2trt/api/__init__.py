@@ -1,6 +1,6 @@
 """One function for each command. Each imports what it needs when it is called, so most work without torch."""
 
-from frcnn2trt.api.conversion import Converted, build_engine, convert, export, export_config, init
+from frcnn2trt.api.conversion import Converted, build_engine, capture_script, convert, export, export_config, init
 from frcnn2trt.api.deployment import load, package, predict, trtexec_command
 from frcnn2trt.api.diagnosis import doctor, inspect
 from frcnn2trt.api.optimization import slim, tune
@@ -15,6 +15,7 @@ __all__ = [
     "benchmark",
     "benchmark_folder",
     "build_engine",
+    "capture_script",
     "convert",
     "doctor",
     "export",

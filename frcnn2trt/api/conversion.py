@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,6 +12,7 @@ from frcnn2trt.api.arguments import PathLike, as_baseline, as_config, is_exporte
 from frcnn2trt.base.errors import InputError, StageError
 from frcnn2trt.base.files import prepare_file, write_files, write_text
 from frcnn2trt.base.libraries import require_full_package
+from frcnn2trt.base.ownership import claim, write_ours
 from frcnn2trt.base.progress import QUIET, Progress
 from frcnn2trt.base.validation import validate
 from frcnn2trt.spec.config import Config, Target
@@ -33,6 +35,25 @@ class Converted:
     report: Report | None = None
 
 
+def capture_script(out: PathLike = "frcnn2trt_capture.py") -> Path:
+    """Write the file that captures a model where it runs: `frcnn2trt capture-script`.
+
+    Args:
+        out: The Python file to write.
+
+    Returns:
+        `out`.
+
+    Raises:
+        InputError: A file is there that frcnn2trt did not write.
+    """
+    path = Path(out)
+    prepare_file(path)
+    claim(path, "capture", "Choose another --out")
+    write_ours({path: (resources.files("frcnn2trt") / "capture.py").read_bytes()}, "capture")
+    return path
+
+
 def init(
     checkpoint: PathLike | None,
     out: PathLike,
@@ -45,6 +66,7 @@ def init(
     framework_config: PathLike | None = None,
     weights_key: str | None = None,
     trust_pickle: bool = False,
+    graft: bool = False,
     settings: Mapping[str, Any] | None = None,
     force: bool = False,
     progress: Progress = QUIET,
@@ -52,7 +74,7 @@ def init(
     """Write a commented config for a checkpoint, or for a stock model: `frcnn2trt init`.
 
     Args:
-        checkpoint: Trained weights, or None for the stock model that `architecture` names.
+        checkpoint: Trained weights, a captured folder, or None for the stock model that `architecture` names.
         out: The YAML file to write.
         images: A few images, from which to find the settings that weights do not record.
         expected: What your own code predicts on `images`, in COCO's results format. The settings are solved from it.
@@ -62,6 +84,7 @@ def init(
         framework_config: The config of a detectron2 or MMDetection model.
         weights_key: Which model to take, if the file has several.
         trust_pickle: Load a pickled model. That runs code from the file.
+        graft: For a captured folder, take its own graph even for a backbone that frcnn2trt rebuilds.
         settings: Values that you know, such as {"model.options.min_size": 600}. They are not searched for.
         force: Replace `out` if it exists.
         progress: Receives each stage and each notice.
@@ -86,8 +109,8 @@ def init(
         raise InputError(
             f"{'--expected' if expected else '--annotations'} needs --images: the images that it describes."
         )
-    if checkpoint is None and (images or factory or framework_config or settings):
-        raise InputError("--images, --factory, --framework-config and --set need a checkpoint.")
+    if checkpoint is None and (images or factory or framework_config or graft or settings):
+        raise InputError("--images, --factory, --framework-config, --graft and --set need a checkpoint.")
     require_full_package("init")
     from frcnn2trt.verify.evidence import Evidence
 
@@ -106,7 +129,7 @@ def init(
     else:
         their_config = None if framework_config is None else Path(framework_config)
         origin = Origin(
-            Path(checkpoint), architecture, factory, their_config, weights_key, trust_pickle, settings or {}
+            Path(checkpoint), architecture, factory, their_config, weights_key, trust_pickle, settings or {}, graft
         )
         config = config_for(origin, out, evidence, progress)
     write_text(out, config.text)
@@ -268,7 +291,7 @@ def convert(
     Args:
         config: A YAML file, or what `load_config` returned.
         out: The output folder. Default: build/<config's name>.
-        images: An image or a folder of them, to verify on. Default: built-in images.
+        images: An image or a folder of them, to verify on. Default: a capture's own, or else built-in images.
         baseline: The config or the output folder of a model that this one is to replace.
         force: Run every stage, even if its inputs are unchanged.
         device: The number of the GPU to build for and run on. Default: the current one.

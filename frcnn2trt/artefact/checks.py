@@ -84,6 +84,8 @@ class Check(BaseModel):
 
     def how_to_clear(self) -> str:
         """A sentence."""
+        if self.name == "captured":
+            return "To clear it, capture the model again, and verify with the config."
         given = [_HOW_TO_GIVE[each] for each in (self.subject, self.reference.kind) if each in _HOW_TO_GIVE]
         needs = list(dict.fromkeys([*given, *self.covers]))
         if self.proves == Proof.CODE:

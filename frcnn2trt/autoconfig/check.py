@@ -10,6 +10,7 @@ from typing import Any
 
 from frcnn2trt.artefact.checks import Proof
 from frcnn2trt.artefact.folder import Source
+from frcnn2trt.autoconfig.captured_check import CapturedCheck
 from frcnn2trt.autoconfig.estimate import contradicted_settings
 from frcnn2trt.autoconfig.sensitivity import would_change_results
 from frcnn2trt.autoconfig.solver.run import wrong_settings
@@ -36,6 +37,8 @@ def verify_prepared(
     """The whole of `verify CONFIG`. It records the verdict in the folder."""
     is_proved = earlier_verdict(source).proof == Proof.PREDICTIONS
     model = prepared.config.model
+    captured = CapturedCheck.of(prepared)
+    evidence = captured.in_place_of_built_in(evidence) if captured else evidence
     original = _original_of(prepared, evidence, baseline, progress)
     evidence.refuse_unused_options(has_baseline=bool(original or baseline))
     standard: Baseline | None
@@ -49,10 +52,12 @@ def verify_prepared(
     findings = ConfigFindings(
         [*model.still_assumed, *prepared.built.guesses], partial(would_change_results, prepared, images=evidence.files)
     )
-    if evidence.has_predictions:
+    if captured and not evidence.is_captured:
+        findings.check_captured = partial(captured.run, original, source)
+    if evidence.has_predictions and not evidence.is_captured:
         findings.misfit = _misfit(original or prepared, evidence, progress)
     # Predictions overrule what the images alone suggest. Against a baseline, other sizes are the point.
-    if evidence.has_predictions or is_proved or (standard and not model.still_assumed):
+    if evidence.has_predictions or captured or is_proved or (standard and not model.still_assumed):
         findings.contradicted = []
     elif evidence.files and not standard:
         findings.contradicted, findings.notes = check_settings(prepared, evidence.files, progress)

@@ -22,6 +22,9 @@ ESTIMATED = "estimated"  # the images fit it, and would fit its neighbours too
 ASSUMED = "assumed"
 _HINTS = {
     "trust_pickle": "loading this file runs code from it",
+    "capture": "`convert` holds the model to the predictions in it",
+    "graft": "the backbone and the neck are the captured graph",
+    "float32_scale": "an older torchvision rounds its sizes so",
     "anchors.sizes": "one list for each level",
     "batch_norm_eps": "0 in a fine-tune of ResNet-50's COCO_V1 weights",
     "options.num_classes": "with the background",
@@ -41,7 +44,17 @@ _DEFAULTS = {
     "engine.backend": "auto",
 }
 _SECTIONS = ("options", "anchors", "pooler", "mask_head", "keypoint_head", "input", "graph", "engine", "calibration")
-_SOURCE_KEYS = ("weights", "weights_key", "trust_pickle", "architecture", "factory", "framework", "framework_config")
+_SOURCE_KEYS = (
+    "weights",
+    "weights_key",
+    "trust_pickle",
+    "architecture",
+    "factory",
+    "framework",
+    "framework_config",
+    "capture",
+    "graft",
+)
 
 
 @dataclass

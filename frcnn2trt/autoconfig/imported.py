@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from frcnn2trt.autoconfig.draft import READ, Draft
+from frcnn2trt.base.advice import CAPTURE
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.model.build import build_model
 from frcnn2trt.model.checkpoint.contents import Checkpoint, read_checkpoint
@@ -48,7 +49,7 @@ def _config_beside(checkpoint: Checkpoint) -> Path:
     if not path.is_file():
         raise InputError(
             f"{checkpoint.path} is from detectron2, whose checkpoints hold no config, and there is no config.yaml "
-            f"beside it. Pass --framework-config with the model's YAML config. {HOW_TO_DUMP}."
+            f"beside it. Pass --framework-config with the model's YAML config. {HOW_TO_DUMP}. {CAPTURE}"
         )
     return path
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from frcnn2trt.autoconfig.recorded import recorded_architectures
+from frcnn2trt.base.advice import CAPTURE
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.base.validation import validate
 from frcnn2trt.model.checkpoint.contents import Checkpoint, modern_name
@@ -59,7 +60,8 @@ def recognise(checkpoint: Checkpoint, architecture: str | None = None) -> ModelC
         if not any(key.startswith("backbone.") for key in differing):
             part = f"head (at {min(differing)})"
     known = f"that of {architecture}" if architecture else "one that frcnn2trt knows"
-    raise InputError(f"The {part} in {checkpoint.path} is not {known}. {_FACTORY_HELP}")
+    other_way = f" {CAPTURE}" if part == "backbone" else ""
+    raise InputError(f"The {part} in {checkpoint.path} is not {known}. {_FACTORY_HELP}{other_way}")
 
 
 def _built(config: ModelConfig, widths_from: State | None) -> tuple[ModelConfig, State]:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from frcnn2trt.autoconfig.captured import captured_draft
 from frcnn2trt.autoconfig.draft import READ, Draft
 from frcnn2trt.autoconfig.estimate import estimate_settings
 from frcnn2trt.autoconfig.imported import imported_draft
@@ -15,6 +16,7 @@ from frcnn2trt.base.errors import InputError
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.exporter.assemble import assemble
 from frcnn2trt.exporter.overrides import prove_harmless
+from frcnn2trt.graft.folder import is_capture, read_capture
 from frcnn2trt.model.build import build_model
 from frcnn2trt.model.checkpoint.contents import Checkpoint, read_checkpoint
 from frcnn2trt.model.torchvision.factory import class_count_option
@@ -31,8 +33,18 @@ class WrittenConfig(NamedTuple):
 
 def config_for(origin: Origin, out: Path, evidence: Evidence | None, progress: Progress) -> WrittenConfig:
     """`out` is where the config will be saved."""
-    checkpoint = read_checkpoint(origin.checkpoint, origin.weights_key, origin.trust_pickle)
-    draft = _first_draft(origin, checkpoint, out.parent)
+    if is_capture(origin.checkpoint):
+        if evidence and evidence.expected:
+            raise InputError(
+                "A capture leaves nothing to solve for. Give --expected to `convert`, which checks it too."
+            )
+        capture = read_capture(origin.checkpoint)
+        checkpoint = read_checkpoint(capture.weights)
+        draft = captured_draft(capture, checkpoint, out.parent, origin.graft, progress)
+        draft.give(origin.settings)
+    else:
+        checkpoint = read_checkpoint(origin.checkpoint, origin.weights_key, origin.trust_pickle)
+        draft = _first_draft(origin, checkpoint, out.parent)
     config = draft.whole_config(out.parent)
     built = build_model(config.model, checkpoint)
     if out.resolve() in {path.resolve() for path in built.imported_files}:
@@ -74,11 +86,11 @@ def _use_evidence(draft: Draft, subject: Subject, evidence: Evidence, progress: 
         annotations = dataset.annotations if dataset and has_labels else None
         settings, problem = solve_settings(draft, subject, evidence, annotations, progress)
         problems.append(problem)
-    elif subject.built.user:
+    elif subject.built.user and not subject.config.capture:
         has_boxes = dataset and dataset.annotations.file.annotations
         settings = estimate_settings(draft, subject, evidence.files, dataset if has_boxes else None, progress)
     elif not needs_names:
-        progress.notice("The framework's config gives every setting, so the images are not needed here.")
+        progress.notice("Every setting is known, so the images are not needed here.")
     if dataset and needs_names:
         problems.append(name_classes(draft, subject, settings, dataset, progress))
     return [each for each in problems if each]

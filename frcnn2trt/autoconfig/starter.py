@@ -12,8 +12,10 @@ from frcnn2trt.autoconfig.imported import relative_path
 from frcnn2trt.autoconfig.recognise import recognise
 from frcnn2trt.autoconfig.recorded import is_torchgeo, recorded_anchors, recorded_architectures, recorded_options
 from frcnn2trt.autoconfig.solver.settings import anchor_values
+from frcnn2trt.base.advice import CAPTURE
 from frcnn2trt.base.errors import InputError, suggest
 from frcnn2trt.base.templates import render
+from frcnn2trt.graft.folder import is_capture
 from frcnn2trt.model.build import class_count, may_need_zero_eps, stored_class_names
 from frcnn2trt.model.checkpoint.contents import Checkpoint
 from frcnn2trt.model.torchvision.adjust import get_option
@@ -44,8 +46,14 @@ class Origin:
     weights_key: str | None
     trust_pickle: bool
     settings: Mapping[str, Any]
+    graft: bool = False
 
     def __post_init__(self) -> None:
+        is_described = self.architecture or self.factory or self.framework_config or self.weights_key
+        if is_capture(self.checkpoint) and (is_described or self.trust_pickle):
+            raise InputError(f"{self.checkpoint} is a capture, which says what its model is. Give init that alone.")
+        if self.graft and not is_capture(self.checkpoint):
+            raise InputError(f"--graft is for a captured folder, and {self.checkpoint} is none. {CAPTURE}")
         if self.architecture and self.factory:
             raise InputError("Give --architecture or --factory, not both.")
         if (self.architecture or self.factory) and self.framework_config:

@@ -21,6 +21,7 @@ LEDGER_NAME = ".frcnn2trt"
 _CHUNK_BYTES = 2**20
 
 Purpose = Literal[
+    "capture",
     "model",
     "json",
     "page",

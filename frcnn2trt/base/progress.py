@@ -29,7 +29,13 @@ class Progress:
         warnings.warn(text, stacklevel=2)
 
 
+class _Silent(Progress):
+    def notice(self, text: str) -> None:
+        pass
+
+
 QUIET = Progress()
+SILENT = _Silent()  # for work on a model whose notices the user has seen
 
 
 def megabytes(size: int) -> str:

@@ -39,6 +39,7 @@ def _with_plain_flags(parameters: list[Any]) -> list[Any]:
 app = typer.Typer(cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 for function in (
+    conversion.capture_script,
     conversion.init,
     verification.convert,
     conversion.export,

@@ -22,8 +22,20 @@ from frcnn2trt.cli.summary import as_options, show_files, show_folder, show_next
 from frcnn2trt.spec.config_file import default_folder, load_config, parse_overrides
 
 
+def capture_script(
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The file to write.")] = Path("frcnn2trt_capture.py"),
+    verbose: Verbose = False,
+) -> None:
+    """Write the one file that saves your model where it runs, for `init` to read."""
+    with command(verbose) as terminal:
+        show_files(terminal, [api.capture_script(out)])
+        terminal.say("Copy it to where your model runs, and there add these lines to your script:")
+        terminal.say(f'    from {out.stem} import capture\n    capture(model, "my_images", "captured")', "bold")
+        show_next(terminal, "init", "captured")
+
+
 def init(
-    checkpoint: Annotated[Path | None, typer.Argument(help="Your trained weights.")] = None,
+    checkpoint: Annotated[Path | None, typer.Argument(help="Your trained weights, or a captured folder.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="CONFIG", help="The file to write. Default: <name>.yaml.")] = None,
     images: Annotated[Path | None, typer.Option(help="A few of your images, to find the settings from.")] = None,
     expected: Annotated[
@@ -45,6 +57,9 @@ def init(
     trust_pickle: Annotated[
         bool, typer.Option("--trust-pickle", help="Load a pickled model. This runs its code.")
     ] = False,
+    graft: Annotated[
+        bool, typer.Option("--graft", help="Take a capture's own graph, even for a backbone that can be rebuilt.")
+    ] = False,
     known: Annotated[
         list[str] | None,
         typer.Option(
@@ -56,7 +71,7 @@ def init(
 ) -> None:
     """Write a commented config for a checkpoint, or for a stock model."""
     with command(verbose) as terminal:
-        out = out or Path(f"{checkpoint.stem if checkpoint else architecture}.yaml")
+        out = out or Path(f"{checkpoint.absolute().stem if checkpoint else architecture}.yaml")
         text = api.init(
             checkpoint,
             out,
@@ -68,6 +83,7 @@ def init(
             architecture=architecture,
             weights_key=weights_key,
             trust_pickle=trust_pickle,
+            graft=graft,
             settings=parse_overrides(known or ()),
             force=force,
             progress=terminal,
@@ -80,7 +96,8 @@ def init(
                 "detections. Check each against your training script, and delete its line there if it is right. With "
                 "--images and --expected, init solves for them from your own code's predictions."
             )
-        evidence = as_options(images=images or "YOUR_IMAGES", expected=expected, annotations=expected and annotations)
+        images = images or (None if checkpoint and (checkpoint / "capture.json").exists() else Path("YOUR_IMAGES"))
+        evidence = as_options(images=images, expected=expected, annotations=expected and annotations)
         show_next(terminal, "convert", out, *evidence)
 
 

@@ -10,7 +10,9 @@ from torch import nn
 from frcnn2trt.base.errors import InputError, UnsupportedModelError, first_few
 from frcnn2trt.base.validation import validate
 from frcnn2trt.exporter.forms import Forms
+from frcnn2trt.exporter.grafting import padded_size
 from frcnn2trt.exporter.probe import Probe, probe_model
+from frcnn2trt.graft.layer import traced_in
 from frcnn2trt.spec.config import GraphConfig, GraphForm
 from frcnn2trt.spec.contract import Contract, GraphOptions, InputFormat, class_names, expects_raw_pixels
 from frcnn2trt.spec.fields import MAX_COUNT, MAX_SIDE
@@ -59,6 +61,8 @@ def assemble(model: Description, target: GraphForm, classes: Sequence[str] | Non
     ).with_needed_version()
     if target.input.color == "bgr" and probe.channels < 3:
         raise InputError(f"input.color: bgr needs three channels or more, and the model has {probe.channels}.")
+    if traced := traced_in(model.backbone):
+        traced.refuse_unless_held(padded_size(contract), contract.input.batch.max)
     wrapper = _wrapper(model, contract, target.graph, probe)
     _check_tensor_sizes(wrapper, contract, probe)
     if overflowing := [key for key, value in wrapper.state_dict().items() if not torch.isfinite(value).all()]:

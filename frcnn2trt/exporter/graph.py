@@ -9,8 +9,10 @@ from frcnn2trt.data.images import find_images
 from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.exporter.fingerprint import smallest_traced_side
 from frcnn2trt.exporter.forms import Forms
+from frcnn2trt.exporter.grafting import join
 from frcnn2trt.exporter.simplify import simplify
 from frcnn2trt.exporter.trace import trace
+from frcnn2trt.graft.layer import traced_in
 from frcnn2trt.rules import causes
 from frcnn2trt.rules.checks import check_rules
 from frcnn2trt.spec.config import GraphConfig, Target
@@ -25,7 +27,8 @@ def export_graph(static: StaticModel, target: Target, progress: Progress) -> onn
         model = trace(static)
         traced_nodes = len(model.graph.node)
         stage.result = f"{traced_nodes:,} nodes, {contract.inputs[0]}"
-    if side := smallest_traced_side(static.wrapper.get_submodule("backbone"), contract):
+    traced = traced_in(static.description.backbone)
+    if not traced and (side := smallest_traced_side(static.wrapper.get_submodule("backbone"), contract)):
         progress.notice(
             f"The backbone takes other steps where a resized image has a side under {side}, and the graph cannot. "
             "For such images, export with a fixed input.size."
@@ -33,6 +36,10 @@ def export_graph(static: StaticModel, target: Target, progress: Progress) -> onn
     with progress.stage("Simplify") as stage:
         model = simplify(model)
         stage.result = f"{traced_nodes:,} -> {len(model.graph.node):,} nodes"
+    if traced:
+        with progress.stage("Graft") as stage:
+            model = join(model, traced, contract)
+            stage.result = f"{len(model.graph.node):,} nodes with the captured backbone"
     handovers = set(static.wrapper.handover_names)
     for output in [each for each in model.graph.output if each.name in handovers]:
         model.graph.value_info.append(output)

@@ -16,6 +16,7 @@ from frcnn2trt.exporter.assemble import StaticModel, assemble
 from frcnn2trt.exporter.forms import Forms
 from frcnn2trt.exporter.graph import export_graph
 from frcnn2trt.exporter.overrides import prove_harmless
+from frcnn2trt.graft.layer import traced_in
 from frcnn2trt.model.build import BuiltModel, build_model
 from frcnn2trt.spec.config import Config
 
@@ -36,7 +37,8 @@ def prepare(config: Config, progress: Progress) -> Prepared:
         static = assemble(built.description, config, built.classes)
         notes = [*built.notes, *prove_harmless(built.user)]
         sources = staleness.graph_sources(config, built, static)
-        parameters = sum(each.numel() for each in built.model.parameters())
+        traced = traced_in(built.description.backbone)
+        parameters = sum(each.numel() for each in built.model.parameters()) + (traced.parameters if traced else 0)
         stage.result = (
             f"{parameters / 1e6:.1f}M parameters, {counted(len(static.contract.classes), 'class', 'classes')}, "
             f"weights: {Path(config.model.weights).name}"

@@ -7,10 +7,8 @@ import onnx
 import onnx_ir as ir
 
 from frcnn2trt.base.errors import UnsupportedModelError, first_few
-from frcnn2trt.rules.checks import AFTER_8_6, BY_PLUGIN, OPSET, UNPARSED
+from frcnn2trt.rules.checks import OPSET, WITHOUT_STATIC_FORM
 
-_NO_STATIC_FORM = {"NonZero", "NonMaxSuppression", "If", "Loop", "Scan"}
-_REFUSED = {*UNPARSED, *AFTER_8_6, *BY_PLUGIN, *_NO_STATIC_FORM}
 # Where the wrapper keeps each of the model's parts.
 _PLACES = {
     r"proposals\.head(\.head)?": "rpn.head",
@@ -26,7 +24,7 @@ def refuse_foreign_operators(graph: ir.Graph, scopes_key: str) -> None:
     for node in graph:
         if varying.intersection(node.inputs):
             varying.update(node.outputs)
-            if node.op_type in _REFUSED or not onnx.defs.has(node.op_type):
+            if node.op_type in WITHOUT_STATIC_FORM or not onnx.defs.has(node.op_type):
                 scopes = ast.literal_eval(node.metadata_props.get(scopes_key, "[]"))
                 culprits[_layer_name(scopes)] = node.op_type
     if culprits:

@@ -15,6 +15,7 @@ from frcnn2trt.base.files import read_bytes, sha256
 from frcnn2trt.base.libraries import library_versions
 from frcnn2trt.data.images import find_images
 from frcnn2trt.exporter.assemble import StaticModel
+from frcnn2trt.graft.layer import traced_in
 from frcnn2trt.model.build import BuiltModel
 from frcnn2trt.model.checkpoint.weights import inference_state
 from frcnn2trt.spec.config import Config, GraphConfig, InputConfig
@@ -29,7 +30,7 @@ _TITLES = {
 }
 _PACKAGE = Path(__file__).parent.parent
 _LIBRARIES = ("torch", "torchvision", "frcnn2trt")  # a new release of these leaves a model the same
-_GRAPH_MAKING_LAYERS = ("spec", "artefact", "data", "runtime", "static", "model", "exporter")
+_GRAPH_MAKING_LAYERS = ("spec", "artefact", "data", "runtime", "static", "graft", "model", "exporter")
 
 
 def graph_sources(config: Config, built: BuiltModel, static: StaticModel) -> dict[str, Any]:
@@ -99,6 +100,8 @@ def weights_hash(built: BuiltModel) -> str:
     for key, value in sorted(inference_state(built.model).items()):
         digest.update(key.encode())
         digest.update(value.contiguous().numpy().data)
+    if traced := traced_in(built.description.backbone):
+        digest.update(traced.sha256.encode())
     return digest.hexdigest()
 
 

@@ -11,8 +11,10 @@ from frcnn2trt.base.errors import StageError, describe
 from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.exporter.direct import writing_directly
 from frcnn2trt.exporter.fingerprint import traced_size
+from frcnn2trt.exporter.grafting import cut_at_levels
 from frcnn2trt.exporter.refusals import refuse_foreign_operators
 from frcnn2trt.exporter.rewrites import lower_einsum_letters, replace_cast_like, replace_sequences
+from frcnn2trt.graft.layer import traced_in
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.stages import STAGES
 
@@ -54,13 +56,15 @@ def trace(static: StaticModel) -> onnx.ModelProto:
     results = program.exported_program.call_spec.out_spec.context  # the keys of the wrapper's dict
     for value, name in zip(graph.outputs, results, strict=True):
         value.name = name
+    if traced_in(static.description.backbone):
+        cut_at_levels(graph, len(static.probe.level_names))
     lower_einsum_letters(graph)
     # The exporter's notes hold stack traces, with the paths of this machine.
     ir.passes.common.ClearMetadataAndDocStringPass()(program.model)
     for value in [*graph.inputs, *graph.initializers.values(), *(out for node in graph for out in node.outputs)]:
         value.metadata_props.clear()
     model: onnx.ModelProto = program.model_proto
-    for value_info, axes in zip(model.graph.input, dynamic, strict=True):
+    for value_info, axes in zip(model.graph.input, dynamic, strict=False):
         if frozen := [
             name for index, name in axes.items() if not value_info.type.tensor_type.shape.dim[index].dim_param
         ]:

@@ -1,6 +1,6 @@
 """The config's `model` section, as a described model with its weights loaded."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.model.checkpoint.contents import Checkpoint, read_checkpoint
+from frcnn2trt.base.files import read_bytes, sha256
+from frcnn2trt.graft.folder import read_capture
+from frcnn2trt.graft.layer import Graft
+from frcnn2trt.graft.traced import TracedBackbone
+from frcnn2trt.model.checkpoint.contents import Checkpoint, modern_name, read_checkpoint
 from frcnn2trt.model.checkpoint.weights import load_weights, notes_on_unused
 from frcnn2trt.model.detectron2.names import contradicted_keys
 from frcnn2trt.model.frameworks import read_imported
@@ -20,6 +24,7 @@ from frcnn2trt.model.torchvision.adjust import adjust, set_options
 from frcnn2trt.model.torchvision.architectures import build_architecture, named_weights
 from frcnn2trt.model.torchvision.describe import describe_model
 from frcnn2trt.model.torchvision.factory import call_factory
+from frcnn2trt.model.torchvision.grafted import build_around
 from frcnn2trt.model.torchvision.support import UserModel, examine, modernise
 from frcnn2trt.spec.architectures import ZERO_EPS_ARCHITECTURES
 from frcnn2trt.spec.contract import BACKGROUND
@@ -57,8 +62,11 @@ def build_model(config: ModelConfig, checkpoint: Checkpoint | None = None) -> Bu
     """`checkpoint` is the config's, if it has been read already."""
     if checkpoint is None and config.checkpoint:
         checkpoint = read_checkpoint(config.checkpoint, config.weights_key, config.trust_pickle)
+    graft = None
+    if config.graft and checkpoint:
+        graft, checkpoint = _graft_and_the_rest(config, checkpoint)
     if config.framework:
-        return _build_imported(config, checkpoint)
+        return _build_imported(config, checkpoint, graft)
     if checkpoint and checkpoint.framework:
         raise InputError(
             f"{checkpoint.path} holds no torchvision Faster R-CNN, but a model from "
@@ -71,6 +79,9 @@ def build_model(config: ModelConfig, checkpoint: Checkpoint | None = None) -> Bu
         torch.default_generator.manual_seed(0)  # `weights: random` must be the same model in every command
         if config.factory:
             user, factory, imported = call_factory(config.factory, config.options)
+        elif graft and checkpoint:
+            state = {modern_name(key): value for key, value in checkpoint.state.items()}
+            user = examine(build_around(graft, config, state))
         elif config.architecture:
             user = examine(
                 build_architecture(config, len(config.classes) if config.classes else class_count(checkpoint))
@@ -95,9 +106,21 @@ def build_model(config: ModelConfig, checkpoint: Checkpoint | None = None) -> Bu
         notes.append(_RANDOM_WEIGHTS)
     if checkpoint and config.batch_norm_eps is None and may_need_zero_eps(config, checkpoint):
         notes.append("Batch norm's eps is 1e-5 here. If you fine-tuned from COCO_V1, set model.batch_norm_eps: 0.")
-    return BuiltModel(
-        describe_model(user.core), user, classes, bool(config.architecture and checkpoint), factory, imported, notes
-    )
+    is_rebuilt = bool((config.architecture or graft) and checkpoint)
+    return BuiltModel(describe_model(user.core), user, classes, is_rebuilt, factory, imported, notes)
+
+
+def _graft_and_the_rest(config: ModelConfig, checkpoint: Checkpoint) -> tuple[Graft, Checkpoint]:
+    assert config.capture is not None
+    capture = read_capture(config.capture)
+    rest = {key: value for key, value in checkpoint.state.items() if not key.startswith(("backbone.", "neck."))}
+    is_captured = sha256(read_bytes(checkpoint.path, "checkpoint")) == capture.record.files.get(capture.weights.name)
+    if len(rest) < len(checkpoint.state) and not is_captured:
+        raise InputError(
+            f"The grafted backbone has the weights that it was captured with, and not those of {checkpoint.path}. "
+            "Capture the model again, with these weights."
+        )
+    return Graft(TracedBackbone(capture)), replace(checkpoint, state=rest)
 
 
 def checkpoint_of(config: ModelConfig, state: dict[str, Tensor]) -> dict[str, Any]:
@@ -115,11 +138,11 @@ def checkpoint_of(config: ModelConfig, state: dict[str, Tensor]) -> dict[str, An
     }
 
 
-def _build_imported(config: ModelConfig, checkpoint: Checkpoint | None) -> BuiltModel:
+def _build_imported(config: ModelConfig, checkpoint: Checkpoint | None, graft: Graft | None) -> BuiltModel:
     # Layers on the meta device take no memory, however large a wrong config makes them.
     with torch.random.fork_rng(devices=[]), torch.device("meta" if checkpoint else "cpu"):
         torch.default_generator.manual_seed(0)
-        imported = read_imported(config, checkpoint)
+        imported = read_imported(config, checkpoint, graft)
         layers = imported.description.layers
         narrow(layers, config)
     layers.eval()

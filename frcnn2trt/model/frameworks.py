@@ -1,6 +1,9 @@
 """Choosing the reader for a model from detectron2 or MMDetection."""
 
+from frcnn2trt.base.advice import CAPTURE
 from frcnn2trt.base.errors import InputError, describe
+from frcnn2trt.graft.folder import read_capture
+from frcnn2trt.graft.layer import Graft
 from frcnn2trt.model.checkpoint.contents import Checkpoint
 from frcnn2trt.model.detectron2 import describe as detectron2
 from frcnn2trt.model.imported.weights import Imported
@@ -9,16 +12,27 @@ from frcnn2trt.model.mmdetection.config_file import read_config, read_stored_con
 from frcnn2trt.spec.model_config import FRAMEWORK_TITLES, ModelConfig
 
 
-def read_imported(config: ModelConfig, checkpoint: Checkpoint | None) -> Imported:
+def read_imported(config: ModelConfig, checkpoint: Checkpoint | None, graft: Graft | None) -> Imported:
     """The model that the framework's config describes, before its weights are loaded."""
     if checkpoint and checkpoint.framework and checkpoint.framework != config.framework:
         title = FRAMEWORK_TITLES[checkpoint.framework]
         raise InputError(f"{checkpoint.path} is from {title}. Set model.framework: {checkpoint.framework}.")
     try:
-        return _read(config, checkpoint)
+        return _read_captured(config, graft) if config.capture else _read(config, checkpoint)
     except ValueError as error:  # torch's layers check their own arguments
-        source = config.framework_config or config.weights
+        source = config.framework_config or config.capture or config.weights
         raise InputError(f"The config in {source} describes layers that cannot exist ({describe(error)}).") from error
+
+
+def _read_captured(config: ModelConfig, graft: Graft | None) -> Imported:
+    assert config.capture is not None
+    capture = read_capture(config.capture)
+    if capture.record.framework != config.framework:
+        raise InputError(f"{config.capture} is from {capture.record.framework}. Run `frcnn2trt init` on that folder.")
+    settings, source = capture.record.settings, str(capture.record_path)
+    if config.framework == "detectron2":
+        return detectron2.read_captured(settings, source, graft)
+    return mmdetection.read_model(settings, source, graft=graft)
 
 
 def _read(config: ModelConfig, checkpoint: Checkpoint | None) -> Imported:
@@ -30,7 +44,7 @@ def _read(config: ModelConfig, checkpoint: Checkpoint | None) -> Imported:
     if not checkpoint or not checkpoint.stored_config:
         raise InputError(
             f"{config.weights} holds an MMDetection model, but not its config. Set model.framework_config (for init, "
-            "pass --framework-config) to the model's .py config."
+            f"pass --framework-config) to the model's .py config. {CAPTURE}"
         )
     source = f"the config in {checkpoint.path}"
     return mmdetection.read_model(read_stored_config(checkpoint.stored_config, source), source)

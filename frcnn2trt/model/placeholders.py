@@ -8,6 +8,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 from frcnn2trt.base.errors import InputError, counted
+from frcnn2trt.graft.layer import traced_in
 from frcnn2trt.spec.fields import MAX_CHANNELS
 from frcnn2trt.static.description import Description
 
@@ -20,6 +21,8 @@ def placeholder_tensors() -> Iterator[None]:
 
 
 def input_channels(model: Description) -> int:
+    if traced := traced_in(model.backbone):
+        return traced.in_channels
     stem = next((layer for layer in model.backbone.modules() if isinstance(layer, nn.Conv2d)), None)
     means = len(model.preprocessing.mean)
     deviations = len(model.preprocessing.std)

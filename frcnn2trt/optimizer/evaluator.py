@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
+from torch.nn import functional
 
 from frcnn2trt.base.errors import InputError, counted, first_few
 from frcnn2trt.base.progress import Progress, Stage
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.exporter.eager import to_tensor
 from frcnn2trt.exporter.pipeline import Prepared
+from frcnn2trt.graft.layer import takes_any_size
 from frcnn2trt.judge import sources
 from frcnn2trt.judge.accuracy import Scorecard
 from frcnn2trt.judge.agreement import CONFIDENT
@@ -23,6 +26,7 @@ from frcnn2trt.runtime.feed import fit_to_graph, rescaled, size_of
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections
 from frcnn2trt.static.description import Description
+from frcnn2trt.static.wrapper import as_levels
 from frcnn2trt.verify.accuracy import MODEL_LABELS_NOTE, GroundTruth
 from frcnn2trt.verify.baseline import Baseline
 from frcnn2trt.verify.evidence import Evidence
@@ -65,7 +69,9 @@ class Evaluator:
             notes = [] if evidence.dataset else [MODEL_LABELS_NOTE if same_weights else drawn_labels.NOTE]
             is_drawn = not evidence.dataset and not same_weights
             if is_drawn:
-                zoomed = record(detector(model, theirs, drawn_labels.ZOOM), images, theirs, stage)
+                # A graft that holds at one size gets a smaller image within the same padded batch.
+                zoom = drawn_labels.ZOOM if takes_any_size(model.backbone) else 1 / drawn_labels.ZOOM
+                zoomed = record(detector(model, theirs, zoom), images, theirs, stage)
                 labels = replace(baseline, recording=zoomed)
             if not evidence.dataset and not (labels.recording.joined("scores") >= CONFIDENT).any():
                 raise NothingDetectedError(
@@ -152,16 +158,24 @@ def detector(model: Description, contract: Contract, zoom: float = 1) -> Detect:
 
     def detect(frame: np.ndarray) -> Detections:
         fitted = fit_to_graph(frame, contract)
-        used = model
-        if zoom != 1:
-            resize = model.preprocessing.resize
-            size = tuple(round(zoom * side) for side in resize.resized(size_of(fitted)))
-            resize = resize.model_copy(update={"fixed_size": size, "keeps_size": False})
-            used = replace(model, preprocessing=replace(model.preprocessing, resize=resize))
-        (found,) = eager.run(used, [to_tensor(fitted, contract).to(device)]).detections
+        image = to_tensor(fitted, contract).to(device)
+        with torch.no_grad():
+            batch = eager.preprocess(model.preprocessing, [image]) if zoom == 1 else _zoomed(model, image, zoom)
+            features = as_levels(model.backbone(batch.tensors))
+            (found,) = eager.run_on_features(model, batch, features, [size_of(fitted)]).detections
         return rescaled(found, size_of(fitted), size_of(frame), contract.kinds)
 
     return detect
+
+
+def _zoomed(model: Description, image: torch.Tensor, zoom: float) -> eager.Batch:
+    """It is padded to its usual size at least."""
+    resize = model.preprocessing.resize
+    usual = resize.resized((image.shape[1], image.shape[2]))
+    resize = resize.model_copy(update={"fixed_size": tuple(round(zoom * side) for side in usual), "keeps_size": False})
+    batch = eager.preprocess(replace(model.preprocessing, resize=resize), [image])
+    below, right = (max(side - own, 0) for side, own in zip(resize.padded(usual), batch.tensors.shape[2:], strict=True))
+    return batch._replace(tensors=functional.pad(batch.tensors, (0, right, 0, below)))
 
 
 def record(detect: Detect, images: ImageFiles, contract: Contract, stage: Stage) -> Recording:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchvision.models.detection.image_list import ImageList
 
 from frcnn2trt.exporter.eager import to_tensor
+from frcnn2trt.graft.layer import Graft
 from frcnn2trt.model import eager
 from frcnn2trt.model.build import BuiltModel
 from frcnn2trt.model.eager import Batch, Features, RpnMaps, Trace
@@ -47,6 +48,8 @@ class Reference:
         self.peaks: dict[str, float] = {}
         for name, layer in self._fp16_layers():
             layer.register_forward_hook(partial(self._measure, name))
+        if isinstance(description.backbone, Graft):
+            description.backbone.peaks = self.peaks if contract.precision == "fp16" else None
 
     @torch.no_grad()
     def __call__(self, frames: Sequence[np.ndarray]) -> Trace:

@@ -26,7 +26,8 @@ UNPARSED = frozenset(
 AFTER_8_6 = frozenset({"BlackmanWindow", "CastLike", "HammingWindow", "HannWindow", "Hardmax", "STFT"})
 # The parser hands these to a plugin, which TensorRT-RTX does not have.
 BY_PLUGIN = frozenset({"CausalConvWithState", "DeformConv"})
-
+# What a layer of the user's may not use.
+WITHOUT_STATIC_FORM = UNPARSED | AFTER_8_6 | BY_PLUGIN | {"NonZero", "NonMaxSuppression", "If", "Loop", "Scan"}
 
 Violations = Iterator[tuple[Cause, str]]
 

@@ -31,6 +31,7 @@ PATH_KEYS = (
     ("model", "weights"),
     ("model", "factory"),
     ("model", "framework_config"),
+    ("model", "capture"),
     ("model", "slimmed_from"),
     ("calibration", "images"),
     ("engine", "timing_cache"),

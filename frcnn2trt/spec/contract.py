@@ -136,7 +136,8 @@ class Contract(Extensible, frozen=True):
     def with_needed_version(self) -> "Contract":
         needs_2 = self.raw_pixels or self.resize.keeps_size or self.input.bit_depth or len(self.kinds) > 1
         needs_3 = self.resize.method != "float" or set(self.newer_keys) & set(self.model_dump())
-        needs_4 = self.resize.method == "pillow" and self.channels == 4  # which is resized as RGBA
+        is_rgba = self.resize.method == "pillow" and self.channels == 4  # which Pillow resizes in a way of its own
+        needs_4 = is_rgba or self.resize.float32_scale
         return self.model_copy(update={"version": 4 if needs_4 else 3 if needs_3 else 2 if needs_2 else 1})
 
     @property

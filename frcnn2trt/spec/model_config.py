@@ -38,11 +38,19 @@ FRAMEWORK_TITLES = {"detectron2": "detectron2", "mmdetection": "MMDetection"}
 # Keys that reshape a named architecture. A factory or a pickled model brings its own structure.
 STRUCTURE_KEYS = ("channels", "fpn_layers", "pooler", "head_width", "mask_head", "keypoint_head")
 # Another framework's own config says all of this.
-_TORCHVISION_KEYS = (*STRUCTURE_KEYS, "anchors", "batch_norm_eps", "loader_normalize", "color", "pooled_levels")
+_TORCHVISION_KEYS = (
+    *STRUCTURE_KEYS,
+    "anchors",
+    "batch_norm_eps",
+    "loader_normalize",
+    "color",
+    "pooled_levels",
+    "float32_scale",
+)
 GRAPH_SHAPING_KEYS = (
     *("architecture", "options", *STRUCTURE_KEYS, "anchors", "batch_norm_eps"),
     *("resize", "loader_normalize", "color", "proposal_levels", "pooled_levels", "framework"),
-    *("fpn_channels", "rpn_channels", "hidden_channels"),
+    *("fpn_channels", "rpn_channels", "hidden_channels", "graft", "float32_scale"),
 )
 # The keywords of torchvision's that can be set on a model that is already built.
 ADJUSTABLE_OPTIONS = (
@@ -143,6 +151,8 @@ class ModelConfig(Section):
     factory: str | None = None
     framework: Annotated[Literal["detectron2", "mmdetection"] | None, AnyCase] = None
     framework_config: ConfigPath | None = None
+    capture: ConfigPath | None = None
+    graft: bool = False  # the backbone and the neck are the capture's ONNX graph
     weights: str = Field(min_length=1)
     weights_key: str | None = None
     trust_pickle: bool = False
@@ -161,6 +171,7 @@ class ModelConfig(Section):
     mask_head: MaskHeadConfig | None = None
     keypoint_head: KeypointHeadConfig | None = None
     resize: bool | None = None
+    float32_scale: bool | None = None
     loader_normalize: Normalisation | None = None
     color: Annotated[Literal["rgb", "bgr"] | None, AnyCase] = None
     assumed: Annotated[dict[str, Any], BeforeValidator(lambda values: values or {})] = {}
@@ -207,6 +218,14 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _one_source(self) -> "ModelConfig":
+        if self.graft and not self.capture:
+            raise ValueError("graft needs capture, the folder that holds the backbone's graph")
+        if self.capture and (self.factory or self.framework_config or self.trust_pickle or not self.checkpoint):
+            raise ValueError("a capture is the whole model, so it goes with its own weights and with no other source")
+        if self.graft and (self.architecture or self.channels or self.fpn_layers or self.fpn_channels):
+            raise ValueError(
+                "a grafted backbone is as it was captured. Remove architecture, and the keys that reshape it"
+            )
         if self.framework:
             return self._fits_framework(FRAMEWORK_TITLES[self.framework])
         if self.framework_config:
@@ -215,15 +234,15 @@ class ModelConfig(Section):
             raise ValueError("classes needs at least 2 names, of which the first is the background")
         if self.architecture and self.factory:
             raise ValueError("give architecture or factory, not both")
-        if not (self.architecture or self.factory or (self.trust_pickle and self.checkpoint)):
+        if not (self.architecture or self.factory or self.graft or (self.trust_pickle and self.checkpoint)):
             raise ValueError("give architecture or factory. `frcnn2trt init CHECKPOINT` works out the architecture")
         if self.weights_name and self.architecture not in STOCK_ARCHITECTURES:
             raise ValueError(f"torchvision has {self.weights} weights only for {', '.join(STOCK_ARCHITECTURES)}")
         reshaped = [key for key in STRUCTURE_KEYS if getattr(self, key) is not None]
-        if reshaped and not self.architecture:
+        if reshaped and not (self.architecture or self.graft):
             raise ValueError(f"{reshaped[0]} applies only to an architecture. Remove it, and set it in your own code")
         fixed = [key for key in self.options if key not in ADJUSTABLE_OPTIONS]
-        if fixed and not (self.architecture or self.factory):
+        if fixed and not (self.architecture or self.factory or self.graft):
             raise ValueError(f"a pickled model's {fixed[0]} cannot be changed. Remove it, or name its architecture")
         return self
 
@@ -232,7 +251,7 @@ class ModelConfig(Section):
             raise ValueError("give one of framework, architecture and factory")
         if self.weights_name:
             raise ValueError(f"{self.weights} names torchvision's weights. Give the path of a {title} checkpoint")
-        if not self.framework_config and (self.framework == "detectron2" or not self.checkpoint):
+        if not (self.framework_config or self.capture) and (self.framework == "detectron2" or not self.checkpoint):
             raise ValueError(f"give framework_config, the path of the model's {title} config")
         foreign = [key for key in _TORCHVISION_KEYS if getattr(self, key) is not None]
         foreign += [f"options.{key}" for key in self.options if key not in ADJUSTABLE_OPTIONS]

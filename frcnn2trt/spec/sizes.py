@@ -1,6 +1,7 @@
 """The size to which a model resizes and pads an image. Sizes are height, width."""
 
 import math
+import struct
 from typing import Literal, NamedTuple
 
 from frcnn2trt.base.errors import InputError
@@ -19,6 +20,10 @@ def same_aspect_ratio(one: Size, other: Size) -> bool:
     return abs(one[0] * other[1] - one[1] * other[0]) <= max(*one, *other)
 
 
+def _in_float32(value: float) -> float:
+    return struct.unpack("f", struct.pack("f", value))[0]
+
+
 class Sizes(NamedTuple):
     min: Size
     opt: Size
@@ -26,7 +31,7 @@ class Sizes(NamedTuple):
 
 
 class Resize(Extensible, frozen=True):
-    newer_keys = ("method",)
+    newer_keys = ("method", "float32_scale")
 
     min_size: int
     max_size: int
@@ -34,6 +39,7 @@ class Resize(Extensible, frozen=True):
     fixed_size: Size | None
     keeps_size: bool = False  # then `max_size` is only the default limit of the engine's profile
     method: ResizeMethod = "float"
+    float32_scale: bool = False  # older torchvision works the scale out in single precision
 
     def unresized(self) -> "Resize":
         """The same padding, for a model that keeps each image's size."""
@@ -53,6 +59,9 @@ class Resize(Extensible, frozen=True):
     def _scaled(self, size: Size) -> list[int]:
         """Each framework's own steps, in doubles, because a side that ends on a rounding boundary shows their order."""
         scale = min(self.min_size / min(size), self.max_size / max(size))
+        if self.float32_scale:  # it multiplies by a reciprocal, so a side of 1080 scales to 799
+            limits = ((self.min_size, min(size)), (self.max_size, max(size)))
+            scale = min(_in_float32(_in_float32(1 / side) * limit) for limit, side in limits)
         if self.method == "float":  # so a side of 539 scales to 799, not 800
             return [math.floor(side * scale) for side in size]
         sides = [side * scale for side in size]

@@ -28,6 +28,7 @@ class Evidence:
     expected: Results | None = None
     min_score: float | None = None  # the working score, for a baseline
     max_class_drop: float | None = None
+    is_captured: bool = False  # `expected` came with the model, and the user did not give it
 
     def __post_init__(self) -> None:
         for name, value in self.limits.items():

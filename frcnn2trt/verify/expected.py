@@ -88,7 +88,7 @@ def check_expected(
     unproven = (*fit.alternatives.open_keys, *(key for name, key in _KEYS_OF_PARTS.items() if name not in compared))
     is_proof = not results.written_by_predict
     report.add(
-        "expected",
+        "captured" if evidence.is_captured else "expected",
         failures,
         sides=list(sides),
         reference=ReferenceRecord(kind="results", name=file.title, sha256=results.sha256, is_ours=not is_proof),

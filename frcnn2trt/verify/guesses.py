@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 from frcnn2trt.artefact.manifest import Manifest
 from frcnn2trt.artefact.verdict import Verdict, how_to_settle
+from frcnn2trt.base.progress import Stage
 from frcnn2trt.judge.failures import Failure
+from frcnn2trt.verify.measured import Measured
 from frcnn2trt.verify.report import Report
 
 
@@ -18,6 +20,7 @@ class ConfigFindings:
     misfit: str | None = None  # the settings that fit the user's predictions better
     contradicted: list[Failure] | None = None  # by the images alone; None if they were not asked
     notes: list[str] = field(default_factory=list)
+    check_captured: Callable[[Report, Measured, Stage], None] | None = None  # if the evidence is not the capture's
 
 
 def check_guesses(

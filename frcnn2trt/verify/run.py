@@ -39,6 +39,8 @@ def verify(
     with progress.stage("Verify") as stage:
         measured = measure(stage)
         report = measured.report
+        if config and config.check_captured:
+            config.check_captured(report, measured, stage)
         if file_is_baseline:
             baseline = results_as_baseline(evidence, measured, baseline, earlier)
         elif evidence.expected:

@@ -1,22 +1,18 @@
 """frcnn2trt against the real frameworks. `make test-frameworks` runs this, and `make test` does not collect it.
 
-Each framework is installed from conda-forge, with micromamba, into FRCNN2TRT_FRAMEWORKS or build/frameworks.
 To write a recording again: ENV/bin/python tests/frameworks/in_NAME.py record /dev/null examples/EXAMPLE
 """
 
 import json
-import os
-import pickle
 import re
-import subprocess
 import sys
 from collections import Counter
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from environments import ROOT, write_family
 
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.exporter.assemble import assemble
@@ -30,28 +26,6 @@ from frcnn2trt.model.mmdetection.config_file import read_config, read_stored_con
 from frcnn2trt.runtime.detector import Detector
 from frcnn2trt.spec.config import Target
 from frcnn2trt.spec.model_config import ModelConfig
-
-HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
-ENVIRONMENTS = Path(os.environ.get("FRCNN2TRT_FRAMEWORKS", ROOT / "build" / "frameworks"))
-_OLD_LIBRARIES = ["numpy<2", "setuptools<80", "torchvision"]
-# Each environment's packages from conda-forge, and then from PyPI.
-PACKAGES = {
-    "detectron2": (["detectron2=0.6=cpu_py312*"], ["opencv-python-headless"]),
-    "mmdetection": (["mmdet=3.3.0", "mmcv=2.1.0=cpu_py310*", *_OLD_LIBRARIES], []),
-    "mmdetection2": (
-        [
-            "mmcv-full=1.7.1=cpu_py310*",
-            *_OLD_LIBRARIES,
-            "pycocotools",
-            "scipy",
-            "terminaltables",
-            "matplotlib-base",
-            "six",
-        ],
-        ["mmdet==2.28.2", "yapf==0.32.0"],
-    ),
-}
 
 _NARROW = {"RESNETS": {"RES2_OUT_CHANNELS": 64, "WIDTH_PER_GROUP": 16}}  # for speed
 # A zoo config of each family, with the changes that reach the keys which no zoo config sets.
@@ -180,27 +154,6 @@ FAMILIES = {
     "mmdetection": MMDETECTION_FAMILIES,
     "mmdetection2": MMDETECTION2_FAMILIES,
 }
-SHORTEST, LONGEST, PROPOSALS, DETECTIONS = 416, 600, 100, 20  # for speed; the largest boxes still reach the last level
-
-
-@pytest.fixture(scope="session")
-def ask(tmp_path_factory):
-    """Run a command of a framework's script, after installing the framework if need be."""
-
-    @cache
-    def run(name, command, *paths):
-        folder, out = ENVIRONMENTS / name, tmp_path_factory.mktemp(name) / "answer.pickle"
-        if not (folder / ".installed").exists():
-            conda, pypi = PACKAGES[name]
-            subprocess.run(["micromamba", "create", "-y", "-p", folder, "-c", "conda-forge", "pip", *conda], check=True)
-            if pypi:
-                subprocess.run([folder / "bin" / "pip", "install", "--no-deps", *pypi], check=True)
-            (folder / ".installed").touch()
-        script = HERE / ("in_detectron2.py" if name == "detectron2" else "in_mmdetection.py")
-        subprocess.run([folder / "bin" / "python", "-B", script, command, out, *paths], check=True, cwd=out.parent)
-        return pickle.loads(out.read_bytes())
-
-    return run
 
 
 @pytest.mark.parametrize("name", ["detectron2", "mmdetection", "cascade"])
@@ -236,7 +189,7 @@ def settings_of(imported):
     return description.preprocessing, description.proposals, heads, poolers, repr(description.layers)
 
 
-@pytest.mark.parametrize("name", PACKAGES)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_every_zoo_config_converts_or_is_refused_by_name(ask, tmp_path, capsys, name):
     paths = sorted(ask(name, "zoo").rglob("*.yaml" if name == "detectron2" else "*.py"))
     paths = [path for path in paths if not {"_base_", "common"} & set(path.parts) and not path.name.startswith("Base")]
@@ -275,34 +228,6 @@ def test_every_zoo_config_converts_or_is_refused_by_name(ask, tmp_path, capsys, 
 def test_python_configs_are_read_as_running_them_would(ask, name):
     for path, theirs in ask(name, "values", *sorted(ask(name, "zoo").rglob("*rcnn*.py"))).items():
         assert read_config(path)[0] == theirs, path
-
-
-def merged(base, changes):
-    inner = {key: merged(base[key], each) for key, each in changes.items() if isinstance(base.get(key), dict)}
-    return base | changes | inner
-
-
-def write_family(name, base, changes, folder):
-    """A config that inherits from the zoo's. The framework and frcnn2trt both read this file."""
-    if name == "detectron2":
-        counts = {"RPN": {"PRE_NMS_TOPK_TEST": 2 * PROPOSALS, "POST_NMS_TOPK_TEST": PROPOSALS}}
-        quick = {"INPUT": {"MIN_SIZE_TEST": SHORTEST, "MAX_SIZE_TEST": LONGEST}, "MODEL": counts}
-        values = merged(quick, changes) | {"_BASE_": str(base), "TEST": {"DETECTIONS_PER_IMAGE": DETECTIONS}}
-        (folder / "config.yaml").write_text(json.dumps(values))
-        return folder / "config.yaml"
-    counts = {"rpn": {"nms_pre": 2 * PROPOSALS, "max_per_img": PROPOSALS}, "rcnn": {"max_per_img": DETECTIONS}}
-    inherited = read_config(base)[0]
-    if name == "mmdetection":
-        pipeline = inherited["test_dataloader"]["dataset"]["pipeline"]
-        pipeline = [step | {"scale": (LONGEST, SHORTEST)} if step["type"] == "Resize" else step for step in pipeline]
-        data = f"test_dataloader = dict(dataset=dict(pipeline={pipeline}))"
-    else:
-        load, wrapper = inherited["data"]["test"]["pipeline"]
-        data = f"data = dict(test=dict(pipeline={[load, wrapper | {'img_scale': (LONGEST, SHORTEST)}]}))"
-    (folder / "config.py").write_text(
-        f"_base_ = {str(base)!r}\nmodel = {merged({'test_cfg': counts}, changes)}\n{data}\n"
-    )
-    return folder / "config.py"
 
 
 def assert_close(ours, theirs, share):

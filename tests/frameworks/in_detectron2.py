@@ -15,7 +15,8 @@ from detectron2.data.datasets import register_coco_instances
 from detectron2.data.detection_utils import convert_PIL_to_numpy
 from detectron2.engine import DefaultPredictor
 from detectron2.evaluation import COCOEvaluator, inference_on_dataset
-from detectron2.modeling import build_model
+from detectron2.modeling import BACKBONE_REGISTRY, FPN, ROI_HEADS_REGISTRY, Backbone, StandardROIHeads, build_model
+from detectron2.modeling.backbone.fpn import LastLevelMaxPool
 from PIL import Image
 from torchvision.ops import deform_conv2d
 
@@ -25,6 +26,7 @@ GAINS = {"conv3.norm": 0.2, "anchor_deltas": 0.2, "cls_score": 3.0, "conv2_offse
 
 def load(path, weights=""):
     config = get_cfg()
+    config.set_new_allowed(True)
     config.merge_from_file(str(path))
     config.merge_from_list(["MODEL.DEVICE", "cpu", "MODEL.WEIGHTS", str(weights)])
     return config
@@ -104,5 +106,39 @@ def stages(path):
     )
 
 
+class TimmBackbone(Backbone):
+    def __init__(self, name):
+        import timm
+
+        super().__init__()
+        self.body = timm.create_model(name, features_only=True, out_indices=(1, 2, 3, 4))
+        self._out_features = ["res2", "res3", "res4", "res5"]
+        self._out_feature_channels = dict(zip(self._out_features, self.body.feature_info.channels(), strict=True))
+        self._out_feature_strides = dict(zip(self._out_features, self.body.feature_info.reduction(), strict=True))
+
+    def forward(self, images):
+        return dict(zip(self._out_features, self.body(images), strict=True))
+
+
+@BACKBONE_REGISTRY.register()
+def build_timm_fpn_backbone(config, input_shape):
+    body = TimmBackbone(config.MODEL.TIMM.NAME)
+    return FPN(body, config.MODEL.FPN.IN_FEATURES, config.MODEL.FPN.OUT_CHANNELS, top_block=LastLevelMaxPool())
+
+
+@ROI_HEADS_REGISTRY.register()
+class OwnHeads(StandardROIHeads):
+    def _forward_box(self, features, proposals):
+        return [found[found.scores > 0] for found in super()._forward_box(features, proposals)]
+
+
+def captured(path):
+    """Seed a model, change a setting as a script would, and capture it beside its config."""
+    predictor = DefaultPredictor(load(path))
+    inside.seed_weights(predictor.model, lambda: predictor(inside.sample_images()["shapes_1"]), GAINS)
+    predictor.model.roi_heads.box_predictor.test_topk_per_image -= 3
+    return inside.capture_two_images(predictor, predictor.model, path.parent)
+
+
 if __name__ == "__main__":
-    inside.main(zoo, record, weights, stages)
+    inside.main(zoo, record, weights, stages, captured)

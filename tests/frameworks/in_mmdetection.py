@@ -133,5 +133,13 @@ def stages(path):
     )
 
 
+def captured(path):
+    """Seed a model, change a setting as a script would, and capture it beside its config."""
+    model, image = build(path), inside.sample_images()["shapes_1"]
+    inside.seed_weights(model, lambda: inference_detector(model, image), GAINS)
+    model.roi_head.test_cfg.max_per_img -= 3
+    return inside.capture_two_images(model, model, path.parent)
+
+
 if __name__ == "__main__":
-    inside.main(zoo, record, values, weights, stages)
+    inside.main(zoo, record, values, weights, stages, captured)

@@ -1,6 +1,8 @@
 """What the in_*.py scripts share. They run in a framework's own Python, and import nothing of frcnn2trt."""
 
+import copy
 import pickle
+import shutil
 import sys
 from pathlib import Path
 
@@ -99,6 +101,19 @@ def arrays(value):
 
 def shapes_of(model):
     return {key: tuple(value.shape) for key, value in model.state_dict().items()}
+
+
+def capture_two_images(model, layers, folder):
+    """Into folder/captured. It must leave the layers as they were."""
+    from frcnn2trt_capture import capture
+
+    (folder / "images").mkdir()
+    for name in ("shapes_1.jpg", "shapes_2.jpg"):
+        shutil.copy(IMAGES / name, folder / "images")
+    before = copy.deepcopy(layers.state_dict())
+    capture(model, folder / "images", folder / "captured")
+    assert all(torch.equal(value, before[key]) for key, value in layers.state_dict().items())
+    return folder / "captured"
 
 
 def main(*commands):

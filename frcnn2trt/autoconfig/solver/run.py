@@ -9,6 +9,7 @@ from frcnn2trt.autoconfig.solver.distance import Distances
 from frcnn2trt.autoconfig.solver.search import EXACT, SettingsSearch
 from frcnn2trt.autoconfig.solver.settings import FIELD_KEYS, PIXEL_KEYS, SIZE_KEYS, Settings
 from frcnn2trt.autoconfig.solver.trials import Subject, Trials
+from frcnn2trt.base.advice import CAPTURE
 from frcnn2trt.base.errors import counted
 from frcnn2trt.base.progress import Progress, Stage
 from frcnn2trt.data.annotations import Annotations
@@ -128,7 +129,7 @@ def _unsolved(
         nearest.keeping(start, values.keys() - taken.keys()),
         f"No settings that were tried reproduce the file. With the nearest, {nearness}.{kept} Check that the file is "
         "from this checkpoint and these images. If your code crops or pads them, pass the images that the model saw. "
-        "Give the values that you know with --set, such as --set model.options.min_size=600.",
+        f"Give the values that you know with --set, such as --set model.options.min_size=600. {CAPTURE}",
     )
 
 

@@ -13,6 +13,7 @@ import safetensors.torch
 import torch
 from torch.utils._pytree import tree_map_only
 
+from frcnn2trt.base.advice import CAPTURE
 from frcnn2trt.base.errors import InputError, describe, first_few
 
 OPT_IN = (
@@ -107,7 +108,7 @@ def open_checkpoint(path: Path, trust_pickle: bool) -> Any:
     except (ImportError, AttributeError) as error:
         raise InputError(
             f"{path} needs code that cannot be imported ({describe(error)}). Put that code on PYTHONPATH, "
-            "or save the weights alone: torch.save(model.state_dict(), path)."
+            f"or save the weights alone: torch.save(model.state_dict(), path). {CAPTURE}"
         ) from error
     except Exception as error:  # a damaged pickle can raise anything
         refusal = _NotAnArrayError if _is_plain_pickle(path) else pickle.UnpicklingError
@@ -153,12 +154,14 @@ def _load_arrays(path: Path, trusted: bool) -> Any:
 def _load_weights_only(path: Path) -> Any:
     foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if zipfile.is_zipfile(path) else []
     if "torchvision.models.detection.roi_heads.RoIHeads" in foreign:
-        raise InputError(f"{path} holds a pickled whole model, and loading one runs code from the file. {OPT_IN}")
+        raise InputError(
+            f"{path} holds a pickled whole model, and loading one runs code from the file. {OPT_IN} {CAPTURE}"
+        )
     for prefix, title in (("detectron2.modeling.", "detectron2"), ("mmdet.models.", "MMDetection")):
         if any(name.startswith(prefix) for name in foreign):
             raise InputError(
                 f"{path} holds a pickled whole model, which only {title} can load. Save its weights alone there, with "
-                "torch.save(model.state_dict(), path), and give its config with --framework-config."
+                f"torch.save(model.state_dict(), path), and give its config with --framework-config. {CAPTURE}"
             )
     stand_ins: list[Any] = [
         (_InertDict if name.lower().endswith("dict") else _Inert, name)

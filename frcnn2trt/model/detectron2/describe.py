@@ -10,11 +10,13 @@ from pydantic import Field, FiniteFloat
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
+from frcnn2trt.base.advice import CAPTURE
 from frcnn2trt.base.errors import InputError
+from frcnn2trt.graft.layer import Graft
 from frcnn2trt.model.detectron2.config_file import HOW_TO_DUMP, read_config
 from frcnn2trt.model.detectron2.names import CAUSES, NOT_WEIGHTS, layer_names
 from frcnn2trt.model.imported import layers
-from frcnn2trt.model.imported.keys import MAX_STAGES, FourPositives, Keys, LayerCount, SamplingRatio
+from frcnn2trt.model.imported.keys import MAX_STAGES, FourPositives, Keys, LayerCount, SamplingRatio, advising_capture
 from frcnn2trt.model.imported.weights import COCO_CLASSES, Imported
 from frcnn2trt.spec.fields import Count, PoolSize, Positive, Positives, Share, Whole, Widths
 from frcnn2trt.spec.sizes import Resize
@@ -66,12 +68,36 @@ def read_model(path: Path) -> Imported:
     if "META_ARCHITECTURE" not in model and "NAME" not in model.section("BACKBONE"):
         raise InputError(
             f"{path} is a partial config: it sets neither MODEL.META_ARCHITECTURE nor MODEL.BACKBONE.NAME. If your "
-            f"script merges it over another, name that one in _BASE_. Or use the whole config. {HOW_TO_DUMP}."
+            f"script merges it over another, name that one in _BASE_. Or use the whole config. {HOW_TO_DUMP}. {CAPTURE}"
         )
-    kind, has_fpn = _family(config)
-    preprocessing = _preprocessing(config, divisor=32 if has_fpn else 1)
-    resnet = _resnet(model.section("RESNETS"), len(preprocessing.mean))
-    backbone, level_names = _fpn_backbone(model, resnet) if has_fpn else _plain_backbone(model, resnet, kind)
+    imported = _read(config, str(path), None)
+    _refuse_unknown_keys(config)
+    return replace(imported, classes=_coco_names(values, layers.label_count(imported.description)), files=files)
+
+
+def read_captured(values: dict[str, Any], source: str, graft: Graft | None) -> Imported:
+    """A captured model has detectron2's own classes outside its backbone, and those read no key that we do not."""
+    return _read(Keys(values, source), source, graft)
+
+
+def _read(config: Keys, source: str, graft: Graft | None) -> Imported:
+    model = config.section("MODEL")
+    kind = _family(config)
+    with advising_capture():
+        names = [_PLAIN] if kind == _C4 else [_FPN, _PLAIN]
+        what = f"That backbone under {kind}"
+        name = None if graft else model.section("BACKBONE").only("NAME", *names, default=_PLAIN, what=what)
+    # Only a capture has this key.
+    divisor = model.section("BACKBONE").read("SIZE_DIVISIBILITY", Whole, 32 if name == _FPN else 1)
+    preprocessing = _preprocessing(config, max(divisor, 1))
+    resnet = partial(_resnet, model.section("RESNETS"), len(preprocessing.mean))
+    if graft:
+        backbone = layers.grafted_backbone(graft)
+        level_names = {name: stride for stride, name in backbone.levels.items()}
+    else:
+        with advising_capture():
+            build = _fpn_backbone if name == _FPN else partial(_plain_backbone, kind=kind)
+            backbone, level_names = build(model, resnet())
     channels = backbone.channels
     proposals = _proposals(model, level_names)
     rpn_widths = _rpn_widths(model.section("RPN"), channels)
@@ -83,8 +109,8 @@ def read_model(path: Path) -> Imported:
     detections = _detections(config, coding)
     box_head = partial(_box_head, box_keys, pooled, channels, classes, detections.class_agnostic)
     if kind == _C4:
-        boxes = _res5_box_head(box_keys, pooled, resnet, classes, detections.class_agnostic)
-        masks = _mask_head(model, pooled, resnet.out_channels[-1], classes)
+        boxes = _res5_box_head(box_keys, pooled, resnet(), classes, detections.class_agnostic)
+        masks = _mask_head(model, pooled, resnet().out_channels[-1], classes)
         masks = masks and layers.behind_res5(boxes, masks)
     else:
         boxes = box_head()
@@ -103,25 +129,21 @@ def read_model(path: Path) -> Imported:
         earlier_stages=tuple(EarlierStage(box_head(), each) for each in earlier_codings),
         stages_average="probabilities",
     )
-    _refuse_unknown_keys(config)
-    layer_name = layer_names(description, kind == _CASCADE)
-    return Imported(description, str(path), layer_name, CAUSES, NOT_WEIGHTS, _coco_names(values, classes), files)
+    return Imported(description, source, layer_names(description, kind == _CASCADE), CAUSES, NOT_WEIGHTS)
 
 
-def _family(config: Keys) -> tuple[str, bool]:
-    """Its RoI heads' class, and whether it has an FPN. First, so that a refusal names the family and not a detail."""
+def _family(config: Keys) -> str:
+    """Its RoI heads' class. It is read first, so that a refusal names the family and not a detail."""
     model = config.section("MODEL")
     config.only("VERSION", 2, what="An older format of config")
     model.only("META_ARCHITECTURE", "GeneralizedRCNN", what="A one-stage detector, or any model but an R-CNN,")
     kind = model.section("ROI_HEADS").only("NAME", _STANDARD, _CASCADE, _C4, default=_C4, what="That head")
-    backbones = [_PLAIN] if kind == _C4 else [_FPN, _PLAIN]
-    backbone = model.section("BACKBONE").only("NAME", *backbones, default=_PLAIN, what=f"That backbone under {kind}")
     model.section("PROPOSAL_GENERATOR").only("NAME", "RPN", what="A model without the usual RPN")
     model.section("RPN").only("HEAD_NAME", "StandardRPNHead", what="That head")
     model.section("ANCHOR_GENERATOR").only("NAME", "DefaultAnchorGenerator", what="That anchor generator")
     if kind == _C4:
         model.only("KEYPOINT_ON", False, what="A C4 model with keypoints")
-    return kind, backbone == _FPN
+    return kind
 
 
 def _refuse_unknown_keys(config: Keys) -> None:

@@ -2,13 +2,15 @@
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
+from frcnn2trt.base.advice import CAPTURE
 from frcnn2trt.base.errors import InputError, UnsupportedModelError, first_few
 from frcnn2trt.base.files import read_bytes
 from frcnn2trt.spec.config_file import MAX_CONFIG_BYTES
@@ -64,13 +66,15 @@ class Keys:
         self._known.add(key)
         if key not in self:
             if default is _REQUIRED:
-                raise InputError(f"{self._source} does not set {self._path}{key}. Give the model's whole config.")
+                raise InputError(
+                    f"{self._source} does not set {self._path}{key}. Give the model's whole config. {CAPTURE}"
+                )
             return default
         value = self._values[key]
         if isinstance(value, Code):
             raise InputError(
                 f"{self._source}: {self._path}{key} is Python code (line {value.line}), which is never run. "
-                "Write its value out."
+                f"Write its value out. {CAPTURE}"
             )
         try:
             return TypeAdapter(kind).validate_python(value)
@@ -132,6 +136,15 @@ class Keys:
         return own + [key for section in self._sections.values() for key in section._unknown()]
 
 
+@contextmanager
+def advising_capture() -> Iterator[None]:
+    """Around the reading of a backbone or a neck, since any can be grafted."""
+    try:
+        yield
+    except UnsupportedModelError as error:
+        raise UnsupportedModelError(f"{error} {CAPTURE}") from None
+
+
 def _shown(value: Any) -> str:
     shortener = reprlib.Repr()
     shortener.maxstring = 80
@@ -143,7 +156,7 @@ def config_bytes(path: Path, named_by: tuple[Path, ...]) -> bytes:
     if named_by and not path.is_file():
         raise InputError(
             f"{named_by[-1]} inherits from {path}, which does not exist. Keep the config in the framework's configs "
-            "folder, or use the complete one that training wrote beside its checkpoints."
+            f"folder, or use the complete one that training wrote beside its checkpoints. {CAPTURE}"
         )
     if path.resolve() in map(Path.resolve, named_by):
         raise InputError(f"{path} inherits from itself. Remove that base from {named_by[-1]}.")

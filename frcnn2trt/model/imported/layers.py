@@ -19,6 +19,7 @@ from torchvision.models.detection.rpn import RPNHead
 from torchvision.models.resnet import BasicBlock, Bottleneck
 from torchvision.ops import Conv2dNormActivation
 
+from frcnn2trt.graft.layer import Graft
 from frcnn2trt.spec.sizes import Resize
 from frcnn2trt.static.deformable import DeformableConv
 from frcnn2trt.static.description import Description, PoolerSettings, Preprocessing, RoiHead
@@ -69,6 +70,11 @@ def fpn_backbone(resnet: ResNet, first_stage: int, channels: int, norm: Norm) ->
         channels,
         {4 * 2 ** (first_stage + index): name for index, name in enumerate(names)},
     )
+
+
+def grafted_backbone(graft: Graft) -> Backbone:
+    traced = graft.traced
+    return Backbone(graft, graft.out_channels, dict(zip(traced.strides, traced.level_names, strict=True)))
 
 
 def plain_backbone(resnet: ResNet, stages: int) -> Backbone:

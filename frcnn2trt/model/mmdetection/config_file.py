@@ -7,6 +7,7 @@ from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import Any, NoReturn
 
+from frcnn2trt.base.advice import CAPTURE
 from frcnn2trt.base.errors import InputError, describe
 from frcnn2trt.model.imported.keys import config_bytes
 
@@ -30,7 +31,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _DICT_METHODS = ("update", "pop", "get", "copy")
 _LIST_METHODS = ("append", "extend", "insert", "pop", "copy")
-_USE_THE_DUMP = "Write the value out, or use the complete config that training wrote beside its checkpoints."
+_USE_THE_DUMP = f"Write the value out, or use the complete config that training wrote beside its checkpoints. {CAPTURE}"
 
 
 def read_config(path: Path, named_by: tuple[Path, ...] = ()) -> tuple[dict[str, Any], list[Path]]:

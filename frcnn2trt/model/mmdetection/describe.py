@@ -11,8 +11,9 @@ from pydantic import Field, FiniteFloat
 from torch import nn
 from torchvision.ops import Conv2dNormActivation, FrozenBatchNorm2d
 
+from frcnn2trt.graft.layer import Graft
 from frcnn2trt.model.imported import layers
-from frcnn2trt.model.imported.keys import MAX_STAGES, FourPositives, Keys, LayerCount, SamplingRatio
+from frcnn2trt.model.imported.keys import MAX_STAGES, FourPositives, Keys, LayerCount, SamplingRatio, advising_capture
 from frcnn2trt.model.imported.weights import Imported
 from frcnn2trt.model.mmdetection.datasets import class_names
 from frcnn2trt.model.mmdetection.names import CAUSES, NOT_WEIGHTS, layer_names
@@ -39,7 +40,7 @@ _CASCADE = "CascadeRoIHead"
 _SOFTMAX_LOSSES = ("CrossEntropyLoss",)
 
 
-def read_model(values: dict[str, Any], source: str, files: Sequence[Path] = ()) -> Imported:
+def read_model(values: dict[str, Any], source: str, files: Sequence[Path] = (), graft: Graft | None = None) -> Imported:
     config = Keys(values, source)
     config.all_harmless()  # its top level holds any variable that its author liked
     model = config.section("model")
@@ -48,7 +49,8 @@ def read_model(values: dict[str, Any], source: str, files: Sequence[Path] = ()) 
     test = (config if "test_cfg" in config and "test_cfg" not in model else model).section("test_cfg")
     model.harmless("train_cfg", "test_cfg")
     heads = model.section("roi_head")
-    backbone = _fpn_backbone(model) if "neck" in model else _plain_backbone(model)
+    model.harmless(*(("backbone", "neck") if graft else ()))
+    backbone = layers.grafted_backbone(graft) if graft else _backbone(model)
     proposals = _proposals(model.section("rpn_head"), test.section("rpn"), len(backbone.levels))
     count = heads.read("num_stages", Annotated[Whole, Field(ge=1, le=MAX_STAGES)]) if is_cascade else 1
     *earlier, last = _stages(heads, count, backbone)
@@ -89,15 +91,23 @@ def _roi_heads_type(model: Keys) -> str:
     heads = model.section("roi_head")
     kind = type_of(heads, "StandardRoIHead", _CASCADE, what="That head")
     heads.harmless("train_cfg", "test_cfg", "stage_loss_weights")  # the model's own replace the first two
+    if "neck" in model or kind == _CASCADE:
+        heads.only("shared_head", None, what="A shared head with an FPN or in a cascade")
+    type_of(model.section("rpn_head"), "RPNHead", what="That head")
+    return kind
+
+
+@advising_capture()
+def _backbone(model: Keys) -> layers.Backbone:
     type_of(model.section("backbone"), "ResNet", "ResNeXt", what="That backbone")
     if isinstance(neck := model.read("neck", Any, None), list):
         model.refuse("neck", neck, "More than one neck", "It must be an FPN.")
     if neck is not None:
         type_of(model.section("neck"), "FPN", what="That neck")
-    if neck is not None or kind == _CASCADE:
-        heads.only("shared_head", None, what="A shared head with an FPN or in a cascade")
-    type_of(model.section("rpn_head"), "RPNHead", what="That head")
-    return kind
+    backbone = _plain_backbone(model) if neck is None else _fpn_backbone(model)
+    for part in ("backbone", "neck"):
+        model.section(part).refuse_unknown()
+    return backbone
 
 
 def _imports(config: Keys) -> list[str]:

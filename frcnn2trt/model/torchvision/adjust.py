@@ -14,7 +14,7 @@ from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.model.options import checked_levels
 from frcnn2trt.model.placeholders import input_channels, placeholder_tensors
-from frcnn2trt.model.torchvision.describe import LevelFilter, describe_model, keeps_size, normalises
+from frcnn2trt.model.torchvision.describe import LevelFilter, describe_model, keeps_size, normalises, resize_in_float32
 from frcnn2trt.spec.model_config import Anchors, ModelConfig
 from frcnn2trt.static.layers import private_copy
 from frcnn2trt.static.preprocess import blue_first
@@ -87,6 +87,10 @@ def _set_resizing(model: FasterRCNN, config: ModelConfig) -> None:
             f"model.options.{unread[0]} would do nothing, because this model's own transform does not resize. "
             "Remove it, or set model.resize: true."
         )
+    if config.float32_scale:
+        if keeps_size(model):
+            raise InputError("model.float32_scale would do nothing, because this model does not resize. Remove it.")
+        transform.resize = MethodType(resize_in_float32, transform)
 
 
 def _set_normalisation(model: FasterRCNN, config: ModelConfig) -> None:

@@ -159,18 +159,18 @@ def read_heads(state: dict[str, Tensor]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if any(key.startswith("roi_heads.mask_") for key in state):
         found["mask_head"] = {
-            "layers": _widths(state, r"roi_heads\.mask_head\.(\d+)\.0\.weight"),
+            "layers": widths_of(state, r"roi_heads\.mask_head\.(\d+)\.0\.weight"),
             "hidden": state["roi_heads.mask_predictor.conv5_mask.weight"].shape[1],
             "batch_norm": "roi_heads.mask_head.0.1.weight" in state,
         }
     if any(key.startswith("roi_heads.keypoint_") for key in state):
         found["keypoint_head"] = {
-            "layers": _widths(state, r"roi_heads\.keypoint_head\.(\d+)\.weight"),
+            "layers": widths_of(state, r"roi_heads\.keypoint_head\.(\d+)\.weight"),
             "count": state["roi_heads.keypoint_predictor.kps_score_lowres.weight"].shape[1],
         }
     return found
 
 
-def _widths(state: dict[str, Tensor], pattern: str) -> list[int]:
+def widths_of(state: dict[str, Tensor], pattern: str) -> list[int]:
     by_place = {int(match[1]): len(value) for key, value in state.items() if (match := re.fullmatch(pattern, key))}
     return [by_place[place] for place in sorted(by_place)]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection._utils import BoxCoder
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
@@ -32,6 +33,15 @@ class LevelFilter:
         images, features, *rest = arguments
         names = list(features)
         return images, {names[level]: features[names[level]] for level in self.levels}, *rest
+
+
+def resize_in_float32(transform: Any, image: Tensor, target: Any = None) -> tuple[Tensor, Any]:
+    """In place of a transform's `resize`, to get the sizes of an older torchvision."""
+    limits = {"min_size": transform.min_size[-1], "max_size": transform.max_size}
+    fixed_size = transform.fixed_size and tuple(transform.fixed_size)[::-1]
+    resize = Resize(**limits, size_divisible=1, fixed_size=fixed_size, float32_scale=True)
+    size = resize.resized((image.shape[1], image.shape[2]))
+    return functional.interpolate(image[None], size, mode="bilinear", align_corners=False)[0], target
 
 
 def describe_model(model: FasterRCNN) -> Description:
@@ -64,6 +74,7 @@ def _preprocessing(model: FasterRCNN) -> Preprocessing:
         min_size=transform.min_size[-1],
         max_size=transform.max_size,
         size_divisible=transform.size_divisible,
+        float32_scale=getattr(transform.resize, "__func__", None) is resize_in_float32,
         fixed_size=transform.fixed_size and tuple(transform.fixed_size)[::-1],  # torchvision's is width, height
     )
     return Preprocessing(

@@ -10,6 +10,7 @@ import torch
 from frcnn2trt.base.progress import Stage
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.exporter.eager import to_tensor
+from frcnn2trt.graft.layer import takes_any_size
 from frcnn2trt.model import eager
 from frcnn2trt.model.eager import Batch
 from frcnn2trt.model.wiring import Channels, Pyramid, in_rpn
@@ -58,7 +59,7 @@ class Narrower:
         self._targets = []
         for done, batch in enumerate(islice(cycle(batches), VIEWS)):
             stage.update("the original's answers", done, VIEWS)
-            view = random_view(batch, original.preprocessing.resize, generator)
+            view = random_view(batch, original.preprocessing.resize, generator, takes_any_size(original.backbone))
             self._targets.append(target_of(original, view, generator))
         self._errors = Errors(original, self._targets)
         studied = covering_classes(self._targets, _VIEWS_FOR_MOMENTS)

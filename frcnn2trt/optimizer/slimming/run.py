@@ -11,6 +11,7 @@ from frcnn2trt.base.progress import Progress
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.exporter import pipeline
 from frcnn2trt.exporter.pipeline import Prepared
+from frcnn2trt.graft.layer import traced_in
 from frcnn2trt.judge.losses import Limits
 from frcnn2trt.model.wiring import hidden_layers, in_rpn, pyramid_of
 from frcnn2trt.optimizer.evaluator import (
@@ -43,7 +44,7 @@ def run_slimming(
     contract = prepared.static.contract
     layers = prepared.built.model
     hidden = hidden_layers(layers)
-    # A C4 or DC5 model has no FPN, so its RPN's width stands for the whole.
+    # A C4, DC5 or grafted model has no FPN to narrow, so its RPN's width stands for the whole.
     pyramid = pyramid_of(layers) if hasattr(layers.backbone, "fpn") or not in_rpn(hidden) else None
     own = pyramid.outer.width_in(layers) if pyramid else max(each.width_in(layers) for each in in_rpn(hidden))
     if (channels or MULTIPLE) >= own:
@@ -66,6 +67,8 @@ def run_slimming(
         narrower = Narrower(original, pyramid, hidden, read_batches(original, contract, choosing), stage)
         stage.result = f"{VIEWS} views of {counted(min(len(choosing.paths), MOST_IMAGES), 'image')}, on {_device()}"
     result = Slimming(own, narrower.own_operations, limits, channels is None, list((evaluator or evidence).notes))
+    if traced_in(original.backbone):
+        result.notes.append("A grafted backbone and neck stay as they are, so only the RPN and the heads are narrowed.")
     trials = _Trials(prepared, narrower, evaluator, choosing, confirming, progress)
     result.winner = trials.confirmed(channels) if channels else trials.narrowest(widths_to_try(own), limits)
     result.trials = list(trials.made.values())

@@ -17,14 +17,14 @@ def zoomed(batch: Batch, zoom: float, resize: Resize) -> Batch:
     return _padded(_zoom(batch, zoom), resize)
 
 
-def random_view(batch: Batch, resize: Resize, generator: torch.Generator) -> Batch:
+def random_view(batch: Batch, resize: Resize, generator: torch.Generator, may_resize: bool = True) -> Batch:
     """Zoomed, cropped, perhaps mirrored, and with a little more or less contrast."""
     zoom, top, left, mirror, contrast = torch.rand(5, generator=generator).tolist()
-    image = _zoom(batch, _ZOOMS[0] + zoom * (_ZOOMS[1] - _ZOOMS[0]))
-    for axis, share in ((2, top), (3, left)):
+    image = _zoom(batch, _ZOOMS[0] + zoom * (_ZOOMS[1] - _ZOOMS[0]) if may_resize else 1)
+    for axis, share in ((2, top), (3, left)) if may_resize else ():
         side = image.shape[axis]
         kept = min(side, batch.image_sizes[0][axis - 2], _LONGEST_SIDE)
-        # PairedRuns that need no padding waste no work, and few sizes let the convolutions reuse their plans.
+        # Sides that need no padding waste no work, and few sizes let the convolutions reuse their plans.
         kept = kept // resize.size_divisible * resize.size_divisible or kept
         image = image.narrow(axis, round(share * (side - kept)), kept)
     image = image.flip(3) if mirror < 0.5 else image

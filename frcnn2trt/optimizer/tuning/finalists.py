@@ -8,7 +8,7 @@ from typing import Any
 from frcnn2trt.artefact.folder import Folder, Source
 from frcnn2trt.base.batching import full_batches
 from frcnn2trt.base.errors import Frcnn2TrtError
-from frcnn2trt.base.progress import Progress, Stage
+from frcnn2trt.base.progress import SILENT, Stage
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.engine import cuda
 from frcnn2trt.engine.installs import mismatch
@@ -46,7 +46,7 @@ def budget_values(config: Config, images: ImageFiles, stage: Stage) -> dict[str,
     if config.graph.nms != "matrix":
         return {}
     roomy = pipeline.prepare(
-        changed(config, {"precision": "fp32", "graph.undecided": 1, "graph.nms_rounds": MAX_ROUNDS}), Silent()
+        changed(config, {"precision": "fp32", "graph.undecided": 1, "graph.nms_rounds": MAX_ROUNDS}), SILENT
     )
     contract = roomy.static.contract
     reference = reference_for(roomy.built, contract)
@@ -67,7 +67,7 @@ def budget_values(config: Config, images: ImageFiles, stage: Stage) -> dict[str,
 
 def export_finalist(config: Config, values: dict[str, Any], folder: Path, images: ImageFiles, timed: bool) -> Finalist:
     settings = changed(config, values)
-    quiet = Silent()
+    quiet = SILENT
     prepared, artefacts = pipeline.produce(
         settings, Folder(folder), pipeline.backend_for(settings) if timed else None, quiet
     )
@@ -100,10 +100,3 @@ def gains_from_int8(config: Config, timed: bool) -> bool:
 
 def _with_room(used: int) -> int:
     return min(32 * math.ceil((_MARGIN * used + 16) / 32), MAX_COUNT)
-
-
-class Silent(Progress):
-    """The user has seen these notices for their own config."""
-
-    def notice(self, text: str) -> None:
-        pass

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.base.progress import Progress
+from frcnn2trt.base.progress import SILENT, Progress
 from frcnn2trt.engine.backend import open_backend
 from frcnn2trt.exporter import pipeline
+from frcnn2trt.graft.layer import takes_any_size
 from frcnn2trt.judge.losses import Limits, Losses
 from frcnn2trt.optimizer.config_text import changed
 from frcnn2trt.optimizer.evaluator import Evaluator, labelled_images
 from frcnn2trt.optimizer.tuning.finalists import (
     Finalist,
-    Silent,
     budget_values,
     export_finalist,
     gains_from_int8,
@@ -50,6 +50,8 @@ def run_tuning(
     model = original.built.description.copy()
     evaluator = Evaluator.measure(original, model, prepared.static.contract, evidence, same_weights, progress)
     result = Tuning(search(prepared.static, evaluator, limits, progress), limits, why_not, list(evaluator.notes))
+    if not takes_any_size(prepared.built.description.backbone):
+        result.notes.append("The grafted backbone's trace holds only at its own size, so the resolution stays.")
     with tempfile.TemporaryDirectory() as folder:
         _Final(config, evaluator, evidence, result, Path(folder), progress).run()
     if result.winner and result.winner.losses:
@@ -123,7 +125,7 @@ class _Final:
             return "no faster"
         with (
             self.progress.stage("Accuracy") as stage,
-            open_detector(finalist.source, "auto", "rgb", Silent()) as graph,
+            open_detector(finalist.source, "auto", "rgb", SILENT) as graph,
         ):
             row.losses = self.evaluator.losses(lambda frame: graph.detect([frame])[0], self.evaluator.images, stage)
             stage.result = f"mAP {row.losses.map.after:.3f}, against {row.losses.map.before:.3f}"

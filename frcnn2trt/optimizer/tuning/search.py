@@ -8,6 +8,7 @@ import numpy as np
 from frcnn2trt.base.progress import Progress, Stage
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.exporter.assemble import StaticModel
+from frcnn2trt.graft.layer import takes_any_size
 from frcnn2trt.judge.losses import Limits, Losses
 from frcnn2trt.optimizer.evaluator import Evaluator, detector
 from frcnn2trt.optimizer.tuning import choices
@@ -93,7 +94,8 @@ def _sweep(sweep: Sweep, static: StaticModel, images: ImageFiles, lowest_map: fl
     own = Choice.of(static.description)
     levels = choices.level_sets(own)
     tried: list[Scored] = []
-    for limits in choices.resolutions(own, static.contract):
+    may_resize = takes_any_size(static.description.backbone)
+    for limits in choices.resolutions(own, static.contract) if may_resize else [own.limits]:
         grid = [
             Choice(limits, each, per_level, proposals)
             for each in levels

@@ -14,6 +14,7 @@ from frcnn2trt.base.progress import Stage
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.exporter.eager import to_tensor
+from frcnn2trt.graft.layer import traced_in
 from frcnn2trt.judge.accuracy import Scorecard, precisions
 from frcnn2trt.measure.plan import work_of
 from frcnn2trt.model import eager
@@ -25,6 +26,8 @@ from frcnn2trt.spec.kinds.kind import Detections
 from frcnn2trt.static.layers import Predictions
 from frcnn2trt.static.proposals import FULL_ROUNDS
 from frcnn2trt.static.wrapper import as_levels
+
+_CELL = 16**2  # the pixels for which a usual backbone uses each weight once
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ class Sweep:
         batch = eager.preprocess(choices[0].applied_to(model).preprocessing, [image])
         with self._charged_to("backbone"):
             features = as_levels(model.backbone(batch.tensors))
+        if traced := traced_in(model.backbone):  # its layers cannot be counted, so its work is taken from its weights
+            self._work["backbone"] += work_of(0, 2 * traced.parameters * batch.tensors[0, 0].numel() / _CELL / 1e9)
         names = model.proposals.level_names(list(features))
         objectness = {}
         deltas = {}

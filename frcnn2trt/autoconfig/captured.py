@@ -1,0 +1,133 @@
+"""A config for a captured model. The capture says everything, so nothing in it is assumed."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+
+from frcnn2trt.autoconfig.draft import READ, Draft
+from frcnn2trt.autoconfig.imported import relative_path
+from frcnn2trt.autoconfig.recognise import recognise
+from frcnn2trt.base.errors import InputError, UnsupportedModelError, counted
+from frcnn2trt.base.progress import Progress
+from frcnn2trt.base.validation import validate
+from frcnn2trt.exporter.grafting import folded
+from frcnn2trt.graft.folder import Capture
+from frcnn2trt.graft.layer import traced_in
+from frcnn2trt.graft.traced import TracedBackbone, gives_the_live_maps
+from frcnn2trt.model.build import BuiltModel, build_model, class_count
+from frcnn2trt.model.checkpoint.contents import Checkpoint, modern_name
+from frcnn2trt.model.imported.layers import label_count
+from frcnn2trt.model.torchvision.architectures import read_heads
+from frcnn2trt.spec.contract import BACKGROUND
+from frcnn2trt.spec.model_config import Anchors
+from frcnn2trt.static.wrapper import as_levels
+
+_STRUCTURE = ("architecture", "channels", "fpn_layers", "head_width", "fpn_channels", "rpn_channels", "hidden_channels")
+_USUAL = {"options.fixed_size": None, "options.size_divisible": 32, "options.bbox_reg_weights": [10, 10, 5, 5]}
+
+
+class _Pooler(BaseModel):
+    featmap_names: list[str]
+    output_size: tuple[int, int]
+    sampling_ratio: int
+
+
+class _TorchvisionSettings(BaseModel):
+    options: dict[str, Any]
+    float32_scale: bool
+    anchors: Anchors
+    poolers: dict[str, _Pooler]
+    batch_norm_eps: list[float]
+
+
+def captured_draft(capture: Capture, checkpoint: Checkpoint, folder: Path, graft: bool, progress: Progress) -> Draft:
+    """`folder` is where the config will be saved. With `graft`, even a backbone that we could rebuild is grafted."""
+    with progress.stage("Backbone") as stage:
+        if not graft:
+            with suppress(InputError):  # if the cause lies outside the backbone, the graft meets it again
+                draft, built = _draft(capture, checkpoint, folder, graft=False)
+                if _gives_the_live_maps(built, capture):
+                    stage.result = "rebuilt, and it gives the live model's features"
+                    return draft
+        draft, built = _draft(capture, checkpoint, folder, graft=True)
+        traced = traced_in(built.description.backbone)
+        assert traced is not None
+        held = _shapes_that_hold(traced, built)
+        draft.set(held, READ)
+        size = "{}×{} only".format(*held["input.size"]) if "input.size" in held else "any size"
+        batch = "one image at a time" if "input.batch" in held else "any batch"
+        stage.result = f"grafted, with {counted(len(traced.level_names), 'level')}. Its trace holds at {size}, {batch}"
+    return draft
+
+
+def captured_settings(capture: Capture) -> dict[str, Any]:
+    """The keys under `model` that say how the model ran. Another framework's are read from the capture itself."""
+    if capture.record.framework != "torchvision":
+        return {}
+    settings = validate(_TorchvisionSettings, capture.record.settings, f"{capture.record_path} is damaged")
+    levels = capture.record.backbone.levels
+    box = settings.poolers["box"]
+    values = {f"options.{key}": value for key, value in settings.options.items()}
+    return {key: value for key, value in values.items() if value != _USUAL.get(key)} | {
+        "anchors.sizes": settings.anchors.sizes,
+        "anchors.aspect_ratios": settings.anchors.aspect_ratios,
+        "pooler.output_size": box.output_size[0],
+        "pooler.sampling_ratio": box.sampling_ratio,
+        "pooled_levels": [index for index, name in enumerate(levels) if name in box.featmap_names],
+        "batch_norm_eps": settings.batch_norm_eps[0] if len(settings.batch_norm_eps) == 1 else None,
+        "float32_scale": settings.float32_scale or None,
+        **{f"{task}_head.pool_size": each.output_size[0] for task, each in settings.poolers.items() if task != "box"},
+    }
+
+
+def _draft(capture: Capture, checkpoint: Checkpoint, folder: Path, graft: bool) -> tuple[Draft, BuiltModel]:
+    framework = capture.record.framework
+    draft = Draft()
+    source = {"capture": relative_path(capture.folder, folder), "weights": relative_path(capture.weights, folder)}
+    draft.set(source | {"framework": None if framework == "torchvision" else framework, "graft": graft or None}, READ)
+    if framework == "torchvision":
+        if not graft:
+            recognised = recognise(checkpoint)
+            draft.set({key: getattr(recognised, key) for key in _STRUCTURE}, READ)
+        heads = read_heads({modern_name(key): value for key, value in checkpoint.state.items()})
+        draft.set({f"{head}.{key}": value for head, keys in heads.items() for key, value in keys.items()}, READ)
+        draft.set(captured_settings(capture), READ)
+    built = build_model(draft.config(folder.resolve()), checkpoint)
+    draft.class_count = class_count(checkpoint) if framework == "torchvision" else label_count(built.description)
+    names = capture.record.classes or []
+    if framework == "torchvision" and len(names) + 1 == draft.class_count:
+        names = [BACKGROUND, *names]
+    if len(names) == draft.class_count:  # both frameworks fall back on COCO's, whatever the model has
+        draft.set({"classes": names}, READ)
+    return draft, built
+
+
+@torch.no_grad()
+def _gives_the_live_maps(built: BuiltModel, capture: Capture) -> bool:
+    """Layers with the usual names and shapes may still compute something else."""
+
+    def run(batch: np.ndarray) -> list[np.ndarray]:
+        return [each.numpy() for each in as_levels(built.description.backbone(torch.from_numpy(batch))).values()]
+
+    probe = capture.record.backbone.probes[0]
+    return gives_the_live_maps(run, probe)
+
+
+def _shapes_that_hold(traced: TracedBackbone, built: BuiltModel) -> dict[str, Any]:
+    """The keys under `input` that differ from the usual."""
+    resize = built.description.preprocessing.resize
+    own_size = resize.padded(resize.resized(traced.image_size))
+    traced.refuse_unless_held(own_size, 1)
+    one_image = {"input.batch": 1}
+    fixed = {"input.size": traced.image_size}
+    for size, batch in ((None, None), (own_size, None), (None, 1)):
+        if traced.takes(size) and (batch or traced.takes_batches):
+            with suppress(UnsupportedModelError):  # a fixed shape may fold that operator away
+                folded(traced, size, batch)
+                return (fixed if size else {}) | (one_image if batch else {})
+    folded(traced, own_size, 1)
+    return fixed | one_image

@@ -1,0 +1,439 @@
+"""Save a running R-CNN for frcnn2trt: its settings, its weights, and what it predicts on a few of your images.
+
+Copy this file to where the model runs. It needs Python 3.7 and torch 1.10 or later, and not frcnn2trt.
+
+    from frcnn2trt_capture import capture
+    capture(model, "my_images", "captured")
+
+`model` is detectron2's DefaultPredictor, what MMDetection's init_detector returns, or a torchvision detector. Or run:
+
+    python frcnn2trt_capture.py CONFIG WEIGHTS my_images --out captured
+
+It works on a copy of the model, and writes one new folder. No path of yours goes into it, and nothing is sent anywhere.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import hashlib
+import importlib
+import inspect
+import json
+import pickle
+import re
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Iterator, Sequence
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+VERSION = 1  # of the folder's format
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+MOST_IMAGES = 100
+SAMPLES = 256  # values that are kept of each feature map
+LIBRARIES = ("torch", "torchvision", "detectron2", "fvcore", "mmdet", "mmcv", "mmengine")
+
+
+class CaptureError(Exception):
+    pass
+
+
+def capture(model: Any, images: str | Path, out: str | Path, classes: Sequence[str] | None = None) -> Path:
+    """`images` is a folder, and `out` a new one. `classes` has a name for each label, if the model lacks them."""
+    out = Path(out)
+    if out.exists():
+        raise CaptureError(f"{out} exists, and is never replaced. Name a new folder.")
+    paths = sorted(path for path in Path(images).glob("[!.]*") if path.suffix.lower() in SUFFIXES)
+    if not 0 < len(paths) <= MOST_IMAGES:
+        raise CaptureError(f"{images} has {len(paths)} images. Give a folder of about 8, and at most {MOST_IMAGES}.")
+    system = system_of(model)
+    about = {
+        "version": VERSION,
+        "framework": system.name,
+        "libraries": {name: str(sys.modules[name].__version__) for name in LIBRARIES if name in sys.modules},
+        "device": system.device.type,
+        "classes": list(classes or system.classes or ()) or None,
+        "settings": as_data(system.settings()),
+        "own_code": list(own_code(system.model)),
+    }
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=out.parent) as scratch, torch.no_grad(), true_fp32():
+        folder = Path(scratch, "captured")
+        (folder / "images").mkdir(parents=True)
+        sizes = save_predictions(system, paths, folder)
+        torch.save({key: each.cpu().clone() for key, each in system.model.state_dict().items()}, folder / "weights.pth")
+        about["backbone"] = save_backbone(system, system.read(paths[sizes.index(max(sizes, key=sizes.count))]), folder)
+        files = sorted(path for path in folder.rglob("*") if path.is_file())
+        about["files"] = {
+            each.relative_to(folder).as_posix(): hashlib.sha256(each.read_bytes()).hexdigest() for each in files
+        }
+        (folder / "capture.json").write_text(json.dumps(about, indent=1))
+        folder.rename(out)
+    print(f"Captured {len(paths)} images, {system.how_read}. Where frcnn2trt is installed, run: frcnn2trt init {out}")
+    return out
+
+
+class System:
+    """A private copy of the model, in FP32. Images are arrays [H,W,C] of bytes, in RGB order."""
+
+    name: str
+    how_read = "decoded as the framework does"
+    classes: Any = None
+
+    def __init__(self, model: Any) -> None:
+        self.model = copy.deepcopy(model).float().eval()
+        self.device = next(self.model.parameters()).device
+
+    def settings(self) -> Any:
+        raise NotImplementedError
+
+    def read(self, path: Path) -> np.ndarray:
+        raise NotImplementedError
+
+    def predict(self, image: np.ndarray) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def features(self, batch: torch.Tensor) -> Any:
+        return self.model.backbone(batch)
+
+
+class Detectron2(System):
+    name = "detectron2"
+
+    def __init__(self, predictor: Any) -> None:
+        super().__init__(predictor.model)
+        self.predictor = copy.copy(predictor)
+        self.predictor.model = self.model
+        self.classes = predictor.metadata.get("thing_classes") if hasattr(predictor, "metadata") else None
+
+    def settings(self) -> Any:
+        """Its config, with what a script may have changed in the model since."""
+        values = as_data({key: self.predictor.cfg[key] for key in ("VERSION", "INPUT", "MODEL", "TEST")})
+        model, resize, rpn = self.model, self.predictor.aug, self.model.proposal_generator
+        last = model.roi_heads.box_predictor
+        last = last[-1] if isinstance(last, torch.nn.ModuleList) else last
+        values["INPUT"].update(MIN_SIZE_TEST=resize.short_edge_length[0], MAX_SIZE_TEST=resize.max_size)
+        values["INPUT"].update(FORMAT=self.predictor.input_format)
+        values["MODEL"].update(PIXEL_MEAN=model.pixel_mean.flatten(), PIXEL_STD=model.pixel_std.flatten())
+        values["MODEL"]["BACKBONE"].update(SIZE_DIVISIBILITY=model.backbone.size_divisibility)
+        values["MODEL"]["RPN"].update(PRE_NMS_TOPK_TEST=rpn.pre_nms_topk[False], NMS_THRESH=rpn.nms_thresh)
+        values["MODEL"]["RPN"].update(POST_NMS_TOPK_TEST=rpn.post_nms_topk[False])
+        values["MODEL"]["ROI_HEADS"].update(SCORE_THRESH_TEST=last.test_score_thresh)
+        values["MODEL"]["ROI_HEADS"].update(NMS_THRESH_TEST=last.test_nms_thresh)
+        values["TEST"].update(DETECTIONS_PER_IMAGE=last.test_topk_per_image)
+        return values
+
+    def read(self, path: Path) -> np.ndarray:
+        from detectron2.data.detection_utils import read_image
+
+        return read_image(str(path), self.predictor.input_format.replace("BGR", "RGB"))
+
+    def predict(self, image: np.ndarray) -> dict[str, Any]:
+        fields = self.predictor(image[..., ::-1] if image.shape[2] == 3 else image)["instances"].get_fields()
+        found = {key.replace("pred_", ""): values for key, values in fields.items()}
+        return dict(found, boxes=found["boxes"].tensor, labels=found["classes"])
+
+
+class MMDetection(System):
+    name = "mmdetection"
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        for layer in self.model.modules():
+            layer.fp16_enabled = False  # 2.x casts by this
+        self.classes = getattr(model, "dataset_meta", {}).get("classes") or getattr(model, "CLASSES", None)
+        self.is_2 = sys.modules["mmdet"].__version__.startswith("2.")
+        dataset = model.cfg.data.test if self.is_2 else model.cfg.test_dataloader.dataset
+        while "pipeline" not in dataset:
+            dataset = dataset["dataset"] if "dataset" in dataset else dataset["datasets"][0]
+        self.pipeline = as_data(dataset["pipeline"])
+
+    def settings(self) -> Any:
+        model = as_data(self.model.cfg.model)
+        model.update(
+            train_cfg=None, test_cfg={"rpn": self.model.rpn_head.test_cfg, "rcnn": self.model.roi_head.test_cfg}
+        )
+        dataset = {"pipeline": self.pipeline}
+        if self.is_2:
+            return {"model": model, "data": {"test": dataset}}
+        model.setdefault("data_preprocessor", self.model.cfg.get("data_preprocessor"))
+        return {"model": model, "test_dataloader": {"dataset": dataset}}
+
+    def read(self, path: Path) -> np.ndarray:
+        import mmcv
+
+        return mmcv.imread(str(path), backend=self.pipeline[0].get("imdecode_backend"))[..., ::-1]
+
+    def predict(self, image: np.ndarray) -> dict[str, Any]:
+        from mmdet.apis import inference_detector
+
+        result = inference_detector(self.model, np.ascontiguousarray(image[..., ::-1]))
+        if not self.is_2:
+            return dict(result.pred_instances.items(), boxes=result.pred_instances.bboxes)
+        by_class, masks = result if isinstance(result, tuple) else (result, None)
+        rows = np.concatenate(by_class)
+        labels = np.repeat(np.arange(len(by_class)), [len(each) for each in by_class])
+        found = {"boxes": rows[:, :4], "scores": rows[:, 4], "labels": labels}
+        return dict(found, masks=[mask for each in masks for mask in each]) if masks else found
+
+    def features(self, batch: torch.Tensor) -> Any:
+        return self.model.extract_feat(batch)
+
+
+class Torchvision(System):
+    name = "torchvision"
+    how_read = "as RGB in 0..1. If your data loader also resizes or normalises, this is not your system"
+
+    def settings(self) -> Any:
+        """Under the keywords of FasterRCNN, where it has one."""
+        transform, rpn, heads = self.model.transform, self.model.rpn, self.model.roi_heads
+        options = {key: getattr(transform, key) for key in ("max_size", "fixed_size", "size_divisible", "image_mean")}
+        options.update(image_std=transform.image_std, min_size=transform.min_size[-1])
+        options.update(rpn_pre_nms_top_n_test=rpn.pre_nms_top_n(), rpn_post_nms_top_n_test=rpn.post_nms_top_n())
+        options.update(rpn_nms_thresh=rpn.nms_thresh, rpn_score_thresh=rpn.score_thresh)
+        options.update({f"box_{key}": getattr(heads, key) for key in ("score_thresh", "nms_thresh")})
+        options.update(box_detections_per_img=heads.detections_per_img, bbox_reg_weights=heads.box_coder.weights)
+        # Older releases work the scale out in single precision, so that 1080 pixels become 799 and not 800.
+        resized, _ = type(transform)(800, 1333, [0], [1]).eval().resize(torch.zeros(1, 1080, 1080), None)
+        poolers = {task: getattr(heads, f"{task}_roi_pool") for task in ("box", "mask", "keypoint")}
+        return {
+            "options": options,
+            "float32_scale": resized.shape[1] == 799,
+            "anchors": {key: getattr(rpn.anchor_generator, key) for key in ("sizes", "aspect_ratios")},
+            "poolers": {
+                task: {key: getattr(pooler, key) for key in ("featmap_names", "output_size", "sampling_ratio")}
+                for task, pooler in poolers.items()
+                if pooler is not None
+            },
+            "batch_norm_eps": sorted({each.eps for each in self.model.modules() if hasattr(each, "running_var")}),
+        }
+
+    def read(self, path: Path) -> np.ndarray:
+        image = ImageOps.exif_transpose(Image.open(path))
+        if image.mode.startswith(("I", "F")):
+            raise CaptureError(f"{path} has more than 8 bits. For such images, use `frcnn2trt init --expected`.")
+        stem = next(each for each in self.model.backbone.modules() if isinstance(each, torch.nn.Conv2d))
+        return np.atleast_3d(np.array(image.convert({1: "L", 4: "RGBA"}.get(stem.in_channels, "RGB"))))
+
+    def predict(self, image: np.ndarray) -> dict[str, Any]:
+        (found,) = self.model([torch.tensor(image, device=self.device).permute(2, 0, 1) / 255])
+        return dict(found, masks=found["masks"][:, 0] > 0.5) if "masks" in found else found
+
+
+def system_of(model: Any) -> System:
+    packages = {kind.__module__.split(".")[0] for kind in type(model).__mro__}
+    if "detectron2" in packages and hasattr(model, "aug") and hasattr(model.model, "roi_heads"):
+        return Detectron2(model)
+    if "mmdet" in packages and all(hasattr(model, name) for name in ("cfg", "rpn_head", "roi_head")):
+        return MMDetection(model)
+    if "torchvision" in packages and hasattr(model, "roi_heads"):
+        return Torchvision(model)
+    raise CaptureError(
+        f"Cannot capture this {type(model).__name__}. Give an R-CNN: detectron2's DefaultPredictor, what MMDetection's "
+        "init_detector returns, or a torchvision detector without any wrapper."
+    )
+
+
+def as_data(value: Any) -> Any:
+    """Plain values for JSON. Text that could be a path is left out, and so is any other object."""
+    if isinstance(value, dict):
+        return {str(key): as_data(each) for key, each in value.items() if key not in ("init_cfg", "pretrained")}
+    if isinstance(value, (list, tuple)):
+        return [as_data(each) for each in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, str):
+        return None if re.search(r"[/\\]|\.(pth?|pkl|ckpt|json|safetensors)$", value) else value
+    return value if isinstance(value, (bool, int, float)) else None
+
+
+def own_code(model: Any) -> Iterator[str]:
+    """Where code that is not the framework's runs outside the backbone and the neck."""
+    for name, layer in model.named_modules(prefix="model"):
+        if re.match(r"model\.(backbone|neck)\b", name) or "loss" in name:
+            continue
+        subject = f"{name} ({type(layer).__name__})"
+        if layer._forward_hooks or layer._forward_pre_hooks:
+            yield f"{subject} has a hook"
+        stock = [kind for kind in type(layer).__mro__ if kind.__module__.split(".")[0] in LIBRARIES]
+        methods = {key for kind in stock for key, each in vars(kind).items() if inspect.isfunction(each)}
+        for key in sorted(methods - {"__init__"}):
+            home = getattr(getattr(layer, key), "__globals__", {}).get("__name__", "torch")
+            if callable(vars(layer).get(key)) or home.split(".")[0] not in (*LIBRARIES, "contextlib"):
+                yield f"{subject} overrides {key}()"
+
+
+@contextmanager
+def true_fp32() -> Iterator[None]:
+    """Many GPUs would round to TF32."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32
+    matmul.allow_tf32 = cudnn.allow_tf32 = False
+    try:
+        with torch.autocast("cuda", enabled=False), torch.autocast("cpu", enabled=False):
+            yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+def save_predictions(system: System, paths: list[Path], folder: Path) -> list[tuple[int, ...]]:
+    """The images as they were decoded, and the detections in COCO's format. Returns each image's size."""
+    rows, sizes = [], []
+    stems = [path.stem.lower() for path in paths]
+    for path in paths:
+        image = np.ascontiguousarray(system.read(path))
+        name = f"{path.stem if stems.count(path.stem.lower()) == 1 else path.name}.png"
+        Image.fromarray(image[..., 0] if image.shape[2] == 1 else image).save(folder / "images" / name)
+        sizes.append(image.shape[:2])
+        found = system.predict(image)
+        for index, (x1, y1, x2, y2) in enumerate(found["boxes"].tolist()):
+            row = {"file_name": name, "category_id": int(found["labels"][index]), "bbox": [x1, y1, x2 - x1, y2 - y1]}
+            row["score"] = float(found["scores"][index])
+            if "masks" in found:
+                row["segmentation"] = run_lengths(torch.as_tensor(found["masks"][index]).cpu().numpy())
+            if "keypoints" in found:
+                row["keypoints"] = found["keypoints"][index].flatten().tolist()
+            rows.append(row)
+    if not rows:
+        raise CaptureError(
+            "The model detects nothing in these images, so they prove nothing. Give ones of your objects."
+        )
+    (folder / "results.json").write_text(json.dumps(rows))
+    return sizes
+
+
+def run_lengths(mask: np.ndarray) -> dict[str, Any]:
+    changes = np.flatnonzero(np.diff(mask.ravel(order="F").astype(np.int8), prepend=0))
+    return {"size": mask.shape, "counts": np.diff([0, *changes, mask.size]).tolist()}
+
+
+class Features(torch.nn.Module):
+    """The backbone with its neck. It gives a list of maps, the finest first."""
+
+    def __init__(self, system: System) -> None:
+        super().__init__()
+        self.model = system.model
+        self.system = system
+
+    def forward(self, batch: torch.Tensor) -> list[torch.Tensor]:
+        maps = self.system.features(batch)
+        maps = [maps] if isinstance(maps, torch.Tensor) else maps
+        named = maps.items() if isinstance(maps, dict) else enumerate(maps)
+        ordered = sorted(named, key=lambda item: -int(item[1].shape[2]))
+        self.names = [str(name) for name, _ in ordered]
+        return [each for _, each in ordered]
+
+
+def save_backbone(system: System, image: np.ndarray, folder: Path) -> dict[str, Any]:
+    """A trace can be wrong at another size. So this also keeps samples of what the live layers give at several."""
+    height, width, channels = image.shape
+    others = [(width, height), (height // 2 + 5, width + 7), (height + 11, width * 2 // 3)]
+    usual = padded_size(system, image)
+    shapes = [(1, *usual), (2, *usual)]
+    shapes += [(1, *padded_size(system, np.zeros((*size, channels), np.uint8))) for size in others]
+    features = Features(system).eval()
+    probes = []
+    for shape in dict.fromkeys(shapes):
+        noise = np.random.RandomState(0).standard_normal((shape[0], channels, *shape[1:]))
+        maps = features(torch.tensor(noise, dtype=torch.float32, device=system.device))
+        values = [
+            each.flatten()[np.random.RandomState(0).randint(each.numel(), size=SAMPLES)].tolist() for each in maps
+        ]
+        probes.append({"input": noise.shape, "maps": [list(each.shape) for each in maps], "values": values})
+    about = {"levels": features.names, "image_size": [height, width], "probes": probes}
+    example = torch.zeros(1, channels, *usual, device=system.device)
+    return dict(about, problem=export(features, example, folder / "backbone.onnx"))
+
+
+class Stop(Exception):
+    pass
+
+
+def padded_size(system: System, image: np.ndarray) -> tuple[int, ...]:
+    """What the backbone is given for this image."""
+    sizes = []
+
+    def note_and_stop(layer: Any, inputs: Any) -> None:
+        sizes.append(tuple(inputs[0].shape[2:]))
+        raise Stop
+
+    with system.model.backbone.register_forward_pre_hook(note_and_stop), suppress(Stop):
+        system.predict(np.ascontiguousarray(image))
+    return sizes[0]
+
+
+def export(features: Features, example: torch.Tensor, path: Path) -> str | None:
+    """For any size if that works, or else for this one. Returns why neither did."""
+    major, minor = map(int, torch.__version__.split(".")[:2])
+    options: dict[str, Any] = {"opset_version": 17 if major > 1 else min(17, minor + 4), "input_names": ["batch"]}
+    if "dynamo" in inspect.signature(torch.onnx.export).parameters:
+        options["dynamo"] = False
+    for axes in ({"batch": {0: "batch", 2: "height", 3: "width"}}, None):
+        try:
+            torch.onnx.export(features, (example,), str(path), dynamic_axes=axes, **options)
+            return None
+        except Exception as error:  # the exporter raises anything
+            problem = re.sub(r"\S*[/\\]\S*", "...", f"{type(error).__name__}: {error}".splitlines()[0][:300])
+    with suppress(FileNotFoundError):
+        path.unlink()
+    print(f"The backbone was not exported ({problem}). That matters only if frcnn2trt cannot rebuild it.")
+    return problem
+
+
+def load(config: str, weights: str, device: str) -> Any:
+    """Both frameworks leave a layer random if the file does not fit it. Here that is an error."""
+    if config.endswith(".py"):
+        from mmdet.apis import init_detector
+
+        loaded = model = init_detector(config, weights, device=device)
+        saved = torch.load(weights, "cpu")
+    else:
+        from detectron2.config import get_cfg
+        from detectron2.engine import DefaultPredictor
+
+        cfg = get_cfg()
+        cfg.set_new_allowed(True)
+        cfg.merge_from_file(config)
+        cfg.merge_from_list(["MODEL.WEIGHTS", weights, "MODEL.DEVICE", device])
+        loaded = DefaultPredictor(cfg)
+        model = loaded.model
+        is_pickle = weights.endswith(".pkl")  # as in the model zoo
+        saved = pickle.loads(Path(weights).read_bytes(), encoding="latin1") if is_pickle else torch.load(weights, "cpu")
+    saved = saved.get("state_dict", saved.get("model", saved))
+    shapes = {re.sub(r"^module\.", "", key): tuple(np.shape(value)) for key, value in saved.items()}
+    unloaded = [key for key, value in model.named_parameters() if shapes.get(key) != tuple(value.shape)]
+    if unloaded:
+        raise CaptureError(
+            f"{weights} does not fit {config}, for one at {unloaded[0]}. Give the config of its training."
+        )
+    return loaded
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Save a detectron2 or MMDetection model for frcnn2trt.")
+    parser.add_argument("config", help="detectron2's .yaml, or MMDetection's .py")
+    parser.add_argument("weights")
+    parser.add_argument("images", help="a folder of about 8 images that show your objects")
+    parser.add_argument("--out", default="captured", help="a new folder")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--import", dest="modules", action="append", default=[], help="a module that registers layers")
+    given = parser.parse_args()
+    for path in (given.config, given.weights, given.images):
+        if not Path(path).exists():
+            parser.error(f"{path} does not exist")
+    sys.path.append(".")
+    for module in given.modules:
+        importlib.import_module(module)
+    try:
+        capture(load(given.config, given.weights, given.device), given.images, given.out)
+    except CaptureError as error:
+        parser.exit(2, f"{error}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,174 @@
+"""The capture script on torchvision's models, and the folder that it writes. Other frameworks: frameworks/."""
+
+import ast
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import IMAGES, ROOT, cli, example_model, model_of
+from torch import nn
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+from torchvision.models.detection.roi_heads import RoIHeads
+
+import frcnn2trt
+from frcnn2trt.base.errors import InputError, UnsupportedModelError
+from frcnn2trt.capture import CaptureError, as_data, capture, own_code
+from frcnn2trt.data.images import find_images
+from frcnn2trt.data.results import read_results
+from frcnn2trt.spec.sizes import Resize
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("images")
+    for number in (1, 2):
+        shutil.copy(IMAGES / f"shapes_{number}.jpg", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def original(images, tmp_path_factory):
+    return capture(model_of("heads"), images, tmp_path_factory.mktemp("capture") / "captured", ["a", "b", "c"])
+
+
+@pytest.fixture
+def captured(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "captured")
+
+
+def init(folder, **options):
+    frcnn2trt.init(folder, folder.with_name("model.yaml"), force=True, **options)
+    return frcnn2trt.load_config(folder.with_name("model.yaml"))
+
+
+def test_the_script_is_one_file_for_python_3_7_that_imports_nothing_of_ours(tmp_path):
+    path = tmp_path / "frcnn2trt_capture.py"
+    assert "from frcnn2trt_capture import capture" in cli("capture-script", "--out", path)
+    tree = ast.parse(path.read_text(), feature_version=(3, 7))
+    imports = [each for each in tree.body if isinstance(each, ast.Import | ast.ImportFrom)]
+    packages = {getattr(each, "module", None) or each.names[0].name for each in imports}
+    assert packages - sys.stdlib_module_names == {"numpy", "torch", "PIL"}
+    cli("capture-script", "--out", path)
+    path.write_text("mine")
+    assert "did not write" in cli("capture-script", "--out", path, status=2)
+
+
+def test_the_folder_has_the_decoded_images_and_unrounded_predictions(original, images):
+    frame = np.asarray(Image.open(images / "shapes_1.jpg"))
+    assert np.array_equal(Image.open(original / "images" / "shapes_1.png"), frame)
+    with torch.no_grad():
+        (theirs,) = model_of("heads")([torch.tensor(frame).permute(2, 0, 1) / 255])
+    rows = read_results(original / "results.json", find_images(original / "images"), None).rows["shapes_1.png"]
+    assert [row.score for row in rows] == theirs["scores"].tolist()
+    assert [row.keypoints for row in rows] == theirs["keypoints"].flatten(1).tolist()
+    saved = json.loads((original / "results.json").read_text())[0]["segmentation"]["counts"]
+    assert sum(saved[1::2]) == (theirs["masks"][0] > 0.5).sum()
+
+
+def test_it_leaves_the_model_and_the_users_files_and_stores_no_path(images, tmp_path):
+    model = example_model().half().train()
+    folder = capture(model, images, tmp_path / "captured")
+    assert (model.training, next(model.parameters()).dtype, model.roi_heads.box_roi_pool.scales) == (
+        True,
+        torch.float16,
+        None,
+    )
+    stored = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+    assert not [place for place in (ROOT, tmp_path, images, sys.prefix) if str(place).encode() in stored]
+    with pytest.raises(CaptureError, match="never replaced"):
+        capture(model, images, folder)
+    settings = {"A": {"WEIGHTS": "/home/me/x", "B": ["C:\\data", "best.pth", "BN"]}, "init_cfg": {}, "C": ROOT}
+    assert as_data(settings) == {"A": {"WEIGHTS": None, "B": [None, None, "BN"]}, "C": None}
+
+
+def test_what_cannot_be_captured_is_named_and_leaves_nothing(images, tmp_path):
+    with pytest.raises(CaptureError, match=r"detects nothing.*ones of your objects"):
+        capture(example_model(box_score_thresh=1.0), images, tmp_path / "out")
+    with pytest.raises(CaptureError, match="has 0 images"):
+        capture(example_model(), tmp_path, tmp_path / "out")
+    with pytest.raises(CaptureError, match="without any wrapper"):
+        capture(nn.Sequential(example_model()), images, tmp_path / "out")
+    assert not list(tmp_path.iterdir())
+
+
+def test_own_code_outside_the_backbone_is_found_however_it_got_there(monkeypatch):
+    class OwnHeads(RoIHeads):
+        def postprocess_detections(self, *arguments):
+            return super().postprocess_detections(*arguments)
+
+    model = example_model()
+    model.backbone.register_forward_hook(lambda *_: None)
+    assert list(own_code(model)) == []
+    model.roi_heads.__class__ = OwnHeads
+    model.transform.resize = lambda image, target: (image, target)
+    model.rpn.head.register_forward_hook(lambda *_: None)
+    monkeypatch.setattr(type(model.rpn), "filter_proposals", lambda *_: None)
+    assert list(own_code(model)) == [
+        "model.transform (GeneralizedRCNNTransform) overrides resize()",
+        "model.rpn (RegionProposalNetwork) overrides filter_proposals()",
+        "model.rpn.head (RPNHead) has a hook",
+        "model.roi_heads (OwnHeads) overrides postprocess_detections()",
+    ]
+
+
+def edit_record(folder, **changes):
+    record = json.loads((folder / "capture.json").read_text())
+    (folder / "capture.json").write_text(json.dumps(record | changes))
+
+
+DAMAGE = {
+    "has no capture.json": lambda folder: (folder / "capture.json").unlink(),
+    "lacks images/shapes_2.png": lambda folder: (folder / "images" / "shapes_2.png").unlink(),
+    "have been changed: weights.pth": lambda folder: (folder / "weights.pth").write_bytes(b"PK"),
+    "is damaged .JSON": lambda folder: (folder / "capture.json").write_text('{"version": 1, "fra'),
+    "is damaged.*backbone": lambda folder: edit_record(folder, backbone=None),
+    "is damaged.*files": lambda folder: edit_record(folder, files={"../elsewhere": ""}),
+    "newer frcnn2trt": lambda folder: edit_record(folder, version=2),
+    r"OwnHeads\) overrides.*leave that code out": lambda folder: edit_record(folder, own_code=["(OwnHeads) overrides"]),
+}
+
+
+@pytest.mark.parametrize("message", DAMAGE)
+def test_a_damaged_folder_is_refused_with_the_cause(captured, message):
+    DAMAGE[message](captured)
+    with pytest.raises(InputError, match=message):
+        init(captured)
+
+
+def test_options_that_a_capture_would_ignore_are_refused(captured):
+    assert "Give init that alone" in cli("init", captured, "--architecture", "fasterrcnn_resnet50_fpn", status=2)
+    assert "capture-script" in cli("init", captured / "weights.pth", "--graft", status=2)
+
+
+def small_resnet():
+    counts = {"rpn_post_nms_top_n_test": 20, "box_detections_per_img": 5, "box_nms_thresh": 0.4}
+    backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None, norm_layer=nn.BatchNorm2d)
+    return FasterRCNN(backbone, 3, min_size=64, max_size=96, image_mean=[0.4] * 3, **counts)
+
+
+def test_a_known_backbone_is_rebuilt_unless_it_computes_something_else(images, tmp_path, monkeypatch):
+    def without_onnx(*_, **__):
+        raise torch.onnx.OnnxExporterError("Module onnx is not installed!")
+
+    monkeypatch.setattr(torch.onnx, "export", without_onnx)
+    model = small_resnet()
+    config = init(capture(model, images, tmp_path / "same")).model
+    assert (config.architecture, config.graft, config.assumed) == ("fasterrcnn_resnet18_fpn", False, {})
+    assert (config.options["image_mean"], config.options["box_nms_thresh"]) == ([0.4] * 3, 0.4)
+    model.backbone.body.relu = nn.GELU()
+    with pytest.raises(UnsupportedModelError, match="pip install onnx"):
+        init(capture(model, images, tmp_path / "other"))
+
+
+@pytest.mark.parametrize("size", [(1080, 1920), (375, 500), (480, 640), (539, 600), (333, 2000)])
+def test_an_older_torchvisions_sizes(size):
+    """Its own arithmetic, as of 0.11. frameworks/check_capture.py runs that release itself."""
+    sides = torch.tensor(size, dtype=torch.float32)
+    scale = torch.min(800.0 / sides.min(), 1333.0 / sides.max()).item()
+    resize = Resize(min_size=800, max_size=1333, size_divisible=32, fixed_size=None, float32_scale=True)
+    assert resize.resized(size) == (int(size[0] * scale), int(size[1] * scale))

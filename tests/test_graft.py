@@ -1,0 +1,187 @@
+"""A traced backbone in front of our stages. captured/swin.tar.xz is from MMDetection: see frameworks/check_capture.py."""
+
+import json
+import shutil
+import tarfile
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+import torch
+from PIL import Image
+from support import EXAMPLE, IMAGES, ROOT, cli, example_model, frames, kinds_of
+from torchvision.ops import deform_conv2d
+
+import frcnn2trt
+from frcnn2trt.base.errors import InputError, UnsupportedModelError
+from frcnn2trt.base.files import sha256
+from frcnn2trt.base.progress import QUIET
+from frcnn2trt.capture import capture
+from frcnn2trt.exporter.pipeline import prepare
+from frcnn2trt.graft.deformable import replace_deformable
+from frcnn2trt.graft.half import in_half, with_peaks
+from frcnn2trt.graft.operators import refuse_operators
+from frcnn2trt.optimizer.slimming import narrowing
+from frcnn2trt.reference.reference import reference_for
+from frcnn2trt.runtime.onnx_runner import OnnxRunner
+
+
+def graph_of(signature, nodes, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17, "mmcv": 1]> g {signature} {{ {nodes} }}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.array(each), name) for name, each in weights.items())
+    for node in model.graph.node:
+        node.name = f"/backbone/{node.output[0]}/{node.op_type}"
+    return model
+
+
+def computed_in_half(model):
+    inferred = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True).graph
+    types = {each.name: each.type.tensor_type.elem_type for each in (*inferred.value_info, *inferred.output)}
+    return [node for node in inferred.node if types[node.output[0]] == onnx.TensorProto.FLOAT16]
+
+
+@pytest.mark.parametrize("modulated", [False, True])
+def test_mmcvs_deformable_convolutions_become_ours(modulated):
+    shapes = [(2, 8, 9, 11), (2, 36, 5, 6), (2, 18, 5, 6), (6, 4, 3, 3), (6,)]
+    batch, offset, mask, weight, bias = (2 * torch.randn(shape) for shape in shapes)
+    settings = "<stride = [2, 2], padding = [2, 2], dilation = [2, 2], groups = 2, deform_groups = 2>"
+    call = (
+        "ModulatedDeformConv2d{} (batch, offset, mask, weight, bias)"
+        if modulated
+        else "DeformConv2d{} (batch, offset, weight)"
+    )
+    signature = "(float[b,8,h,w] batch, float[b,36,y,x] offset, float[b,18,y,x] mask) => (float[b,6,y,x] out)"
+    model = replace_deformable(graph_of(signature, f"out = mmcv.MMCV{call.format(settings)}", weight=weight, bias=bias))
+    refuse_operators(model)
+    ours = OnnxRunner(model)({"batch": batch.numpy(), "offset": offset.numpy(), "mask": mask.numpy()})["out"]
+    theirs = deform_conv2d(batch, offset, weight, bias if modulated else None, 2, 2, 2, mask if modulated else None)
+    np.testing.assert_allclose(ours, theirs, atol=1e-3)
+
+
+def test_fp16_leaves_norms_softmax_and_positions_in_fp32_and_its_peaks_are_seen():
+    nodes = """
+        wide = MatMul(batch, weight)  active = Relu(wide)  mean = ReduceMean(active)  centred = Sub(active, mean)
+        shares = Softmax(centred)  moved = Add(active, one)  cell = Floor(moved)  masked = Add(active, huge)
+        sum = Sum(shares, cell, masked)  out = MatMul(sum, weight)
+    """
+    weights = {"weight": 300 * np.eye(2, dtype=np.float32), "one": np.float32(1), "huge": np.float32(-1e9)}
+    model = graph_of("(float[1,2] batch) => (float[1,2] out)", nodes, **weights)
+    assert [node.output[0] for node in computed_in_half(in_half(model)) if node.op_type != "Cast"] == [
+        "wide",
+        "active",
+        "out",
+    ]
+    peaks = OnnxRunner(with_peaks(model))({"batch": np.float32([[-400, 1]])})
+    assert peaks["the captured backbone.wide"] == 120_000
+
+
+def test_an_operator_that_tensorrt_lacks_is_named_with_its_layer():
+    nodes = "upsample = mmcv.CARAFE(batch)  gate = NonZero(upsample)"
+    with pytest.raises(UnsupportedModelError, match=r"backbone.upsample \(CARAFE\), backbone.gate \(NonZero\)"):
+        refuse_operators(graph_of("(float[1] batch) => (int64[1,n] gate)", nodes))
+
+
+@pytest.fixture(scope="module")
+def swin(tmp_path_factory):
+    """The config that `init` writes for a tiny Cascade Mask R-CNN on Swin, with seeded weights."""
+    folder = tmp_path_factory.mktemp("swin")
+    with tarfile.open(ROOT / "tests" / "captured" / "swin.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    assert "# assumed" not in cli("init", folder / "captured", "--out", folder / "model.yaml")
+    return folder / "model.yaml"
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("swin")
+def test_a_cascade_on_swin_becomes_a_proved_engine_in_two_commands(swin, tmp_path):
+    assert "it matches your predictions" in cli("convert", swin, "--out", tmp_path)
+    assert (tmp_path / "model.engine").exists()
+    cli("package", tmp_path, "--triton", tmp_path / "repository", "--format", "onnx")
+    assert "1 image, " in cli("predict", tmp_path, EXAMPLE / "large.jpg", "--tile")
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("swin")
+def test_only_the_shapes_at_which_the_trace_held_are_offered(swin):
+    assert frcnn2trt.load_config(swin).input.size == (192, 256)
+    for override, fix in [("input.size=any", "capture it again"), ("input.size=[256, 192]", r"input.size: \[192, 256")]:
+        with pytest.raises(InputError, match=fix):
+            prepare(frcnn2trt.load_config(swin, [override]), QUIET)
+
+
+@pytest.fixture(scope="module")
+def grafted(export_cache):
+    """The trained example, whose backbone `init` does not know."""
+
+    def make(folder):
+        frcnn2trt.init(capture(example_model(), IMAGES, folder / "captured"), folder / "model.yaml")
+
+    return export_cache.entry("grafted", make) / "model.yaml"
+
+
+def verified(exported, config, *overrides, **evidence):
+    config = frcnn2trt.load_config(config, overrides)
+    return frcnn2trt.verify_config(config, exported(config), **evidence)
+
+
+def test_the_captured_predictions_prove_it_with_or_without_other_images(grafted, exported, tmp_path):
+    config = frcnn2trt.load_config(grafted)
+    assert (config.model.graft, config.input.size, config.input.batch.max) == (True, None, 4)
+    Image.fromarray(frames(1, (300, 170))[0]).save(tmp_path / "tall.png")
+    for images, count in [(None, 8), (tmp_path / "tall.png", 1)]:
+        report = verified(exported, grafted, images=images)
+        assert (report.passed, report.proof, report.images) == (True, "predictions", count)
+        assert report.expected.sides["onnx"].matched == report.expected.sides["onnx"].reference > 30
+
+
+def test_a_forward_pass_that_was_changed_unseen_fails_on_any_images(grafted, exported, tmp_path):
+    """As if a replaced function had made every score a little lower."""
+    folder = shutil.copytree(grafted.parent, tmp_path / "changed") / "captured"
+    rows, record = (json.loads((folder / name).read_text()) for name in ("results.json", "capture.json"))
+    (folder / "results.json").write_text(json.dumps([row | {"score": 0.9 * row["score"]} for row in rows]))
+    record["files"]["results.json"] = sha256((folder / "results.json").read_bytes())
+    (folder / "capture.json").write_text(json.dumps(record))
+    out = exported(frcnn2trt.load_config(grafted))
+    for images in (IMAGES / "shapes_1.jpg", None):
+        assert kinds_of(frcnn2trt.verify_config(folder.with_name("model.yaml"), out, images=images)) == {"expected"}
+    own = frcnn2trt.verify_config(grafted, out, images=IMAGES, expected=EXAMPLE / "results.json")
+    assert [each.name for each in own.checks if each.reference.kind == "results"] == ["captured", "expected"]
+
+
+def test_a_graft_takes_no_other_weights(grafted):
+    with pytest.raises(InputError, match="Capture the model again"):
+        prepare(frcnn2trt.load_config(grafted, [f"model.weights={EXAMPLE / 'weights.pth'}"]), QUIET)
+
+
+def test_the_overflow_check_sees_inside(grafted):
+    prepared = prepare(frcnn2trt.load_config(grafted, ["precision=fp16"]), QUIET)
+    reference = reference_for(prepared.built, prepared.static.contract)
+    reference(frames(1))
+    assert sum(name.startswith("the captured ") for name in reference.peaks) > 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_lower_precisions_are_proved_too(grafted, exported, precision):
+    overrides = [f"precision={precision}", f"calibration.images={IMAGES}", "input.size=[192, 256]", "input.batch=1"]
+    report = verified(exported, grafted, *overrides)
+    assert (report.failures, report.proof) == ([], "predictions")
+    graph = onnx.load(exported(frcnn2trt.load_config(grafted, overrides), engine=True) / "model.onnx")
+    lowered = computed_in_half(graph) if precision == "fp16" else graph.graph.node
+    wanted = "Conv" if precision == "fp16" else "QuantizeLinear"
+    assert sum(node.op_type == wanted and node.name.startswith("backbone/") for node in lowered) > 5
+
+
+@pytest.mark.slow
+def test_changed_settings_and_slim_heads_say_what_the_predictions_still_prove(grafted, exported, tmp_path, monkeypatch):
+    fixed = ["input.size=[192, 256]", "input.batch=1"]
+    report = verified(exported, grafted, *fixed, "model.options.box_score_thresh=0.6")
+    assert (report.passed, report.proof) == (True, "rebuilt")
+    assert any("changes model.options" in each for each in report.caveats)
+    monkeypatch.setattr(narrowing, "VIEWS", 16)
+    monkeypatch.setattr(narrowing, "STEPS", 40)
+    slimming = frcnn2trt.slim(frcnn2trt.load_config(grafted, fixed), IMAGES, tmp_path / "slim.yaml", channels=16)
+    assert any("grafted" in each for each in slimming.notes)
+    report = verified(exported, tmp_path / "slim.yaml", max_map_drop=0.2)
+    assert (report.failures, report.proof) == ([], "predictions")
