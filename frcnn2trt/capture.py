@@ -24,6 +24,7 @@ import pickle
 import re
 import sys
 import tempfile
+import warnings
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Iterator, Sequence
@@ -200,13 +201,14 @@ class Torchvision(System):
         options.update(box_detections_per_img=heads.detections_per_img, bbox_reg_weights=heads.box_coder.weights)
         # Older releases work the scale out in single precision, so that 1080 pixels become 799 and not 800.
         resized, _ = type(transform)(800, 1333, [0], [1]).eval().resize(torch.zeros(1, 1080, 1080), None)
+        pooling = ("featmap_names", "output_size", "sampling_ratio", "canonical_scale", "canonical_level")
         poolers = {task: getattr(heads, f"{task}_roi_pool") for task in ("box", "mask", "keypoint")}
         return {
             "options": options,
             "float32_scale": resized.shape[1] == 799,
             "anchors": {key: getattr(rpn.anchor_generator, key) for key in ("sizes", "aspect_ratios")},
             "poolers": {
-                task: {key: getattr(pooler, key) for key in ("featmap_names", "output_size", "sampling_ratio")}
+                task: {key: getattr(pooler, key) for key in pooling}
                 for task, pooler in poolers.items()
                 if pooler is not None
             },
@@ -375,7 +377,9 @@ def export(features: Features, example: torch.Tensor, path: Path) -> str | None:
         options["dynamo"] = False
     for axes in ({"batch": {0: "batch", 2: "height", 3: "width"}}, None):
         try:
-            torch.onnx.export(features, (example,), str(path), dynamic_axes=axes, **options)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # they say that a trace may be wrong, which is what the samples test
+                torch.onnx.export(features, (example,), str(path), dynamic_axes=axes, **options)
             return None
         except Exception as error:  # the exporter raises anything
             problem = re.sub(r"\S*[/\\]\S*", "...", f"{type(error).__name__}: {error}".splitlines()[0][:300])

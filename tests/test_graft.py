@@ -1,4 +1,4 @@
-"""A traced backbone in front of our stages. captured/swin.tar.xz is from MMDetection: see frameworks/check_capture.py."""
+"""A traced backbone in front of our stages. frameworks/check_capture.py made captured/swin.tar.xz in MMDetection."""
 
 import json
 import shutil
@@ -62,7 +62,7 @@ def test_mmcvs_deformable_convolutions_become_ours(modulated):
 def test_fp16_leaves_norms_softmax_and_positions_in_fp32_and_its_peaks_are_seen():
     nodes = """
         wide = MatMul(batch, weight)  active = Relu(wide)  mean = ReduceMean(active)  centred = Sub(active, mean)
-        shares = Softmax(centred)  moved = Add(active, one)  cell = Floor(moved)  masked = Add(active, huge)
+        shares = Softmax(centred)  moved = Add(wide, one)  cell = Floor(moved)  masked = Add(active, huge)
         sum = Sum(shares, cell, masked)  out = MatMul(sum, weight)
     """
     weights = {"weight": 300 * np.eye(2, dtype=np.float32), "one": np.float32(1), "huge": np.float32(-1e9)}

@@ -34,6 +34,8 @@ class _Pooler(BaseModel):
     featmap_names: list[str]
     output_size: tuple[int, int]
     sampling_ratio: int
+    canonical_scale: float
+    canonical_level: int
 
 
 class _TorchvisionSettings(BaseModel):
@@ -76,7 +78,7 @@ def captured_settings(capture: Capture) -> dict[str, Any]:
         "anchors.sizes": settings.anchors.sizes,
         "anchors.aspect_ratios": settings.anchors.aspect_ratios,
         "pooler.output_size": box.output_size[0],
-        "pooler.sampling_ratio": box.sampling_ratio,
+        **{f"pooler.{key}": getattr(box, key) for key in ("sampling_ratio", "canonical_scale", "canonical_level")},
         "pooled_levels": [index for index, name in enumerate(levels) if name in box.featmap_names],
         "batch_norm_eps": settings.batch_norm_eps[0] if len(settings.batch_norm_eps) == 1 else None,
         "float32_scale": settings.float32_scale or None,

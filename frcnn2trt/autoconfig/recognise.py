@@ -2,11 +2,13 @@
 
 import math
 import re
+from collections.abc import Callable
 from itertools import product
 from typing import Any
 
 import torch
 from torch import Tensor
+from torchvision.models import get_model_weights
 
 from frcnn2trt.autoconfig.recorded import recorded_architectures
 from frcnn2trt.base.advice import CAPTURE
@@ -27,6 +29,8 @@ from frcnn2trt.spec.model_config import ModelConfig
 State = dict[str, Tensor]
 
 _STOCK_FPN_CHANNELS = 256
+_IMAGENET_CLASSES = 1000
+_VGG_CLASSIFIER = 123_642_856  # weights
 _FACTORY_HELP = """Describe it with a factory, a function of yours that returns the model:
 
   # my_model.py
@@ -45,10 +49,13 @@ def recognise(checkpoint: Checkpoint, architecture: str | None = None) -> ModelC
     has_pyramid = any(key.startswith("backbone.fpn.") for key in state)
     likely = [
         *recorded_architectures(checkpoint.recorded),
-        *(PYRAMID_ARCHITECTURES if has_pyramid else ONE_LEVEL_ARCHITECTURES),
+        *(PYRAMID_ARCHITECTURES if has_pyramid else sorted(ONE_LEVEL_ARCHITECTURES, key=_misfit_in_size(state))),
     ]
     # Stock hidden layers are tried first: a wide ResNet is also a ResNet with other hidden widths.
+    other_keys = set()
     for any_widths, name in product((False, True), [architecture] if architecture else likely):
+        if name in other_keys:
+            continue
         try:
             config = validate(ModelConfig, _reshaped(name, state) | {"weights": str(checkpoint.path)}, "")
             config, built = _built(config, state if any_widths else None)
@@ -57,11 +64,26 @@ def recognise(checkpoint: Checkpoint, architecture: str | None = None) -> ModelC
         differing = {key for key, _ in shapes.items() ^ {key: value.shape for key, value in built.items()}.items()}
         if not differing:
             return config if architecture else _under_its_usual_name(config)
+        if built.keys() != shapes.keys():
+            other_keys.add(name)
         if not any(key.startswith("backbone.") for key in differing):
             part = f"head (at {min(differing)})"
     known = f"that of {architecture}" if architecture else "one that frcnn2trt knows"
     other_way = f" {CAPTURE}" if part == "backbone" else ""
     raise InputError(f"The {part} in {checkpoint.path} is not {known}. {_FACTORY_HELP}{other_way}")
+
+
+def _misfit_in_size(state: State) -> Callable[[str], int]:
+    """Building a candidate is slow, so those whose classifier has about as many weights go first."""
+    own = sum(value.numel() for key, value in state.items() if key.startswith("backbone.") and "running_" not in key)
+    features = state["rpn.head.conv.0.0.weight"].shape[1] if "rpn.head.conv.0.0.weight" in state else 0
+
+    def misfit(architecture: str) -> int:
+        classifier = architecture.removeprefix("fasterrcnn_")
+        head = _VGG_CLASSIFIER if classifier.startswith("vgg") else (features + 1) * _IMAGENET_CLASSES
+        return abs(get_model_weights(classifier).DEFAULT.meta["num_params"] - head - own)
+
+    return misfit
 
 
 def _built(config: ModelConfig, widths_from: State | None) -> tuple[ModelConfig, State]:

@@ -100,7 +100,7 @@ def probe_model(description: Description, target: GraphForm) -> Probe:
         earlier_masks=earlier_masks,
         keypoints=keypoints,
         most_cells=MAX_COUNT if unbounded else max(cells[name] for name in proposing_levels),
-        largest_activation=max(*sizes, sum(cells.values()) * width),
+        largest_activation=max([*sizes, sum(cells.values()) * width]),
         box_activation=max(box_sizes, default=0) // 2,
         fingerprint=fingerprint.digest.hexdigest(),
     )

@@ -112,6 +112,8 @@ class Normalisation(Section):
 class Pooler(Section):
     output_size: PoolSize = 7
     sampling_ratio: Annotated[Whole, Field(le=16)] = 2
+    canonical_scale: Positive = 224
+    canonical_level: Annotated[Whole, Field(ge=0, le=16)] = 4
 
 
 class Options(Section):

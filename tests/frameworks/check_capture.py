@@ -1,6 +1,7 @@
 """Models captured in the real frameworks, from there to a verified engine. `make test-frameworks` runs this."""
 
 import subprocess
+import tarfile
 
 import pytest
 import torch
@@ -24,7 +25,8 @@ model["backbone"] = dict(type="SwinTransformer", embed_dims=8, depths=(2, 1, 1, 
 model["neck"].update(in_channels=[8, 16, 32, 64], out_channels=8)
 model["rpn_head"].update(in_channels=8, feat_channels=8)
 model["roi_head"]["mask_head"].update(in_channels=8, conv_out_channels=8, num_convs=1)
-model["roi_head"]["bbox_head"] = [dict(each, in_channels=8, fc_out_channels=16) for each in model["roi_head"]["bbox_head"]]
+for head in model["roi_head"]["bbox_head"]:
+    head.update(in_channels=8, fc_out_channels=16)
 model["roi_head"]["bbox_roi_extractor"]["out_channels"] = model["roi_head"]["mask_roi_extractor"]["out_channels"] = 8
 model["test_cfg"]["rcnn"]["max_per_img"] = 13
 """
@@ -74,7 +76,7 @@ def test_a_tiny_swin_as_make_test_keeps_it(ask, tmp_path):
 
 
 def _without_owner(member):
-    return member.replace(uid=0, gid=0, uname="", gname="")
+    return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
 
 def test_torch_1_10_on_python_3_7(ask, tmp_path):

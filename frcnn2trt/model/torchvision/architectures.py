@@ -124,7 +124,13 @@ def _reshape_layers(model: FasterRCNN, config: ModelConfig) -> None:
 def _set_pooler(model: FasterRCNN, config: ModelConfig) -> None:
     if pooler := config.pooler:
         names = model.roi_heads.box_roi_pool.featmap_names
-        model.roi_heads.box_roi_pool = MultiScaleRoIAlign(names, pooler.output_size, pooler.sampling_ratio)
+        model.roi_heads.box_roi_pool = roi_pooler(config, names, pooler.output_size, pooler.sampling_ratio)
+
+
+def roi_pooler(config: ModelConfig, levels: list[str], size: int, sampling_ratio: int) -> MultiScaleRoIAlign:
+    """Every head chooses a box's level as the box head does."""
+    choosing = (config.pooler or Pooler()).model_dump(include={"canonical_scale", "canonical_level"})
+    return MultiScaleRoIAlign(levels, size, sampling_ratio, **choosing)
 
 
 def classifier_backbone(name: str) -> nn.Sequential:
@@ -145,11 +151,11 @@ def add_heads(model: FasterRCNN, config: ModelConfig) -> None:
     levels = heads.box_roi_pool.featmap_names
     classes = heads.box_predictor.cls_score.out_features
     if masks := config.mask_head:
-        heads.mask_roi_pool = MultiScaleRoIAlign(levels, masks.pool_size, 2)
+        heads.mask_roi_pool = roi_pooler(config, levels, masks.pool_size, 2)
         heads.mask_head = MaskRCNNHeads(channels, masks.layers, 1, nn.BatchNorm2d if masks.batch_norm else None)
         heads.mask_predictor = MaskRCNNPredictor(masks.layers[-1], masks.hidden, classes)
     if keypoints := config.keypoint_head:
-        heads.keypoint_roi_pool = MultiScaleRoIAlign(levels, keypoints.pool_size, 2)
+        heads.keypoint_roi_pool = roi_pooler(config, levels, keypoints.pool_size, 2)
         heads.keypoint_head = KeypointRCNNHeads(channels, keypoints.layers)
         heads.keypoint_predictor = KeypointRCNNPredictor(keypoints.layers[-1], keypoints.count)
 

@@ -8,11 +8,10 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNConvFCHead, FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.rpn import RPNHead
-from torchvision.ops import MultiScaleRoIAlign
 
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.graft.layer import Graft
-from frcnn2trt.model.torchvision.architectures import add_heads, widths_of
+from frcnn2trt.model.torchvision.architectures import add_heads, roi_pooler, widths_of
 from frcnn2trt.spec.model_config import ModelConfig, Pooler
 
 
@@ -36,7 +35,7 @@ def build_around(graft: Graft, config: ModelConfig, state: dict[str, Tensor]) ->
         graft,
         rpn_anchor_generator=AnchorGenerator(),  # the config's anchors take its place
         rpn_head=RPNHead(channels, config.anchors.per_location, max(depth, 1)),
-        box_roi_pool=MultiScaleRoIAlign(graft.traced.level_names, pooler.output_size, pooler.sampling_ratio),
+        box_roi_pool=roi_pooler(config, graft.traced.level_names, pooler.output_size, pooler.sampling_ratio),
         box_head=head,
         box_predictor=FastRCNNPredictor(scores.shape[1], len(scores)),
         **options,
