@@ -33,11 +33,12 @@ def workspace(page, tmp_path, monkeypatch):
     (tmp_path / "my_images").mkdir()
     for name in ("shapes_1.jpg", "shapes_2.jpg"):
         shutil.copy(IMAGES / name, tmp_path / "my_images")
-    model = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_fpn(weights_backbone=None, num_classes=3)
+    model = torchvision.models.detection.fasterrcnn_mobilenet_v3_large_320_fpn(weights_backbone=None, num_classes=3)
     torch.save(enliven(model).state_dict(), tmp_path / "checkpoint.pth")
     if "--expected results.json" in page.read_text():
         saved(rows_of(model, tmp_path / "my_images"), tmp_path)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
     with served_camera() as address:
         monkeypatch.setenv("CAMERA", address)
         yield
