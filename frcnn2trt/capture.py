@@ -334,7 +334,7 @@ class Features(torch.nn.Module):
 def save_backbone(system: System, image: np.ndarray, folder: Path) -> dict[str, Any]:
     """A trace can be wrong at another size. So this also keeps samples of what the live layers give at several."""
     height, width, channels = image.shape
-    others = [(width, height), (height // 2 + 5, width + 7), (height + 11, width * 2 // 3)]
+    others = [(width, height), (height // 2 + 5, width + 7), (height + 11, width * 2 // 3), (width // 24 + 1, width)]
     usual = padded_size(system, image)
     shapes = [(1, *usual), (2, *usual)]
     shapes += [(1, *padded_size(system, np.zeros((*size, channels), np.uint8))) for size in others]
@@ -342,7 +342,11 @@ def save_backbone(system: System, image: np.ndarray, folder: Path) -> dict[str, 
     probes = []
     for shape in dict.fromkeys(shapes):
         noise = np.random.RandomState(0).standard_normal((shape[0], channels, *shape[1:]))
-        maps = features(torch.tensor(noise, dtype=torch.float32, device=system.device))
+        try:
+            maps = features(torch.tensor(noise, dtype=torch.float32, device=system.device))
+        except (RuntimeError, AssertionError):  # the live model does not take this shape either
+            probes.append({"input": noise.shape, "maps": [], "values": []})
+            continue
         values = [
             each.flatten()[np.random.RandomState(0).randint(each.numel(), size=SAMPLES)].tolist() for each in maps
         ]

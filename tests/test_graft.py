@@ -11,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from support import EXAMPLE, IMAGES, ROOT, cli, example_model, frames, kinds_of
+from torch import nn
 from torchvision.ops import deform_conv2d
 
 import frcnn2trt
@@ -93,21 +94,28 @@ def swin(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.xdist_group("swin")
 def test_a_cascade_on_swin_becomes_a_proved_engine_in_two_commands(swin, tmp_path):
+    assert "Set input.batch: 1" in cli("convert", swin, "--out", tmp_path, overrides=["input.batch=2"], status=2)
     assert "it matches your predictions" in cli("convert", swin, "--out", tmp_path)
     assert (tmp_path / "model.engine").exists()
     cli("package", tmp_path, "--triton", tmp_path / "repository", "--format", "onnx")
     assert "1 image, " in cli("predict", tmp_path, EXAMPLE / "large.jpg", "--tile")
 
 
-@pytest.mark.slow
-@pytest.mark.xdist_group("swin")
-def test_only_the_shapes_at_which_the_trace_held_are_offered(swin):
-    assert frcnn2trt.load_config(swin).input.size == (192, 256)
-    for override, fix in [("input.size=any", "capture it again"), ("input.size=[256, 192]", r"input.size: \[192, 256")]:
-        with pytest.raises(InputError, match=fix):
-            prepare(frcnn2trt.load_config(swin, [override]), QUIET)
+def test_only_the_shapes_at_which_the_trace_held_are_offered(tmp_path):
+    class ByWidth(nn.Module):
+        def forward(self, batch):
+            return batch * (1 + int(batch.shape[3]) / 1000)  # a trace keeps its example's width
+
+    model = example_model()
+    model.backbone.body.stem[0][2] = nn.Sequential(nn.ReLU(), ByWidth())
+    (tmp_path / "images").mkdir()
+    shutil.copy(IMAGES / "shapes_1.jpg", tmp_path / "images")
+    frcnn2trt.init(capture(model, tmp_path / "images", tmp_path / "captured"), config := tmp_path / "model.yaml")
+    assert frcnn2trt.load_config(config).input.size == (192, 256)
+    for override in ("input.size=any", "input.size=[256, 192]"):
+        with pytest.raises(InputError, match=r"input.size: \[192, 256.*capture it again"):
+            prepare(frcnn2trt.load_config(config, [override]), QUIET)
 
 
 @pytest.fixture(scope="module")

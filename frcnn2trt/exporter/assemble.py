@@ -16,6 +16,7 @@ from frcnn2trt.graft.layer import traced_in
 from frcnn2trt.spec.config import GraphConfig, GraphForm
 from frcnn2trt.spec.contract import Contract, GraphOptions, InputFormat, class_names, expects_raw_pixels
 from frcnn2trt.spec.fields import MAX_COUNT, MAX_SIDE
+from frcnn2trt.spec.sizes import SMALLEST_SIDE
 from frcnn2trt.static.cascade import Cascade
 from frcnn2trt.static.description import Description
 from frcnn2trt.static.detections import Scoring
@@ -58,6 +59,8 @@ def assemble(model: Description, target: GraphForm, classes: Sequence[str] | Non
         first_label=model.detections.first_label,
         mask_pasting=model.mask_pasting,
         keypoint_scores=model.keypoint_scores,
+        # TensorRT cannot build a traced Swin whose coarsest stage may be a single cell.
+        smallest_side=SMALLEST_SIDE * (2 if traced_in(model.backbone) and not target.input.size else 1),
     ).with_needed_version()
     if target.input.color == "bgr" and probe.channels < 3:
         raise InputError(f"input.color: bgr needs three channels or more, and the model has {probe.channels}.")

@@ -41,10 +41,6 @@ def folded(traced: TracedBackbone, size: Size | None, batch: int | None) -> onnx
     model = ir.from_proto(copy.deepcopy(traced.model))
     replace_sequences(model.graph)
     lower_einsum_letters(model.graph)
-    for value in (each for node in model.graph for each in node.outputs):
-        value.shape = None  # the tracer's may be those of its example
-    for output in model.graph.outputs:
-        output.shape = ir.Shape([None] * 4)
     model.graph.inputs[0].shape = ir.Shape([batch or "batch", traced.in_channels, *(size or ("height", "width"))])
     simplified = simplify(ir.to_proto(model))
     refuse_operators(simplified)

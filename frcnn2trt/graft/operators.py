@@ -11,6 +11,10 @@ def in_our_opset(model: onnx.ModelProto) -> onnx.ModelProto:
         raise InputError(
             "The captured backbone keeps its weights in other files, as one over 2 GB does. Use a smaller."
         )
+    # torch gives one name to sizes that differ, and ONNX Runtime would believe it.
+    del model.graph.value_info[:]
+    for output in model.graph.output:
+        output.type.tensor_type.shape.CopyFrom(onnx.TensorShapeProto(dim=[{}] * 4))
     try:
         return onnx.version_converter.convert_version(model, OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:

@@ -74,7 +74,7 @@ class TracedBackbone:
     def map_sizes(self, size: Size) -> list[Size]:
         """`size` may be symbolic."""
         for probe in self._record.probes:
-            if all(isinstance(side, int) for side in size) and probe.input[2:] == size:
+            if probe.maps and all(isinstance(side, int) for side in size) and probe.input[2:] == size:
                 return [shape[2:] for shape in probe.maps]
         return self._by_strides(size)
 

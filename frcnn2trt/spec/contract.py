@@ -16,7 +16,7 @@ from frcnn2trt.spec.kinds.keypoints import Keypoints, KeypointScores
 from frcnn2trt.spec.kinds.kind import Kind
 from frcnn2trt.spec.kinds.masks import Masks, Pasting
 from frcnn2trt.spec.kinds.vectors import Vectors
-from frcnn2trt.spec.sizes import Resize, Size, Sizes
+from frcnn2trt.spec.sizes import SMALLEST_SIDE, Resize, Size, Sizes
 
 METADATA_KEY = "frcnn2trt"
 NEWEST_VERSION = 4
@@ -88,7 +88,7 @@ class Pixels(NamedTuple):
 class Contract(Extensible, frozen=True):
     """All that is needed to run a graph without its model. It travels in the ONNX file's metadata."""
 
-    newer_keys = ("first_label", "mask_pasting", "keypoint_scores")
+    newer_keys = ("first_label", "mask_pasting", "keypoint_scores", "smallest_side")
 
     version: int = 1  # of the oldest reader that runs this graph rightly
     input: InputFormat
@@ -105,6 +105,7 @@ class Contract(Extensible, frozen=True):
     first_label: int = 1  # where it is 1, label 0 is the background and is never detected
     mask_pasting: Pasting = "padded"
     keypoint_scores: KeypointScores = "logit"
+    smallest_side: int = SMALLEST_SIDE  # of the engine's profile at any size
 
     @property
     def names_by_label(self) -> dict[int, str]:
@@ -164,7 +165,7 @@ class Contract(Extensible, frozen=True):
 
     def profile(self, narrowed: Sizes | None = None) -> Profile:
         """The min, opt and max shape of each input."""
-        sizes = narrowed or self.resize.padded_range()
+        sizes = narrowed or self.resize.padded_range(self.smallest_side)
 
         def shape(tensor: TensorSpec, end: str) -> Shape:
             height, width = self.resize.padded(getattr(sizes, end))

@@ -80,10 +80,10 @@ class Resize(Extensible, frozen=True):
         """What a 3:4 landscape image becomes."""
         return self.resized((768, 1024) if self.keeps_size else (3, 4))
 
-    def padded_range(self) -> Sizes:
+    def padded_range(self, smallest_side: int = SMALLEST_SIDE) -> Sizes:
         """Every padded size that a batch can have."""
         usual = self.padded(self.usual)
         if self.fixed_size:
             return Sizes(usual, usual, usual)
-        smallest = min(SMALLEST_SIDE, *usual)
+        smallest = min(smallest_side, *usual)
         return Sizes(self.padded((smallest, smallest)), usual, self.padded((self.max_size, self.max_size)))

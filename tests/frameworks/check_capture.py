@@ -30,7 +30,7 @@ for head in model["roi_head"]["bbox_head"]:
 model["roi_head"]["bbox_roi_extractor"]["out_channels"] = model["roi_head"]["mask_roi_extractor"]["out_channels"] = 8
 model["test_cfg"]["rcnn"]["max_per_img"] = 13
 """
-# Each model's environment, its zoo config and the changes to that, and whether its trace holds at any size.
+# Each model's environment, its zoo config and the changes to that, and whether its trace holds for batches.
 GRAFTED = {
     "swin cascade": ("mmdetection", "cascade_rcnn/cascade-mask-rcnn_r50_fpn_1x_coco.py", _SWIN_T, False),
     "convnext": ("mmdetection", "convnext/mask-rcnn_convnext-t-p4-w7_fpn_amp-ms-crop-3x_coco.py", {}, True),
@@ -60,10 +60,10 @@ def proved(folder, graft=False):
 
 @pytest.mark.parametrize("family", GRAFTED)
 def test_any_backbone_and_neck_is_grafted_and_proved(ask, tmp_path, family):
-    name, base, changes, any_size = GRAFTED[family]
+    name, base, changes, takes_batches = GRAFTED[family]
     config = proved(ask(name, "captured", write_family(name, ask(name, "zoo") / base, changes, tmp_path)))
     assert config.model.graft
-    assert (config.input.size is None) == any_size
+    assert (config.input.size, config.input.batch.max > 1) == (None, takes_batches)
 
 
 def test_a_tiny_swin_as_make_test_keeps_it(ask, tmp_path):
@@ -72,7 +72,7 @@ def test_a_tiny_swin_as_make_test_keeps_it(ask, tmp_path):
     config.write_text(torch.load(ROOT / "examples" / "cascade" / "epoch_1.pth")["meta"]["cfg"] + _TINY_SWIN)
     with tarfile.open(tmp_path / "swin.tar.xz", "w:xz") as archive:
         archive.add(folder := ask("mmdetection", "captured", config), "captured", filter=_without_owner)
-    assert proved(folder).input.size == (192, 256)
+    assert proved(folder).input.batch.max == 1
 
 
 def _without_owner(member):

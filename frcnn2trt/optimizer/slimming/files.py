@@ -43,7 +43,7 @@ class SlimModel:
             values["model.batch_norm_eps"] = 0  # torchvision set it, because of the weights' name
         new = inference_state(narrowed.layers)
         state = {key: new.get(key, old).cpu().contiguous() for key, old in inference_state(built.model).items()}
-        if not (config.model.architecture or config.model.factory or config.model.framework):
+        if not (config.model.architecture or config.model.factory or config.model.framework or config.model.graft):
             contents = {"model": _whole_model(changed(config, values).model, config.model, state)}
         else:
             contents = checkpoint_of(config.model, state)
