@@ -103,7 +103,7 @@ def test_a_check_whose_engine_did_not_run_is_reported_as_failed(exported, tmp_pa
     assert [check.outcome for check in checks] == ["skipped", "FAILED", "skipped"]
     checks[2].timings = {each.name: each for each in summarise({"engine": [2.0], "torchvision CUDA": [9.0]}, 1)}
     report = gpu_check.render_checks(checks, CONFIG.name)
-    assert "no engine ran" in report
+    assert "No engine ran" in report
     assert "| TensorRT-RTX | fp16-efficientnms | skipped |  |  | 2.00 (2.00) |  |  | 9.00 (9.00) | 4.5× |" in report
 
 
