@@ -11,7 +11,7 @@ import filelock
 import onnx
 from google.protobuf.message import DecodeError
 
-from frcnn2trt.artefact.manifest import FORMAT_VERSION, GraphRecord, Manifest, migrated, tensor_records
+from frcnn2trt.artefact.manifest import FORMAT_VERSION, GraphRecord, Manifest, contract_record, migrated, tensor_records
 from frcnn2trt.artefact.onnx_file import PRODUCER, graph_inputs, graph_outputs, read_contract, read_onnx
 from frcnn2trt.base.errors import InputError, StageError
 from frcnn2trt.base.files import PARTIAL_SUFFIX, explaining_write_errors, prepare_folder, read_bytes, sha256
@@ -38,6 +38,13 @@ class Artefacts:
     def without_engine(self) -> "Artefacts":
         return Artefacts(self.manifest.model_copy(update={"engine": None}), self.graph)
 
+    def with_contract(self) -> "Artefacts":
+        """An earlier release kept the contract in the graph alone."""
+        if self.manifest.contract or not (contract := read_contract(onnx.load_model_from_string(self.graph))):
+            return self
+        manifest = self.manifest.model_copy(update={"contract": contract_record(contract)})
+        return Artefacts(manifest, self.graph, self.engine)
+
 
 def artefacts_of(model: onnx.ModelProto) -> Artefacts:
     """For a graph of which nothing else is known."""
@@ -47,6 +54,7 @@ def artefacts_of(model: onnx.ModelProto) -> Artefacts:
         classes=contract.classes if contract else [],
         inputs=tensor_records(graph_inputs(model)),
         outputs=tensor_records(graph_outputs(model)),
+        contract=contract_record(contract) if contract else None,
         versions=library_versions(),
         graph=GraphRecord(sha256=sha256(graph), sources={}),
     )

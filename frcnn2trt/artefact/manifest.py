@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from frcnn2trt.spec.config import PATH_KEYS
-from frcnn2trt.spec.contract import Cutoffs, TensorSpec
+from frcnn2trt.spec.contract import Contract, Cutoffs, TensorSpec
 from frcnn2trt.spec.model_config import assumed_keys
 
 FORMAT_VERSION = 2
@@ -40,6 +40,8 @@ class Manifest(BaseModel):
     classes: list[str]
     inputs: list[TensorRecord]
     outputs: list[TensorRecord]
+    # The graph's own, for readers that cannot parse ONNX. None in a folder from before 0.4, or for another's graph.
+    contract: dict[str, Any] | None = None
     versions: dict[str, str]
     weights_sha256: str | None = None
     cutoffs: Cutoffs | None = None  # for verifying the folder without its model
@@ -80,3 +82,8 @@ def without_folders(config: dict[str, Any]) -> dict[str, Any]:
 
 def tensor_records(specs: list[TensorSpec]) -> list[TensorRecord]:
     return [TensorRecord(name=spec.name, dtype=spec.dtype, shape=list(spec.shape)) for spec in specs]
+
+
+def contract_record(contract: Contract) -> dict[str, Any]:
+    """With every key, so that a reader in another language needs to know no defaults."""
+    return json.loads(json.dumps(contract, default=dict))

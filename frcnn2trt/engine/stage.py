@@ -36,6 +36,7 @@ class _FileSettings(Section):
 def engine_stage(
     artefacts: Artefacts, settings: EngineConfig, backend: Backend, progress: Progress, batch: BatchConfig | None = None
 ) -> Artefacts:
+    artefacts = artefacts.with_contract()
     model = onnx.load_model_from_string(artefacts.graph)
     profile = profile_for(model, settings.size, batch)
     gpu = cuda.find_gpu()

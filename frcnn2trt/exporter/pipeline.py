@@ -99,7 +99,7 @@ def current_artefacts(prepared: Prepared, folder: Folder, need_engine_intact: bo
 def _export_stage(prepared: Prepared, old: Artefacts | None, progress: Progress) -> Artefacts:
     if old and staleness.is_reusable(old.manifest, prepared.sources):
         progress.skip("Export", "the model, config and libraries")
-        return _recording_config(old, prepared)
+        return _recording_config(old.with_contract(), prepared)
     new = artefacts_of(export_graph(prepared.static, prepared.config, progress))
     new.manifest.weights_sha256 = prepared.sources["weights"]
     new.manifest.graph.sources = prepared.sources
