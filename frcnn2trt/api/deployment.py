@@ -164,22 +164,26 @@ def package(
     *,
     triton: PathLike | None = None,
     deepstream: PathLike | None = None,
+    cpp: PathLike | None = None,
     name: str | None = None,
     format: Literal["engine", "onnx", "python"] | None = None,
     encoded: bool = False,
+    require_engine: bool = False,
     force: bool = False,
     ignore_verdict: bool = False,
     progress: Progress = QUIET,
 ) -> list[Path]:
-    """Write what one server needs: `frcnn2trt package`.
+    """Write a package for Triton, DeepStream or C++, with a README of its own: `frcnn2trt package`.
 
     Args:
         converted: An output folder.
         triton: The Triton repository to write into.
         deepstream: The folder to write for DeepStream, in place of `triton`.
+        cpp: The folder to write a CMake project into, in place of those.
         name: The Triton model's name. The default is the folder's.
         format: Triton's backend. The default is "engine".
         encoded: Whether to add a Triton model that takes JPEG and PNG files.
+        require_engine: Whether the Triton model fails to start without its engine, rather than run on the CPU.
         force: Whether to replace what is there.
         ignore_verdict: Whether to package a model that failed its verification.
         progress: Where notices go. By default they are warnings.
@@ -192,17 +196,24 @@ def package(
         StageError: The model failed its verification, or the disk is full.
     """
     from frcnn2trt.artefact.folder import Folder
+    from frcnn2trt.serve.cpp import write_cpp
     from frcnn2trt.serve.deepstream import write_deepstream
     from frcnn2trt.serve.triton import write_repository
 
     folder = Folder(converted)
     options = dict[str, Any](replace=force, ignore_verdict=ignore_verdict, progress=progress)
-    if triton is not None and deepstream is None:
+    if sum(target is not None for target in (triton, deepstream, cpp)) != 1:
+        raise InputError("Give one of --triton REPO, --deepstream FOLDER and --cpp FOLDER.")
+    if triton is not None:
         name = name or folder.path.resolve().name
-        return write_repository(folder, Path(triton), name, format or "engine", encoded=encoded, **options)
-    if deepstream is not None and not (triton or name or format or encoded):
+        options |= {"encoded": encoded, "require_engine": require_engine}
+        return write_repository(folder, Path(triton), name, format or "engine", **options)
+    if name or format or encoded or require_engine:
+        raise InputError("--name, --format, --encoded and --require-engine are for --triton. Leave them out.")
+    if deepstream is not None:
         return write_deepstream(folder, Path(deepstream), **options)
-    raise InputError("Give either --triton REPO, with any of --name, --format and --encoded, or --deepstream FOLDER.")
+    assert cpp is not None
+    return write_cpp(folder, Path(cpp), **options)
 
 
 def trtexec_command(converted: PathLike) -> str:

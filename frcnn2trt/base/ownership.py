@@ -32,6 +32,7 @@ Purpose = Literal[
     "slim",
     "tune",
     "triton",
+    "package",
 ]
 
 

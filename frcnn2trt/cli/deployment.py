@@ -107,28 +107,39 @@ def package(
     deepstream: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="The folder to write for DeepStream.")
     ] = None,
+    cpp: Annotated[Path | None, typer.Option(metavar="FOLDER", help="The folder to write a C++ project into.")] = None,
     name: Annotated[str | None, typer.Option(help="The Triton model's name. Default: DIR's.")] = None,
     form: Annotated[Format | None, typer.Option("--format", help="Triton's backend. Default: engine.")] = None,
     encoded: Annotated[bool, typer.Option("--encoded", help="Add a model that takes JPEG and PNG files.")] = False,
+    require_engine: Annotated[
+        bool, typer.Option("--require-engine", help="Triton's model fails to start rather than run on the CPU.")
+    ] = False,
     force: Force = False,
     ignore_verdict: IgnoreVerdict = False,
     verbose: Verbose = False,
 ) -> None:
-    """Write a model repository for NVIDIA Triton, or a folder for DeepStream."""
+    """Write a package for NVIDIA Triton, for DeepStream or for C++."""
     with command(verbose) as terminal:
         files = api.package(
             folder,
             triton=triton,
             deepstream=deepstream,
+            cpp=cpp,
             name=name,
             format=form.value if form else None,
             encoded=encoded,
+            require_engine=require_engine,
             force=force,
             ignore_verdict=ignore_verdict,
             progress=terminal,
         )
+        if cpp:
+            terminal.say(f"Wrote {counted(len(files), 'file')} in {cpp}")
+            build = shlex.quote(str(cpp / "build"))
+            terminal.say(f"Next: cmake -S {shlex.quote(str(cpp))} -B {build} && cmake --build {build}", "cyan")
+            return
         show_files(terminal, files)
         if triton:
             terminal.say(f"Next: tritonserver --model-repository {shlex.quote(str(triton))}", "cyan")
         else:
-            terminal.say(f"Next: build the engine and the parser, as the comments in {files[-1]} say", "cyan")
+            terminal.say(f"Next: build the engine and the parser, as nvinfer.txt in {deepstream} says", "cyan")

@@ -1,1 +1,1 @@
-"""Packaging for inference servers."""
+"""Packages for Triton, DeepStream and C++."""

@@ -54,9 +54,11 @@ class _Backend:
 class Graph(_Backend):
     """A converted folder, with its graph's own inputs and outputs."""
 
+    runtime = "auto"
+
     def initialize(self, arguments: dict[str, str]) -> None:
         super().initialize(arguments)
-        self._detector = open_detector(Source.at(self._home / CONVERTED), "auto", "rgb", QUIET)
+        self._detector = open_detector(Source.at(self._home / CONVERTED), self.runtime, "rgb", QUIET)
         on_engine = self._detector.runtime == "engine"
         log = self._triton.Logger.log_info if on_engine else self._triton.Logger.log_warn
         log(f"{self._name} runs {'its engine ' if on_engine else ''}on {self._detector.description}.")
@@ -79,6 +81,15 @@ class Graph(_Backend):
         outputs = self._detector.runner(feed)
         self._log_budgets(outputs)
         return outputs
+
+
+class EngineGraph(Graph):
+    """The same, but it does not start without its engine.
+
+    It is a class and no setting, so that an older deploy package fails to import it, and cannot ignore it.
+    """
+
+    runtime = "engine"
 
 
 class _Step(_Backend):

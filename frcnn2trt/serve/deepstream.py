@@ -1,82 +1,68 @@
-"""A folder for DeepStream: an nvinfer config, labels, and a graph that NVIDIA's EfficientDet parser reads."""
+"""A folder for DeepStream: the graph, an nvinfer config, labels, and our parser's source."""
 
-import copy
 import itertools
 from pathlib import Path
 
-import numpy as np
-import onnx
-from onnx import helper, numpy_helper
-
 from frcnn2trt.artefact.folder import Folder, Source
 from frcnn2trt.base.errors import InputError
-from frcnn2trt.base.files import explaining_write_errors, prepare_folder, write_files
+from frcnn2trt.base.files import explaining_write_errors
 from frcnn2trt.base.progress import Progress
 from frcnn2trt.base.templates import render
 from frcnn2trt.engine.profile import trtexec_line
-from frcnn2trt.serve.shipping import labels_file, open_for_shipping
+from frcnn2trt.serve.readme import README, render_readme
+from frcnn2trt.serve.shipping import CPP_SOURCES, check_target, labels_file, open_for_shipping, write_package
 from frcnn2trt.spec.contract import Contract
 
-# NvDsInferParseCustomEfficientDetTAO takes exactly these four, and boxes with y first.
-_PARSER_NAMES = {
-    "num_dets": "num_detections",
-    "det_boxes": "detection_boxes",
-    "det_scores": "detection_scores",
-    "det_classes": "detection_classes",
-}
 _PLAN = "model.plan"
-_Y_FIRST = "deepstream/y_first"
+_PARSER_SOURCES = ("parser.cpp", "objects.h")
+_PARSER_LIBRARY = "libfrcnn2trt_parser.so"
+_BUILD_PARSER = (
+    f"g++ -std=c++17 -O2 -shared -fPIC parser/parser.cpp -o {_PARSER_LIBRARY} "
+    "-isystem /opt/nvidia/deepstream/deepstream/sources/includes -isystem /usr/local/cuda/include"
+)
+_PARSED_KINDS = ("boxes", "masks")
 
 
 def write_deepstream(
     folder: Folder, out: Path, *, replace: bool, ignore_verdict: bool, progress: Progress
 ) -> list[Path]:
-    source = Source.of(folder, open_for_shipping(folder, False, ignore_verdict, progress))
+    artefacts = open_for_shipping(folder, False, ignore_verdict, progress)
+    source = Source.of(folder, artefacts)
     contract = source.contract
     _check_input(contract)
-    line = trtexec_line(Path(), contract.profile())
     names = [name.replace(";", ",") for name in contract.classes]  # nvinfer splits labels at semicolons
-    config = render("serve/nvinfer.txt.j2", contract=contract, outputs=_PARSER_NAMES.values(), trtexec=line)
+    trtexec = trtexec_line(Path(), contract.profile())
     contents = {
-        out / "model.onnx": for_the_parser(source.model).SerializeToString(),
+        out / "model.onnx": artefacts.graph,
         out / "labels.txt": labels_file(names).encode(),
-        out / "nvinfer.txt": config.encode(),
+        out / "nvinfer.txt": nvinfer_config(contract).encode(),
+        **{out / "parser" / name: (CPP_SOURCES / "deepstream" / name).read_bytes() for name in _PARSER_SOURCES},
+        out / README: render_readme("deepstream", source, trtexec=trtexec, build_parser=_BUILD_PARSER).encode(),
     }
-    if out.resolve() == folder.path.resolve():
-        raise InputError(f"{out} is the converted folder, whose graph would be replaced. Choose another.")
-    if not replace and (taken := [path for path in (*contents, out / _PLAN) if path.exists()]):
-        raise InputError(f"{taken[0]} exists. Pass --force to replace it, or choose another folder.")
-    prepare_folder(out)
-    _set_stale_plan_aside(out, contents[out / "model.onnx"], progress)
-    write_files(contents)
-    if contract.graph.exact_output:
+    check_target(folder, out, [*contents, out / _PLAN], replace)
+    _set_stale_plan_aside(out, artefacts.graph, progress)
+    written = write_package(out, contents, progress)
+    if unparsed := _unparsed_outputs(contract):
         progress.notice(
-            "NVIDIA's parser does not report a budget that ran out. Your pipeline must read that from the second value "
-            f"of num_detections, as {out / 'nvinfer.txt'} says."
+            f"DeepStream's objects have no place for {', '.join(unparsed)}. A pad probe can read every output from "
+            "the frame's NvDsInferTensorMeta."
         )
-    if dropped := [each.name for each in contract.outputs if each.name not in (*_PARSER_NAMES, "det_exact")]:
-        progress.notice(f"The parser reads boxes only, so this graph lacks {', '.join(dropped)}.")
-    return list(contents)
+    return written
 
 
-def for_the_parser(model: onnx.ModelProto) -> onnx.ModelProto:
-    """A copy whose outputs have the names and the order of coordinates that the parser reads."""
-    model = copy.deepcopy(model)
-    graph = model.graph
-    ours = {each.name: copy.deepcopy(each) for each in graph.output}
-    del graph.output[:], model.metadata_props[:]  # it no longer keeps our contract
-    graph.initializer.append(numpy_helper.from_array(np.array([1, 0, 3, 2], np.int32), _Y_FIRST))
-    for name, theirs in _PARSER_NAMES.items():
-        if name == "det_boxes":
-            graph.node.append(helper.make_node("Gather", [name, _Y_FIRST], [theirs], axis=2))
-        elif name == "num_dets" and "det_exact" in ours:  # the parser reads only the first value
-            graph.node.append(helper.make_node("Concat", [name, "det_exact"], [theirs], axis=1))
-            ours[name].type.tensor_type.shape.dim[1].dim_value = 2
-        else:
-            graph.node.append(helper.make_node("Identity", [name], [theirs]))
-        ours[name].name = theirs
-        graph.output.append(ours[name])
-    return model
+def nvinfer_config(contract: Contract) -> str:
+    return render(
+        "serve/nvinfer.txt.j2",
+        contract=contract,
+        trtexec=trtexec_line(Path(), contract.profile()),
+        build_parser=_BUILD_PARSER,
+        parser_library=_PARSER_LIBRARY,
+        attaches_tensors=contract.graph.exact_output or bool(_unparsed_outputs(contract)),
+    )
+
+
+def _unparsed_outputs(contract: Contract) -> list[str]:
+    return [row.name for kind in contract.kinds if kind.name not in _PARSED_KINDS for row in kind.rows]
 
 
 def _set_stale_plan_aside(out: Path, graph: bytes, progress: Progress) -> None:

@@ -1,8 +1,17 @@
-"""What every package checks and holds, whichever server it is for."""
+"""What every package checks and holds, whatever it is for."""
+
+from collections.abc import Iterable
+from pathlib import Path
 
 from frcnn2trt.artefact.folder import Artefacts, Folder
 from frcnn2trt.artefact.verdict import how_to_settle, read_verdict, refuse_failures, refuse_unless_ignored
+from frcnn2trt.base.errors import InputError
+from frcnn2trt.base.files import prepare_folder
+from frcnn2trt.base.ownership import write_ours
 from frcnn2trt.base.progress import Progress
+from frcnn2trt.serve.readme import README, may_write_readme
+
+CPP_SOURCES = Path(__file__).parent.parent / "cpp"
 
 
 def open_for_shipping(folder: Folder, with_engine: bool, ignore_verdict: bool, progress: Progress) -> Artefacts:
@@ -19,6 +28,23 @@ def open_for_shipping(folder: Folder, with_engine: bool, ignore_verdict: bool, p
     elif artefacts.engine and verdict.engine_sha256 is None:
         progress.notice("The graph has been verified, but this engine has not. Verify on a GPU that loads it.")
     return artefacts
+
+
+def check_target(folder: Folder, out: Path, paths: Iterable[Path], replace: bool) -> None:
+    """Raises InputError unless a package's `paths` in `out` may be written."""
+    if out.resolve() == folder.path.resolve():
+        raise InputError(f"{out} is the converted folder, which must stay as it is. Choose another.")
+    if not replace and (taken := [path for path in paths if path.exists()]):
+        raise InputError(f"{taken[0]} exists. Pass --force to replace it, or choose another folder.")
+
+
+def write_package(out: Path, contents: dict[Path, bytes], progress: Progress) -> list[Path]:
+    """Returns the files written."""
+    prepare_folder(out)
+    if not may_write_readme(out / README, "package", out, progress):
+        contents = {path: data for path, data in contents.items() if path != out / README}
+    write_ours(contents, "package", out)
+    return list(contents)
 
 
 def labels_file(classes: list[str]) -> str:

@@ -15,6 +15,7 @@ from frcnn2trt.base.progress import Progress
 from frcnn2trt.base.templates import render
 from frcnn2trt.engine.profile import stored_profile
 from frcnn2trt.serve.backends import CONVERTED, SETTINGS
+from frcnn2trt.serve.readme import README, may_write_readme, render_readme
 from frcnn2trt.serve.shipping import labels_file, open_for_shipping
 from frcnn2trt.serve.triton_config import TritonFormat, ensemble_around, graph_model, render_config, triton_batches
 from frcnn2trt.spec.contract import Contract, Profile
@@ -32,6 +33,7 @@ def write_repository(
     form: TritonFormat,
     *,
     encoded: bool,
+    require_engine: bool,
     replace: bool,
     ignore_verdict: bool,
     progress: Progress,
@@ -39,11 +41,16 @@ def write_repository(
     """Returns the files written. Other versions of the model in the repository are kept."""
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]*", name):
         raise InputError(f"{name!r} will not do as a Triton model's name. Pass --name with letters, digits, _ . and -.")
+    if require_engine and form == "onnx":
+        raise InputError("--format onnx serves no engine of ours. With --require-engine, use python or engine.")
     artefacts = open_for_shipping(folder, form != "onnx", ignore_verdict, progress)
+    if require_engine and artefacts.engine is None:
+        raise InputError(f"--require-engine needs an engine, and {folder.path} has none. Run `frcnn2trt build-engine`.")
     source = Source.of(folder, artefacts)
     contract = source.contract
     profile = stored_profile(contract, artefacts.manifest)
-    files = {f"{name}/1/{path}": data for path, data in _model_files(form, source, artefacts, folder).items()}
+    model_files = _model_files(form, source, artefacts, folder, require_engine)
+    files = {f"{name}/1/{path}": data for path, data in model_files.items()}
     files[f"{name}/labels.txt"] = labels_file(contract.classes)
     files[f"{name}/config.pbtxt"] = render_config(graph_model(name, contract, form, profile), contract)
     if encoded:
@@ -59,6 +66,9 @@ def write_repository(
             raise InputError(f"{home} exists. Pass --force to replace its version 1, or choose another --name.")
         if home.exists() and not home.is_dir():
             raise InputError(f"{home} is a file, where the model's folder must go. Move it, or choose another --name.")
+    if may_write_readme(readme := repository / name / README, "triton", repository, progress):
+        options = {"form": form, "encoded": encoded, "require_engine": require_engine}
+        contents[readme] = render_readme("triton", source, name=name, **options)
     leftovers = [path for path in _earlier_files(repository, name, old_encoded) if path not in contents]
     prepare_folder(repository)
     try:
@@ -108,7 +118,9 @@ def _remove_empty_folders(home: Path) -> None:
             Path(folder).rmdir()
 
 
-def _model_files(form: TritonFormat, source: Source, artefacts: Artefacts, folder: Folder) -> dict[str, bytes | str]:
+def _model_files(
+    form: TritonFormat, source: Source, artefacts: Artefacts, folder: Folder, require_engine: bool
+) -> dict[str, bytes | str]:
     if form == "onnx" and has_plugin(source.model):
         raise InputError(
             "Triton's ONNX form is not offered with graph.nms: efficientnms. Serve the engine, or remove it."
@@ -121,7 +133,8 @@ def _model_files(form: TritonFormat, source: Source, artefacts: Artefacts, folde
             "model.engine": artefacts.engine,
             "model.json": artefacts.manifest.to_bytes(),
         }
-        return {"model.py": _entry("Graph")} | {f"{CONVERTED}/{name}": data for name, data in stored.items() if data}
+        entry = _entry("EngineGraph" if require_engine else "Graph")
+        return {"model.py": entry} | {f"{CONVERTED}/{name}": data for name, data in stored.items() if data}
     record = artefacts.manifest.engine
     if record is None or artefacts.engine is None:
         raise InputError(f"{folder.path} has no engine. {_OTHER_FORMATS}, or run `frcnn2trt build-engine` first.")
@@ -142,7 +155,7 @@ def _ensemble_files(name: str, contract: Contract, profile: Profile) -> dict[str
     return files | {
         f"{ensemble.whole.name}/1/README": _ENSEMBLE_README,
         f"{ensemble.whole.name}/client.py": render(
-            "serve/client.py.j2", name=ensemble.whole.name, classes=ascii(contract.classes)
+            "serve/client.py.j2", name=ensemble.whole.name, classes=ascii(contract.classes), contract=contract
         ),
     }
 

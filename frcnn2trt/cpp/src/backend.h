@@ -1,0 +1,32 @@
+// What runs a graph. The library is built with one backend, whose file defines open_backend.
+#pragma once
+
+#include "feed.h"
+#include "folder.h"
+
+namespace frcnn2trt {
+
+// Each run follows a call of prepare(). The buffers that a call returns last until the next prepare().
+class Backend {
+public:
+    virtual ~Backend() = default;
+
+    [[nodiscard]] virtual std::string description() const = 0;
+    [[nodiscard]] virtual bool is_on_gpu() const = 0;
+
+    // Returns where to write the batch's inputs.
+    virtual const Buffers& prepare(BatchShape batch) = 0;
+    virtual const Buffers& run() = 0;
+    // Takes the first `count` images from the GPU instead, and fills the batch with copies of the last.
+    virtual const Buffers& run_on_gpu(const void* images, int count, void* stream) = 0;
+};
+
+// `options.on_warning` is set.
+std::unique_ptr<Backend> open_backend(const Folder& folder, const Options& options);
+
+// For a graph whose tensor has another type or shape than the contract gives it, or is missing.
+inline InputError wrong_tensor(const std::string& name) {
+    return InputError{"The graph's " + name + " is not the tensor that model.json describes. Run `frcnn2trt convert`."};
+}
+
+}  // namespace frcnn2trt

@@ -1,0 +1,73 @@
+// A graph's inputs and outputs, and the sizes to which its model resizes and pads an image.
+#pragma once
+
+#include "frcnn2trt/detector.h"
+
+namespace frcnn2trt {
+
+constexpr int largest_side = 1 << 20;  // so that no arithmetic on sizes overflows
+
+inline bool operator==(Size one, Size other) { return one.height == other.height && one.width == other.width; }
+inline bool operator!=(Size one, Size other) { return !(one == other); }
+inline std::size_t area(Size size) { return static_cast<std::size_t>(size.height) * size.width; }
+
+// Bilinear on floats, as in torchvision. Or that library's bilinear on bytes, as in detectron2 and MMDetection.
+enum class ResizeMethod { floats, pillow, opencv };
+// torchvision pads a mask, grows its box to match, and resizes. The other frameworks sample it at each pixel's centre.
+enum class Pasting { padded, sampled };
+
+struct Resize {
+    double min_size = 0;
+    double max_size = 0;
+    int size_divisible = 1;
+    std::optional<Size> fixed_size;
+    bool keeps_size = false;
+    ResizeMethod method = ResizeMethod::floats;
+
+    [[nodiscard]] Size resized(Size size) const;
+    [[nodiscard]] Size padded(Size size) const;
+};
+
+struct BatchShape {
+    int images = 0;
+    Size padded;
+};
+
+enum class ElementType { uint8, int32, float32 };
+using Shape = std::vector<std::int64_t>;
+
+struct Tensor {
+    std::string name;
+    ElementType type;
+    Shape shape;  // batch first
+
+    [[nodiscard]] std::size_t bytes() const;
+};
+
+struct Contract {
+    InputFormat input;
+    bool stretch = false;
+    bool raw_pixels = false;  // the model takes integers as they are stored, not scaled to 0..1
+    Resize resize;
+    std::vector<std::string> classes;
+    int first_label = 1;
+    int detections = 0;
+    std::optional<Size> mask_size;
+    Pasting mask_pasting = Pasting::padded;
+    int keypoints = 0;
+    std::map<std::string, int> vectors;  // the width of each
+    bool exact_output = false;
+    bool has_nms_plugin = false;
+
+    // The size whose pixels the graph's boxes are in.
+    [[nodiscard]] Size graph_size(Size image) const;
+    // The factor by which an image has been scaled when the backbone sees it. Stretched, the smaller of two.
+    [[nodiscard]] double scale_of(Size image) const;
+    // Each image's padded size. Padding affects detections near an edge, so it is the framework's own.
+    [[nodiscard]] std::vector<Size> padded_sizes(const std::vector<ImageView>& images) const;
+
+    [[nodiscard]] std::vector<Tensor> inputs(BatchShape batch) const;
+    [[nodiscard]] std::vector<Tensor> outputs(int images) const;
+};
+
+}  // namespace frcnn2trt

@@ -1,0 +1,69 @@
+// One GPU, with a stream of our own. Only CUDA's runtime library is needed, and no nvcc.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <type_traits>
+
+#include "frcnn2trt/detector.h"
+
+namespace frcnn2trt {
+
+template <auto destroy>
+struct CudaDeleter {
+    template <class Handle>
+    void operator()(Handle handle) const {
+        destroy(handle);
+    }
+};
+
+template <class Handle, auto destroy>
+using CudaOwner = std::unique_ptr<std::remove_pointer_t<Handle>, CudaDeleter<destroy>>;
+
+using CudaGraph = CudaOwner<cudaGraphExec_t, cudaGraphExecDestroy>;
+
+// Room for a tensor's largest shape, on the GPU and in pinned memory.
+struct GpuBuffer {
+    CudaOwner<void*, cudaFree> device;
+    CudaOwner<void*, cudaFreeHost> pinned;
+};
+
+// Makes a GPU the thread's current one, and then puts the caller's back.
+class CurrentGpu {
+public:
+    explicit CurrentGpu(int ordinal) noexcept;
+    CurrentGpu(const CurrentGpu&) = delete;
+    CurrentGpu& operator=(const CurrentGpu&) = delete;
+    ~CurrentGpu();
+
+private:
+    int ordinal_;
+    int earlier_ = 0;
+};
+
+// Call its methods while it is current. They throw Error with CUDA's own words. Copies and launches do not wait.
+class Gpu {
+public:
+    explicit Gpu(std::optional<int> ordinal);
+
+    [[nodiscard]] CurrentGpu current() const { return CurrentGpu(ordinal_); }
+    [[nodiscard]] const std::string& name() const { return name_; }
+    [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
+
+    [[nodiscard]] static GpuBuffer allocate(std::size_t bytes);
+    void copy(void* to, const void* from, std::size_t bytes) const;
+    // Checks that a caller's memory is on this GPU, and orders our stream after theirs, which may still be filling it.
+    void wait_for(const void* memory, cudaStream_t theirs) const;
+    // Records what `enqueue` puts on the stream, without running it.
+    [[nodiscard]] CudaGraph capture(const std::function<bool()>& enqueue) const;
+    void launch(const CudaGraph& graph) const;
+    void synchronise() const;
+
+private:
+    int ordinal_ = 0;
+    std::string name_;
+    CudaOwner<cudaStream_t, cudaStreamDestroy> stream_;
+    CudaOwner<cudaEvent_t, cudaEventDestroy> ready_;
+};
+
+}  // namespace frcnn2trt

@@ -1,0 +1,24 @@
+// The three frameworks' bilinear resizes. Each hands over its result a row at a time, so none holds a whole image.
+#pragma once
+
+#include "contract.h"
+
+namespace frcnn2trt {
+
+// Takes a row's number, and its samples as planes [C,W].
+template <class Sample>
+using RowSink = std::function<void(int, const Sample*)>;
+
+template <class Sample>
+const Sample* row_of(const ImageView& image, int y) {
+    return reinterpret_cast<const Sample*>(static_cast<const std::uint8_t*>(image.pixels) + image.stride * y);
+}
+
+// As torchvision does: half-pixel centres, no antialiasing, and no rounding. The image is of bytes or of floats.
+void resize_as_floats(const ImageView& image, Size size, const RowSink<float>& sink);
+
+// In the libraries' own whole-number arithmetic, which gives their very pixels. The image is of bytes.
+void resize_as_opencv(const ImageView& image, Size size, const RowSink<std::uint8_t>& sink);
+void resize_as_pillow(const ImageView& image, Size size, const RowSink<std::uint8_t>& sink);
+
+}  // namespace frcnn2trt

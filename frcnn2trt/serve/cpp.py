@@ -1,0 +1,31 @@
+"""A CMake project with the C++ library and its example."""
+
+import shlex
+from pathlib import Path
+
+from frcnn2trt.artefact.folder import Folder, Source
+from frcnn2trt.base.ownership import is_ours, refusal
+from frcnn2trt.base.progress import Progress
+from frcnn2trt.serve.readme import README, render_readme
+from frcnn2trt.serve.shipping import CPP_SOURCES, check_target, open_for_shipping, write_package
+
+_PARTS = ("CMakeLists.txt", "cmake/*.cmake", "include/frcnn2trt/*.h", "src/*.h", "src/*.cpp", "example/*.*")
+
+
+def write_cpp(folder: Folder, out: Path, *, replace: bool, ignore_verdict: bool, progress: Progress) -> list[Path]:
+    """The project is the same for every model, but for its README. It reads the folder when it runs."""
+    artefacts = open_for_shipping(folder, True, ignore_verdict, progress)
+    sources = [path for part in _PARTS for path in sorted(CPP_SOURCES.glob(part))]
+    contents = {out / path.relative_to(CPP_SOURCES): path.read_bytes() for path in sources}
+    for path in contents:  # a project of the user's own has files of these names too
+        if path.exists() and not is_ours(path, "package", out):
+            raise refusal(path, "Move it, or choose another folder")
+    contents[out / README] = render_readme("cpp", Source.of(folder, artefacts)).encode()
+    check_target(folder, out, list(contents), replace)
+    written = write_package(out, contents, progress)
+    if artefacts.manifest.contract is None:
+        progress.notice(
+            f"{folder.path} is from an earlier release, and the library cannot read it yet. "
+            f"`frcnn2trt build-engine {shlex.quote(str(folder.path))}` adds what it lacks."
+        )
+    return written

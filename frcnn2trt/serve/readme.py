@@ -1,0 +1,68 @@
+"""A package's own README, for the colleague who receives it."""
+
+from pathlib import Path
+from typing import Any
+
+from frcnn2trt.artefact.checks import Check, Proof
+from frcnn2trt.artefact.folder import Source
+from frcnn2trt.artefact.verdict import Verdict, verdict_of
+from frcnn2trt.base.errors import counted
+from frcnn2trt.base.ownership import Purpose, is_ours
+from frcnn2trt.base.progress import Progress
+from frcnn2trt.base.templates import render
+from frcnn2trt.base.version import __version__
+
+README = "README.md"
+
+_PROVED = {
+    Proof.GRAPH: "It passed, but only against frcnn2trt's own output, and not against the trained model.",
+    Proof.REBUILT: "It passed, but only against a model rebuilt from the weights, not against the training code.",
+    Proof.CODE: "It passed against the model's own code.",
+    Proof.PREDICTIONS: "It passed against predictions from the model's own code.",
+}
+
+
+def render_readme(package: str, source: Source, **values: Any) -> str:
+    """`source` is a folder, with its engine only if the package uses that. `package` names the template."""
+    assert source.artefacts is not None
+    manifest = source.artefacts.manifest
+    verdict = verdict_of(source)
+    return render(
+        f"serve/readmes/{package}.md.j2",
+        version=__version__,
+        contract=source.contract,
+        manifest=manifest,
+        verdict=verdict,
+        conclusion=_conclusion(verdict),
+        guesses=verdict.open_guesses(manifest.still_assumed) if verdict else manifest.still_assumed,
+        check_line=_check_line,
+        one_line=_one_line,
+        **values,
+    )
+
+
+def may_write_readme(path: Path, purpose: Purpose, root: Path, progress: Progress) -> bool:
+    """Even --force leaves a README of the user's own, since earlier releases wrote none and left such a file alone."""
+    if not path.exists() or is_ours(path, purpose, root):
+        return True
+    progress.notice(f"{path} is your own or was edited, so it is kept. Move it to get one that describes this model.")
+    return False
+
+
+def _conclusion(verdict: Verdict | None) -> str:
+    if verdict and not verdict.passed:
+        return "**It FAILED its verification**, and was packaged regardless."
+    return _PROVED[verdict.proof] if verdict and verdict.proof else "**It has not been verified.**"
+
+
+def _check_line(check: Check) -> str:
+    against = check.reference.name or check.reference.kind
+    parts = [f"{check.outcome}: {check.name}", f"of the {check.subject}"]
+    parts += [f"against {against}"] if against != "nothing" else []
+    parts += [f"on {counted(check.images, 'image')}"] if check.images else []
+    return " ".join([f"{', '.join(parts)}.", *(each.message for each in check.failures[:1])])
+
+
+def _one_line(text: str) -> str:
+    """The templates put users' text in indented blocks only. Markdown reads nothing there, until a line break."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
