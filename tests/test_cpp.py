@@ -1,0 +1,505 @@
+"""The C++ library against Python's Detector, on ONNX Runtime and under the sanitisers. No test here runs TensorRT.
+
+The libraries come from conda-forge. CPP_ENV names a folder in which to keep them between runs.
+"""
+
+import itertools
+import json
+import os
+import shutil
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from cpp_driver import WARNINGS, View, build_driver, build_environment, full_mask, run
+from PIL import Image
+from pycocotools import mask as rle
+from support import FRAMEWORKS, IMAGES, ROOT, cli, documented, frames
+from wrong_graphs import rewire, times
+
+import frcnn2trt
+from frcnn2trt.artefact import verdict
+from frcnn2trt.artefact.folder import Folder
+from frcnn2trt.artefact.manifest import FORMAT_VERSION
+from frcnn2trt.base.files import sha256
+from frcnn2trt.engine.cuda import find_gpu
+from frcnn2trt.runtime.feed import make_feed
+from frcnn2trt.spec.contract import NEWEST_VERSION, Contract
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("cpp"),
+    pytest.mark.skipif(not shutil.which("micromamba"), reason="needs micromamba, for C++ libraries from conda-forge"),
+]
+
+SOURCES = ROOT / "frcnn2trt" / "cpp"
+FIXED_SIZES = [(192, 256), (300, 400), (120, 161), (192, 256), (384, 512)]
+ANY_SIZES = [(192, 256), (192, 256), (333, 200), (97, 411), (539, 640)]
+
+
+@pytest.fixture(scope="module")
+def libraries(tmp_path_factory):
+    kept = os.environ.get("CPP_ENV")
+    prefix = Path(kept).absolute() if kept else tmp_path_factory.mktemp("conda") / "env"
+    if not (prefix / "bin" / "clang-tidy").exists():
+        run(
+            "micromamba", "create", "--yes", "--quiet", "--prefix", prefix, "--file", ROOT / "tests/cpp/environment.yml"
+        )
+    yield prefix
+    if not kept:
+        shutil.rmtree(prefix)
+
+
+@pytest.fixture(scope="module")
+def home(libraries, exported, tmp_path_factory):
+    """Where the commands of cpp.md have run. What the last one printed is in printed.json."""
+    home = tmp_path_factory.mktemp("cpp")
+    shutil.copytree(IMAGES, home / "examples/shapes/images")
+    shutil.copytree(exported("ranged"), home / "build/shapes")
+    package, build, detect = documented("cpp.md", "sh")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(home)
+        cli(*package.split()[1:])
+    run("sh", "-c", build, cwd=home, env=build_environment(libraries))
+    (home / "printed.json").write_bytes(run("sh", "-c", detect, cwd=home).stdout)
+    return home
+
+
+@pytest.fixture(scope="module")
+def driver(home, libraries):
+    return build_driver(home / "cpp" / "build", home, libraries)
+
+
+@pytest.fixture(scope="module")
+def example(home):
+    return home / "cpp" / "build" / "frcnn2trt-detect"
+
+
+def scenes(sizes):
+    return [frames(1, size, seed)[0] for seed, size in enumerate(sizes)]
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).integers(0, 256, shape, np.uint8)
+
+
+def edit_manifest(folder, changes):
+    """`changes` has dotted keys. Returns the contract."""
+    manifest = json.loads((folder / "model.json").read_text())
+    for key, value in changes.items():
+        *sections, last = key.split(".")
+        place = manifest
+        for section in sections:
+            place = place[section]
+        place[last] = value
+    (folder / "model.json").write_text(json.dumps(manifest))
+    return manifest["contract"]
+
+
+def edit_contract(folder, changes):
+    return edit_manifest(folder, {f"contract.{key}": value for key, value in changes.items()})
+
+
+def edit_graph(folder, fault):
+    model = onnx.load(folder / "model.onnx")
+    fault(model)
+    onnx.save(model, folder / "model.onnx")
+    edit_manifest(folder, {"graph.sha256": sha256((folder / "model.onnx").read_bytes())})
+
+
+def mask_iou(one, other):
+    union = (one | other).sum()
+    return (one & other).sum() / union if union else 1
+
+
+def assert_as_in_python(answer, expected):
+    """Row by row: boxes and keypoints to 0.01 px, and masks to an IoU of 0.999."""
+    assert sum(len(each["scores"]) for each in expected) > 0
+    for ours, theirs in zip(answer.results(), expected, strict=True):
+        assert ours["exact"][0].tolist() == [theirs.exact]
+        assert np.ravel(ours["labels"]).tolist() == theirs["labels"].tolist()
+        limits = {"boxes": 0.01, "scores": 1e-4, "probabilities": 1e-4, "features": 1e-3, "box_masks": 1e-3}
+        for key in limits.keys() & theirs.keys():
+            np.testing.assert_allclose(np.ravel(ours[key]), theirs[key].ravel(), atol=limits[key], rtol=0)
+        if "keypoints" in theirs:
+            points = np.dstack([theirs["keypoints"][..., :2], theirs["keypoints_scores"]])
+            np.testing.assert_allclose(np.ravel(ours["points"]), points.ravel(), atol=0.01, rtol=0)
+        for place, patch, (mask,) in zip(ours["mask_place"], ours["mask"], theirs.get("masks", []), strict=True):
+            assert mask_iou(full_mask(place, patch, mask.shape) > 0.5, mask > 0.5) >= 0.999
+
+
+def in_python(folder, images, color="rgb", stretch=False, **options):
+    with frcnn2trt.load(folder, "onnx", color=color, stretch=stretch) as detector:
+        return detector(images, **options)
+
+
+def test_the_commands_of_cpp_md_give_pythons_detections(home):
+    rows = json.loads((home / "printed.json").read_text())
+    (expected,) = in_python(home / "build/shapes", [IMAGES / "shapes_1.jpg"])
+    assert [row["category_id"] for row in rows] == expected["labels"].tolist() != []
+    corners = [[x, y, x + width, y + height] for x, y, width, height in (row["bbox"] for row in rows)]
+    np.testing.assert_allclose(corners, expected["boxes"], atol=0.01, rtol=0)
+
+
+GRAPHS = [
+    *(("ranged",), ("camera",), ("fp32-full",), ("heads",)),
+    *((name, *size) for name in FRAMEWORKS for size in ([], ["input.size=any"])),
+]
+
+
+@pytest.mark.parametrize("variant", GRAPHS, ids="-".join)
+def test_it_gives_pythons_results(driver, exported, variant):
+    folder = exported(*variant)
+    contract = json.loads((folder / "model.json").read_text())["contract"]
+    images = scenes(FIXED_SIZES if contract["input"]["size"] else ANY_SIZES)
+    views = [View(image[..., ::-1], "bgr", gap=5) if number % 2 else image for number, image in enumerate(images)]
+    answer = driver("detect", folder, views, batch_size=contract["input"]["batch"]["max"])
+    assert_as_in_python(answer, in_python(folder, images))
+
+
+@pytest.mark.parametrize("mistake", [{"resize.method": "opencv"}, {"mask_pasting": "padded"}, {"input.color": "bgr"}])
+def test_that_comparison_sees_another_frameworks_convention(driver, exported, mistake):
+    folder, images = exported("detectron2", "input.size=any"), scenes([(333, 400)])
+    expected = in_python(folder, images)
+    edit_contract(folder, mistake)
+    answer = driver("detect", folder, images)
+    with pytest.raises(AssertionError):
+        assert_as_in_python(answer, expected)
+
+
+ANY = {"input.size": None}
+FORMS = {
+    "fixed": {},
+    "bytes": {"input.dtype": "uint8"},
+    "interleaved": {"input.layout": "nhwc"},
+    "camera": {"input.dtype": "uint8", "input.layout": "nhwc", "input.color": "bgr"},
+    "short batch": {"input.batch": {"min": 4, "opt": 4, "max": 4}},
+    "raw": {"raw_pixels": True},
+    "four bands": {"channels": 4, "input.layout": "nhwc"},
+    "torchvision": ANY,
+    "torchvision, short batch": ANY | {"input.batch": {"min": 4, "opt": 4, "max": 4}},
+    "unresized": ANY | {"resize.keeps_size": True},
+    "stretched by the model": ANY | {"resize.fixed_size": [90, 70]},
+    "pillow": ANY | {"resize.method": "pillow"},
+    "pillow, grey": ANY | {"resize.method": "pillow", "channels": 1},
+    "pillow, alpha": ANY | {"resize.method": "pillow", "channels": 4},
+    "opencv": ANY | {"resize.method": "opencv"},
+    "opencv, grey": ANY | {"resize.method": "opencv", "channels": 1},
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("dtype", "color"), [("uint8", "rgb"), ("uint8", "bgr"), ("float32", "bgr")])
+def test_every_form_of_input_gets_pythons_pixels(driver, exported, form, dtype, color):
+    """No graph runs, so the contract is simply edited."""
+    folder = exported("ranged")
+    small = {"input.size": [48, 64], "resize.min_size": 40, "resize.max_size": 70}
+    contract = Contract.model_validate(edit_contract(folder, small | FORMS[form]))
+    sizes = [(48, 64), (160, 213), (31, 41)] if contract.input.size else [(80, 106), (131, 57), (1, 9)]
+    images = [noise(*size, contract.channels) for size in sizes]
+    if dtype == "float32":
+        images = [(image / 255.3).astype(np.float32) for image in images]
+    ours = dict(driver("feed", folder, [View(image, color, gap=8) for image in images]).records)
+    for name, theirs in make_feed(images, contract, color=color).items():
+        assert ours[f"{name}_shape"].tolist() == list(theirs.shape)
+        np.testing.assert_allclose(ours[name], theirs.ravel(), rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["float", "pillow", "opencv"])
+def test_sizes_are_rounded_as_in_python(driver, exported, method):
+    folder = exported("ranged")
+    changes = {"resize.method": method, "resize.min_size": 800, "resize.max_size": 1333}
+    resize = Contract.model_validate(edit_contract(folder, changes)).resize
+    sizes = [(539, 640), *np.random.default_rng(0).integers(20, 2000, (5000, 2)).tolist()]
+    ours = driver("sizes", folder, words=itertools.chain(*sizes)).records
+    assert [tuple(size) for _, size in ours] == [resize.resized(size) for size in sizes]
+
+
+@pytest.mark.parametrize("pasting", ["padded", "sampled"])
+def test_masks_are_pasted_as_in_python_at_the_edges_too(driver, exported, pasting):
+    folder, size = exported("detectron2"), (60, 80)
+    edit_contract(folder, {"mask_pasting": pasting})
+    cells = (noise(28, 28, 1) / 255).astype(np.float32)
+    boxes = [
+        [0, 0, 80, 60],
+        [10.3, 7.9, 41.2, 55.5],
+        [5, 5, 5, 5],
+        [79.5, 59.5, 80, 60],
+        [-9, -4, 13, 90],
+        [3, 3, 4, 9],
+    ]
+    boxes = np.array([*boxes, [90, 70, 95, 75]], np.float32)
+    records = [values for _, values in driver("paste", folder, [cells, boxes[..., None], noise(*size, 1)]).records]
+    ours = [full_mask(place, patch, size) for place, patch in zip(records[::2], records[1::2], strict=True)]
+    theirs = frcnn2trt.paste_masks(np.stack([cells[..., 0]] * len(boxes)), boxes, size, pasting)
+    np.testing.assert_allclose(ours, theirs[:, 0], atol=1e-5, rtol=0)
+    assert "no box_mask" in driver("paste", folder, [cells[1:], boxes[..., None], cells], status=2).said
+    assert "corner at" in driver("paste", folder, [cells, boxes[..., None] * np.nan, cells], status=1).said
+
+
+def test_options_do_what_pythons_do(driver, exported):
+    folder, images = exported("detectron2"), scenes([(256, 192)])
+    scores = {"circle": 0.3, "square": 1.0, "triangle": 0.3}
+    expected = in_python(folder, images, stretch=True, min_score=scores, masks="compact")
+    assert len(expected[0]["scores"]) < len(in_python(folder, images, stretch=True)[0]["scores"])
+    options = {"stretch": True, "min_score": 0.3, "paste_masks": False}
+    assert_as_in_python(driver("detect", folder, images, ["class_score", "square", 1], **options), expected)
+
+
+def test_threads_share_a_detector(driver, exported):
+    folder, images = exported("any"), scenes(ANY_SIZES)
+    assert_as_in_python(driver("threads", folder, images), [in_python(folder, [image])[0] for image in images])
+
+
+def test_a_budget_that_ran_out_is_marked_and_warned_of(driver, example, exported):
+    folder = exported("fp32-full")
+    edit_graph(folder, lambda model: rewire(model, "det_exact", [("Mul", np.array([[0], [1]], np.int32), {})]))
+    answer = driver("detect", folder, frames(2))
+    assert [each["exact"][0].tolist() for each in answer.results()] == [[0], [1]]
+    assert answer.said.count("A budget ran out") == answer.said.count("A budget ran out on image 1") == 1
+    done = run(example, folder, IMAGES / "shapes_1.jpg")
+    assert {row["exact"] for row in json.loads(done.stdout)} == {False}
+    assert "shapes_1.jpg: A budget ran out" in done.stderr
+
+
+def test_an_image_that_is_shrunk_far_gets_one_warning(driver, exported):
+    folder, large = exported("ranged"), np.zeros((768, 1024, 3), np.uint8)
+    assert driver("detect", folder, [large, large]).said.count("is shrunk 4 times") == 1
+    write_verdict(folder, smallest_scale=0.25, checks=[check_of(folder, "passed")])
+    assert driver("detect", folder, [large]).said == ""
+
+
+FRAME = noise(192, 256, 3)
+REFUSALS = [
+    ([noise(256, 192, 3)], {}, "is 256×192, and stretching it to that aspect ratio"),
+    ([FRAME, noise(192, 256, 4)], {}, "takes 3 channels, but image 2 has 4"),
+    ([View(FRAME[:0], claims={"height": 192})], {}, "null pointer"),
+    ([View(FRAME, claims={"height": 0})], {}, "The size of the image is 0×256"),
+    ([View(FRAME, claims={"width": -1})], {}, "The size of the image is 192×-1"),
+    ([View(FRAME, claims={"stride": 256})], {}, "The stride of the image is 256, but a row has 768"),
+    ([View(FRAME, claims={"stride": -768})], {}, "The stride of the image"),
+    ([FRAME.astype(np.float32)], {}, "reach 255, as if in 0..255"),
+    ([(FRAME // 100).astype(np.float32)], {}, "reach 2, as if in 0..255"),
+    ([FRAME * np.float32("nan")], {}, "NaN or infinity"),
+    ([], {"min_score": 1.5}, "from 0 to 1, not 1.5"),
+    ([], {"words": ["class_score", "cat", 0.5]}, "no class 'cat'"),
+    ([], {"batch_size": 5}, "The graph takes 1 to 4"),
+    ([], {"device": 0}, "takes no Options::device"),
+]
+
+
+@pytest.mark.parametrize(("images", "options", "message"), REFUSALS, ids=[each[2] for each in REFUSALS])
+def test_a_bad_view_or_option_is_refused(driver, exported, images, options, message):
+    assert message in driver("detect", exported("ranged"), images, status=2, **options).said
+
+
+def test_what_a_graph_cannot_take_is_refused(driver, exported):
+    assert "too thin" in driver("detect", exported("any"), [noise(1, 900, 3)], status=2).said
+    assert "none to stretch to" in driver("detect", exported("any"), stretch=True, status=2).said
+    assert "fixed input.size" in driver("detect_on_gpu", exported("any"), [FRAME], status=2).said
+    assert "no pixels on a GPU" in driver("detect_on_gpu", exported("ranged"), [FRAME], status=2).said
+    edit_contract(exported("ranged"), {"resize.keeps_size": True})
+    assert "never does" in driver("detect", exported("ranged"), [noise(96, 128, 3)], status=2).said
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"format_version": FORMAT_VERSION + 1}, "needs a newer C++ library"),
+        ({"contract.version": NEWEST_VERSION + 1}, "needs a newer C++ library"),
+        ({"contract.resize.method": "cubic"}, 'damaged: unexpected value "cubic"'),
+        ({"contract.resize.size_divisible": 0}, "damaged"),
+        ({"contract.input": []}, "damaged"),
+        ({"contract.detections": 31}, "det_boxes is not the tensor that model.json describes"),
+        ({"contract.graph.nms": "efficientnms"}, "plugin of TensorRT"),
+        ({"graph.sha256": "0" * 64}, "model.onnx is not the file that model.json describes"),
+    ],
+    ids=str,
+)
+def test_a_wrong_manifest_is_refused(driver, exported, changes, message):
+    edit_manifest(exported("ranged"), changes)
+    assert message in driver("detect", exported("ranged"), [FRAME], status=2).said
+
+
+def test_it_reads_the_newest_contract_and_passes_over_keys_that_it_does_not_know(driver, exported):
+    folder = exported("ranged")
+    edit_contract(folder, {"version": NEWEST_VERSION, "from_the_future": 1, "input.from_the_future": 1})
+    assert_as_in_python(driver("detect", folder, frames(1)), in_python(folder, frames(1)))
+
+
+def test_missing_files_and_a_wrong_graph_are_named(driver, exported, tmp_path):
+    folder = exported("ranged")
+    for path in (tmp_path, folder / "model.onnx"):
+        assert "Give the folder that" in driver("detect", path, status=2).said
+    edit_graph(folder, lambda model: rewire(model, "det_classes", [("Add", np.array(9, np.int32), {})]))
+    assert "in det_classes, which is out of range" in driver("detect", folder, frames(1), status=1).said
+    edit_graph(folder, times("num_dets", 2))  # floats times integers
+    assert "ONNX Runtime cannot load the graph" in driver("detect", folder, status=1).said
+    (folder / "model.onnx").unlink()
+    assert "model.onnx cannot be read" in driver("detect", folder, status=2).said
+    (folder / "model.json").write_text("{")
+    assert "model.json is damaged" in driver("detect", folder, status=2).said
+
+
+@pytest.mark.skipif(find_gpu() is not None, reason="this machine has a GPU")
+def test_a_missing_gpu_is_named(driver):
+    assert "CUDA finds no GPU" in driver("gpu", "", status=1).said
+
+
+def check_of(folder, outcome, **fields):
+    graph = sha256((folder / "model.onnx").read_bytes())
+    failures = [{"kind": "map_low", "message": "The mAP is low."}] * (outcome == "failed")
+    check = {"name": "accuracy", "subject": "graph", "subject_sha256": graph, "outcome": outcome, "failures": failures}
+    return check | fields
+
+
+def write_verdict(folder, **fields):
+    stored = {"graph_sha256": sha256((folder / "model.onnx").read_bytes()), "version": verdict.VERSION} | fields
+    (folder / "verdict.json").write_text(json.dumps({key: each for key, each in stored.items() if each != "absent"}))
+
+
+def test_it_refuses_the_verdicts_that_python_refuses(driver, exported):
+    folder = exported("ranged")
+    (folder / "model.engine").write_bytes(b"not run here")
+    engine = sha256(b"not run here")
+    edit_manifest(
+        folder, {"engine": {"sha256": engine, "backend": "rtx", "version": "1", "loads_on": "", "settings": {}}}
+    )
+    old = {"version": "absent", "engine_sha256": engine, "images": 8, "passed": False}
+    old_failure = {"kind": "map_low", "message": "The mAP is low."}
+    cases = [
+        ({"checks": [check_of(folder, "passed"), check_of(folder, "not run")]}, False),
+        ({"checks": [check_of(folder, "passed"), check_of(folder, "failed")], "passed": True}, True),
+        ({"checks": [check_of(folder, "failed", subject_sha256="another")], "passed": False}, False),
+        ({"checks": [check_of(folder, "failed")], "graph_sha256": "a later graph"}, True),
+        ({"checks": [check_of(folder, "failed", subject="engine", subject_sha256=engine)]}, True),
+        ({"checks": [check_of(folder, "failed", subject="original", subject_sha256="config")]}, True),
+        ({"checks": [check_of(folder, "failed", subject="original")], "graph_sha256": "another"}, False),
+        ({"checks": [check_of(folder, "unheard of")]}, True),
+        ({"checks": {}}, True),
+        ({"checks": [], "version": verdict.VERSION + 1}, True),
+        (old | {"failures": [], "passed": True}, False),
+        (old | {"failures": []}, True),
+        (old | {"failures": [old_failure]}, True),
+        (old | {"failures": [old_failure], "graph_sha256": "another"}, False),
+        (old | {"failures": [old_failure | {"artefact": "engine"}], "graph_sha256": "another"}, True),
+        (old | {"failures": [old_failure | {"artefact": "engine"}], "engine_sha256": "another"}, False),
+    ]
+    for fields, is_refused in cases:
+        write_verdict(folder, **fields)
+        in_force = verdict.read_verdict(Folder(folder), Folder(folder).read().manifest)
+        assert bool(in_force and not in_force.passed) == is_refused, fields
+        assert ("Options::ignore_verdict" in driver("detect", folder, status=int(is_refused)).said) == is_refused
+    (folder / "verdict.json").write_text("")
+    assert "a failure may be hidden" in driver("detect", folder, status=1).said
+    write_verdict(folder, checks=[check_of(folder, "failed")])
+    assert "failed its verification. The mAP is low." in driver("detect", folder, ignore_verdict=True).said
+
+
+def test_the_last_releases_folder_runs_after_build_engine_and_keeps_its_failure(driver, tmp_path):
+    with tarfile.open(ROOT / "tests" / "released" / "format2-0.3.0.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    folder = tmp_path / "folder"
+    assert f"run `frcnn2trt build-engine {folder}`" in driver("detect", folder, status=2).said
+    cli("build-engine", folder, overrides=["engine.optimization_level=0"])
+    assert "below --min-map 0.999" in driver("detect", folder, status=1).said
+    (tmp_path / "passed.json").replace(folder / "verdict.json")
+    (ours,), (theirs,) = driver("detect", folder, frames(1)).results(), in_python(folder, frames(1))
+    assert (ours["exact"][0].size, theirs.exact) == (0, None)
+    np.testing.assert_allclose(ours["boxes"], theirs["boxes"], atol=0.01, rtol=0)
+
+
+def test_the_example_writes_the_rows_that_predict_writes(example, exported, tmp_path):
+    folder, images = exported("detectron2"), tmp_path / "images"
+    images.mkdir()
+    shutil.copy(IMAGES / "shapes_1.jpg", images / 'a "b" \\ é.jpg')
+    Image.fromarray(frames(1, (300, 400))[0]).save(images / "large.png")
+    done = run(example, folder, *sorted(images.iterdir()), "--time", 1)
+    assert "ms, the median of 1, with ONNX Runtime" in done.stderr
+    predicted = frcnn2trt.predict(folder, images, tmp_path / "predictions")
+    for ours, theirs in zip(json.loads(done.stdout), json.loads(predicted.results.read_text()), strict=True):
+        assert ours.keys() == theirs.keys()
+        assert mask_iou(*(rle.decode(row.pop("segmentation")) > 0 for row in (ours, theirs))) >= 0.999
+        assert ours == {key: pytest.approx(value, abs=0.01) for key, value in theirs.items()}
+
+    (tmp_path / "cpp.json").write_bytes(done.stdout)
+    assert "what `predict` gave before" in cli(
+        "verify", folder, "--images", images, "--expected", tmp_path / "cpp.json"
+    )
+
+
+def test_the_example_refuses_what_it_cannot_read_and_prints_no_half_list(example, exported, tmp_path):
+    Image.fromarray(np.zeros((192, 256), np.uint16)).save(tmp_path / "deep.png")
+    for word, message in [
+        (tmp_path / "deep.png", "deep.png: This example reads 8-bit files only"),
+        (tmp_path / "missing.jpg", "missing.jpg: OpenCV cannot read"),
+        ("--fast", "no option --fast"),
+        ("--time", "--time takes a whole number"),
+    ]:
+        done = run(example, exported("ranged"), IMAGES / "shapes_1.jpg", word, status=2)
+        assert (message in done.stderr, done.stdout) == (True, b"")
+
+
+def deepstream_objects(driver, layers, scratch, min_scores, with_masks, status=0):
+    words = [int(with_masks), len(min_scores), *min_scores]
+    for name, values in layers.items():
+        values.tofile(scratch / name)
+        words += [name, values.dtype, scratch / name, values.ndim, *values.shape]
+    return driver("deepstream", "", words=words, status=status)
+
+
+@pytest.mark.parametrize("variant", ["ranged", "detectron2"])
+def test_deepstreams_objects_are_pythons_detections(driver, exported, tmp_path, variant):
+    """The parser's decoding, on the graph's real outputs. DeepStream itself is not run."""
+    detector = frcnn2trt.load(exported(variant), "onnx")
+    with_masks, images = detector.contract.mask_size is not None, frames(2)
+    layers = {name: values[1] for name, values in detector.runner(make_feed(images, detector.contract)).items()}
+    scores = dict.fromkeys(detector.classes, 0.5) | {"square": 1}
+    (expected,) = detector(images[1:], min_score=scores, masks="compact")
+    assert 0 < len(expected["scores"]) < layers["num_dets"][0]
+    for key in ("keypoints", "keypoints_scores"):
+        expected.pop(key, None)
+    answer = deepstream_objects(driver, layers, tmp_path, scores.values(), with_masks)
+    assert_as_in_python(answer, [expected])
+    assert answer.results()[0]["mask_sizes"][0].tolist() == [28 * with_masks] * 2
+
+    inexact = layers | {"det_exact": np.zeros(1, np.int32)}
+    assert deepstream_objects(driver, inexact, tmp_path, scores.values(), with_masks).records[0][1].tolist() == [0]
+    for wrong, message in [
+        ({"num_dets": np.array([31], np.int32)}, "num_dets does not fit"),
+        ({"num_dets": np.array([-1], np.int32)}, "num_dets does not fit"),
+        ({"det_classes": layers["det_classes"] + 9}, "num-detected-classes is"),
+        ({"det_classes": layers["det_classes"].astype(np.float32)}, "det_classes is missing, or has another type"),
+        ({"det_boxes": layers["det_boxes"][:5]}, "det_boxes is missing, or has another type"),
+    ]:
+        assert message in deepstream_objects(driver, layers | wrong, tmp_path, scores.values(), with_masks, 1).said
+
+
+@pytest.mark.parametrize(
+    ("backend", "message"), [("opencl", "Choose tensorrt"), ("tensorrt_rtx", "development package")]
+)
+def test_cmake_says_what_is_missing(libraries, tmp_path, backend, message):
+    command = ("cmake", "-S", SOURCES, "-B", tmp_path, f"-DFRCNN2TRT_BACKEND={backend}")
+    assert message in " ".join(run(*command, env=build_environment(libraries), status=1).stderr.split())
+
+
+def test_the_sources_are_formatted(libraries):
+    folders = (SOURCES, ROOT / "tests" / "cpp", ROOT / "benchmarks")
+    sources = [path for folder in folders for path in folder.rglob("*") if path.suffix in (".cpp", ".h")]
+    run(libraries / "bin" / "clang-format", "--dry-run", "--Werror", *sources)
+
+
+def test_clang_tidy_finds_nothing(libraries, tmp_path):
+    """In all that needs none of TensorRT's or DeepStream's headers. As one file, the libraries' are read only once."""
+    needs_nvidia = {"engine_session.cpp", "tensorrt_backend.cpp", "parser.cpp"}
+    sources = [
+        *(path for path in SOURCES.rglob("*.cpp") if path.name not in needs_nvidia),
+        SOURCES / "deepstream/objects.h",
+    ]
+    whole = tmp_path / "whole.cpp"
+    whole.write_text("".join(f'#include "{path}"  // NOLINT\n' for path in sorted(sources)))
+    folders = ["include", "include/opencv4", "include/onnxruntime/core/session", "targets/x86_64-linux/include"]
+    flags = ["-std=c++17", *WARNINGS, f"-I{SOURCES / 'include'}", *(f"-isystem{libraries / each}" for each in folders)]
+    run(libraries / "bin" / "clang-tidy", f"--config-file={ROOT / '.clang-tidy'}", "--quiet", whole, "--", *flags)
