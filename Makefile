@@ -9,7 +9,7 @@ IMAGES ?= $(if $(subst $(EXAMPLE),,$(CONFIG)),,examples/shapes/images)
 CLI := $(VENV)/bin/frcnn2trt
 WITH_IMAGES = $(if $(IMAGES),--images "$(IMAGES)")
 
-.PHONY: run export engine verify bench gpu-check test test-slow test-frameworks test-oldest lint clean
+.PHONY: run export engine verify bench gpu-check test test-slow test-cpp test-frameworks test-oldest lint clean
 
 run: $(VENV)/.installed
 	$(CLI) convert "$(CONFIG)" $(WITH_IMAGES) $(ARGS)
@@ -34,6 +34,10 @@ test: $(VENV)/.installed-dev
 
 test-slow: $(VENV)/.installed-dev
 	$(VENV)/bin/pytest -n 2 --dist loadgroup -m slow $(ARGS)
+
+# The C++ part of test-slow, with clang-format and clang-tidy. It keeps conda-forge's libraries in build/cpp-env.
+test-cpp: $(VENV)/.installed-dev
+	CPP_ENV=build/cpp-env $(VENV)/bin/pytest tests/test_cpp.py $(ARGS)
 
 # Installs the real detectron2 and MMDetection into build/frameworks, with micromamba, and compares with them.
 test-frameworks: $(VENV)/.installed-dev

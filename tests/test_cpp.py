@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 from cpp_driver import WARNINGS, View, build_driver, build_environment, full_mask, run
 from PIL import Image
@@ -109,6 +110,13 @@ def edit_graph(folder, fault):
     edit_manifest(folder, {"graph.sha256": sha256((folder / "model.onnx").read_bytes())})
 
 
+def never_run(folder):
+    """With a stand-in for its graph, which the sanitisers are slow to load."""
+    tiny = onnx.parser.parse_model('<ir_version: 8, opset_import: ["": 17]> g (float x) => (float y) { y = Relu(x) }')
+    edit_graph(folder, lambda model: model.CopyFrom(tiny))
+    return folder
+
+
 def mask_iou(one, other):
     union = (one | other).sum()
     return (one & other).sum() / union if union else 1
@@ -141,6 +149,11 @@ def test_the_commands_of_cpp_md_give_pythons_detections(home):
     assert [row["category_id"] for row in rows] == expected["labels"].tolist() != []
     corners = [[x, y, x + width, y + height] for x, y, width, height in (row["bbox"] for row in rows)]
     np.testing.assert_allclose(corners, expected["boxes"], atol=0.01, rtol=0)
+
+
+def test_the_code_in_cpp_md_compiles():
+    code = "\n".join(documented("cpp.md", "cpp")).encode()
+    run("c++", "-std=c++17", *WARNINGS, f"-I{SOURCES / 'include'}", "-fsyntax-only", "-x", "c++", "-", input=code)
 
 
 GRAPHS = [
@@ -219,7 +232,7 @@ def test_sizes_are_rounded_as_in_python(driver, exported, method):
 
 @pytest.mark.parametrize("pasting", ["padded", "sampled"])
 def test_masks_are_pasted_as_in_python_at_the_edges_too(driver, exported, pasting):
-    folder, size = exported("detectron2"), (60, 80)
+    folder, size = never_run(exported("detectron2")), (60, 80)
     edit_contract(folder, {"mask_pasting": pasting})
     cells = (noise(28, 28, 1) / 255).astype(np.float32)
     boxes = [
@@ -292,16 +305,18 @@ REFUSALS = [
 
 @pytest.mark.parametrize(("images", "options", "message"), REFUSALS, ids=[each[2] for each in REFUSALS])
 def test_a_bad_view_or_option_is_refused(driver, exported, images, options, message):
-    assert message in driver("detect", exported("ranged"), images, status=2, **options).said
+    assert message in driver("detect", never_run(exported("ranged")), images, status=2, **options).said
 
 
 def test_what_a_graph_cannot_take_is_refused(driver, exported):
-    assert "too thin" in driver("detect", exported("any"), [noise(1, 900, 3)], status=2).said
-    assert "none to stretch to" in driver("detect", exported("any"), stretch=True, status=2).said
-    assert "fixed input.size" in driver("detect_on_gpu", exported("any"), [FRAME], status=2).said
-    assert "no pixels on a GPU" in driver("detect_on_gpu", exported("ranged"), [FRAME], status=2).said
-    edit_contract(exported("ranged"), {"resize.keeps_size": True})
-    assert "never does" in driver("detect", exported("ranged"), [noise(96, 128, 3)], status=2).said
+    any_size, fixed = never_run(exported("any")), never_run(exported("ranged"))
+    assert "too thin" in driver("detect", any_size, [noise(1, 900, 3)], status=2).said
+    assert "none to stretch to" in driver("detect", any_size, stretch=True, status=2).said
+    assert "fixed input.size" in driver("detect_on_gpu", any_size, [FRAME], status=2).said
+    assert "no pixels on a GPU" in driver("detect_on_gpu", fixed, [FRAME], status=2).said
+    assert "failed to run the graph" in driver("detect", fixed, [FRAME], status=1).said
+    edit_contract(fixed, {"resize.keeps_size": True})
+    assert "never does" in driver("detect", fixed, [noise(96, 128, 3)], status=2).said
 
 
 @pytest.mark.parametrize(
@@ -361,7 +376,7 @@ def write_verdict(folder, **fields):
 
 
 def test_it_refuses_the_verdicts_that_python_refuses(driver, exported):
-    folder = exported("ranged")
+    folder = never_run(exported("ranged"))
     (folder / "model.engine").write_bytes(b"not run here")
     engine = sha256(b"not run here")
     edit_manifest(

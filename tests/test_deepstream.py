@@ -1,6 +1,7 @@
 """The DeepStream folder, against NVIDIA's sources. DeepStream itself is not run."""
 
 import configparser
+import re
 
 import numpy as np
 import onnx
@@ -17,97 +18,70 @@ from support import (
     sample_images,
     torchvision_detections,
 )
-from wrong_graphs import rewire
 
 from frcnn2trt.artefact.onnx_file import read_contract
-from frcnn2trt.base.templates import render
-from frcnn2trt.serve.deepstream import for_the_parser
+from frcnn2trt.serve.deepstream import nvinfer_config
 
-# From gstnvinfer_property_parser.h, and the EfficientDet config of NVIDIA-AI-IOT/deepstream_tao_apps.
-KNOWN_KEYS = {
-    "property": {
-        *(
-            "gie-unique-id",
-            "process-mode",
-            "network-type",
-            "batch-size",
-            "model-engine-file",
-        ),
-        *(
-            "infer-dims",
-            "net-scale-factor",
-            "model-color-format",
-            "maintain-aspect-ratio",
-            "scaling-filter",
-            "cluster-mode",
-        ),
-        *("custom-lib-path", "parse-bbox-func-name", "output-blob-names", "num-detected-classes", "labelfile-path"),
-        "output-tensor-meta",
-    },
-    "class-attrs-all": {"pre-cluster-threshold"},
+# From gstnvinfer_property_parser.h.
+COMMON_KEYS = {
+    *("gie-unique-id", "process-mode", "network-type", "batch-size", "model-engine-file", "infer-dims"),
+    *("net-scale-factor", "model-color-format", "maintain-aspect-ratio", "scaling-filter", "cluster-mode"),
+    *("custom-lib-path", "output-blob-names", "num-detected-classes", "labelfile-path", "output-tensor-meta"),
 }
+MASK_FUNCTION = "parse-bbox-instance-mask-func-name"
 
 
-def as_the_parser_reads(buffers, class_count):
-    """One frame's raw memory, read by the names, types and order in NvDsInferParseCustomEfficientDetTAO."""
-    assert len(buffers) == 4
-    count = np.frombuffer(buffers["num_detections"], np.int32)[0]
-    top, left, bottom, right = np.frombuffer(buffers["detection_boxes"], np.float32).reshape(-1, 4)[:count].T
-    labels = np.frombuffer(buffers["detection_classes"], np.int32)[:count].copy()
-    assert (labels < class_count).all()  # it stops at the first that is not
-    scores = np.frombuffer(buffers["detection_scores"], np.float32)[:count].copy()
-    return {"boxes": np.stack([left, top, right, bottom], axis=1), "labels": labels, "scores": scores}
-
-
-def as_nvinfer_runs(folder, rgb_frames):
+def properties_of(folder):
     config = configparser.ConfigParser()
     config.read(folder / "nvinfer.txt")
-    given = config["property"]
+    assert config.sections() == ["property", "class-attrs-all"]
+    assert dict(config["class-attrs-all"]) == {"pre-cluster-threshold": "0"}
+    return config["property"]
+
+
+def with_nvinfers_pixels(folder, rgb_frames):
+    """The graph's detections, fed as the config says. test_cpp.py runs the parser's decoding."""
+    given = properties_of(folder)
     session = onnxruntime.InferenceSession(folder / "model.onnx")
-    names = [each.name for each in session.get_outputs()]
-    assert names == given["output-blob-names"].split(";")
+    assert [each.name for each in session.get_outputs()] == given["output-blob-names"].split(";")
     assert given["model-color-format"] == "0"  # RGB
     images = np.stack(rgb_frames).transpose(0, 3, 1, 2) * np.float32(given["net-scale-factor"])
+    outputs = session.run(["num_dets", "det_boxes", "det_scores", "det_classes"], {"images": images})
+    assert outputs[3].max() < int(given["num-detected-classes"])
     return [
-        as_the_parser_reads(
-            {name: values.tobytes() for name, values in zip(names, outputs, strict=True)},
-            int(given["num-detected-classes"]),
-        )
-        for outputs in zip(*session.run(None, {"images": images}), strict=True)
+        {"boxes": boxes[:count], "scores": scores[:count], "labels": labels[:count]}
+        for (count,), boxes, scores, labels in zip(*outputs, strict=True)
     ]
+
+
+def assert_builds_the_parser(folder, function):
+    """The config's one command makes the library that it loads, from a source that has the function."""
+    source, library = re.search(r"g\+\+ .* (\S+\.cpp) -o (\S+)", (folder / "nvinfer.txt").read_text()).groups()
+    assert library == properties_of(folder)["custom-lib-path"]
+    text = (folder / source).read_text()
+    assert f'extern "C" bool {function}(' in text
+    assert [(folder / source).with_name(name).is_file() for name in re.findall(r'#include "(.*)"', text)] == [True]
 
 
 def test_the_config_and_the_graph_give_torchvisions_detections(exported, tmp_path):
     cli("package", exported("ranged"), "--deepstream", tmp_path)
-    config = configparser.ConfigParser()
-    config.read(tmp_path / "nvinfer.txt")
-    assert {section: set(config[section]) for section in config.sections()} == KNOWN_KEYS
-    given = config["property"]
-    assert given["maintain-aspect-ratio"] == "1"
+    given = properties_of(tmp_path)
+    assert set(given) == {*COMMON_KEYS, "parse-bbox-func-name"}
+    assert (given["maintain-aspect-ratio"], given["network-type"]) == ("1", "0")
     assert (given["infer-dims"], given["model-color-format"], given["batch-size"]) == ("3;192;256", "0", "4")
     text = (tmp_path / "nvinfer.txt").read_text()
     assert f"--onnx=model.onnx --saveEngine={given['model-engine-file']} --stronglyTyped --noTF32" in text
-    assert "make CUDA_VER=" in text
     assert (tmp_path / given["labelfile-path"]).read_text().splitlines()[2] == "square"
+    assert_builds_the_parser(tmp_path, given["parse-bbox-func-name"])
 
-    found = as_nvinfer_runs(tmp_path, frames(2))
+    assert (tmp_path / "model.onnx").read_bytes() == (exported("ranged") / "model.onnx").read_bytes()
+    found = with_nvinfers_pixels(tmp_path, frames(2))
     assert_same_detections(found, torchvision_detections(example_model(), sample_images(2)))
-    assert "built an engine" in cli("inspect", tmp_path / "model.onnx")
-
-
-def test_a_budget_that_ran_out_is_the_second_value_of_the_count(exported):
-    model = onnx.load(exported("ranged") / "model.onnx")
-    rewire(model, "det_exact", [("Mul", np.array([[0], [1]], np.int32), {})])  # as if it ran out on the first image
-    session = onnxruntime.InferenceSession(for_the_parser(model).SerializeToString())
-    (counts,) = session.run(["num_detections"], {"images": np.stack(sample_images(2))})
-    expected = torchvision_detections(example_model(), sample_images(2))
-    assert counts.tolist() == [[len(each["boxes"]), exact] for exact, each in enumerate(expected)]
-    assert session.get_outputs()[0].shape[1] == 2
 
 
 def test_frames_are_stretched_only_for_a_user_who_stretches(exported):
     contract = read_contract(onnx.load(exported("ranged") / "model.onnx")).with_stretch()
-    assert "\nmaintain-aspect-ratio=0\n" in render("serve/nvinfer.txt.j2", contract=contract, outputs=[], trtexec="")
+    assert "\nmaintain-aspect-ratio=0\n" in nvinfer_config(contract)
 
 
 @pytest.mark.slow
@@ -115,14 +89,21 @@ def test_an_imported_model_keeps_its_labels_and_gives_its_frameworks_detections(
     cli("package", exported("detectron2"), "--deepstream", tmp_path)
     assert (tmp_path / "labels.txt").read_text() == "circle\nsquare\ntriangle\n"
     assert "background" not in (tmp_path / "nvinfer.txt").read_text()
-    found = as_nvinfer_runs(tmp_path, [np.array(Image.open(IMAGES / f"shapes_{number}.jpg")) for number in (1, 2, 3)])
+    found = with_nvinfers_pixels(
+        tmp_path, [np.array(Image.open(IMAGES / f"shapes_{number}.jpg")) for number in (1, 2, 3)]
+    )
     assert_same_detections(found, [frameworks_detections("detectron2", number) for number in (1, 2, 3)])
     assert {label for each in found for label in each["labels"]} == {0, 1, 2}
 
 
-def test_other_outputs_are_dropped_aloud_and_nothing_is_replaced_unasked(exported, tmp_path):
+def test_masks_reach_the_objects_and_nothing_is_replaced_unasked(exported, tmp_path):
     command = ("package", exported("detectron2"), "--deepstream", tmp_path)
-    assert "lacks det_masks, det_keypoints" in cli(*command)
+    assert "have no place for det_keypoints." in cli(*command)
+    given = properties_of(tmp_path)
+    assert set(given) == {*COMMON_KEYS, MASK_FUNCTION, "output-instance-mask", "segmentation-threshold"}
+    keys = ("network-type", "cluster-mode", "output-instance-mask", "segmentation-threshold")
+    assert [given[key] for key in keys] == ["3", "4", "1", "0.5"]
+    assert_builds_the_parser(tmp_path, given[MASK_FUNCTION])
     assert "--force" in cli(*command, status=2)
 
 

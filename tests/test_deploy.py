@@ -106,6 +106,7 @@ def test_its_commands_work_and_the_others_say_what_to_install(programs, copy_of,
         (["inspect", folder / "model.onnx"], "Blockers: 0"),
         (["predict", folder, IMAGES], "8 images, 38 detections"),
         (["package", folder, "--triton", "repository", "--format", "onnx"], "config.pbtxt"),
+        (["package", folder, "--cpp", "cpp"], "Next: cmake"),
         (["benchmark", folder, "--runs", 1, "--profile"], "frcnn2trt ONNX"),
     ]:
         assert said in run(command, *words, cwd=tmp_path)
@@ -142,6 +143,7 @@ def test_it_can_be_had_as_a_wheel_and_from_git(tmp_path, source):
     (wheel,) = tmp_path.glob(f"frcnn2trt_deploy-{frcnn2trt.__version__}-*.whl")
     names = set(zipfile.ZipFile(wheel).namelist())
     assert {"frcnn2trt/runtime/detector.py", "frcnn2trt/serve/config.pbtxt.j2"} <= names
+    assert {"frcnn2trt/cpp/CMakeLists.txt", "frcnn2trt/cpp/deepstream/parser.cpp"} <= names
     assert not [name for name in names if name.endswith(".pyc")]
 
 

@@ -35,3 +35,5 @@ def test_an_installed_copy_converts_a_model(exported, tmp_path, source):
     assert str(packages) in run(programs / "python", "-c", "import frcnn2trt; print(frcnn2trt.__file__)", cwd=project)
     assert "Verification passed" in run(programs / "frcnn2trt", "convert", "shapes.yaml", cwd=project)
     assert "Wrote" in run(programs / "frcnn2trt", "init", "--architecture", "fasterrcnn_resnet50_fpn", cwd=project)
+    run(programs / "frcnn2trt", "package", "build/shapes", "--cpp", "cpp", cwd=project)
+    assert (project / "cpp" / "include" / "frcnn2trt" / "detector.h").is_file()

@@ -17,6 +17,8 @@ from tritonclient.grpc import model_config_pb2 as schema
 import frcnn2trt
 from frcnn2trt.artefact.onnx_file import read_contract
 from frcnn2trt.base.errors import InputError
+from frcnn2trt.engine.cuda import find_gpu
+from frcnn2trt.runtime.feed import make_feed
 from frcnn2trt.serve.backends import Decode
 from frcnn2trt.serve.triton_config import graph_model, render_config
 from frcnn2trt.spec.contract import Contract
@@ -179,6 +181,52 @@ def test_a_budget_that_ran_out_reaches_the_answer_the_log_and_the_client(exporte
     assert f"A budget ran out on {__file__}" in capsys.readouterr().err
 
 
+def test_the_client_prints_and_draws_masks_and_keypoints(exported, tmp_path, monkeypatch, capsys):
+    """The server's answer is a stand-in, made of the graph's real outputs."""
+    frcnn2trt.package(exported("detectron2"), triton=tmp_path, name="m", format="onnx", encoded=True)
+    detector, (frame,) = frcnn2trt.load(exported("detectron2"), "onnx"), frames(1)
+    answer = detector.runner(make_feed([frame], detector.contract))
+    outputs = [{"name": name, "data": values.ravel().tolist()} for name, values in answer.items()]
+    Image.fromarray(frame * 0).save(tmp_path / "black.png")
+    monkeypatch.setattr("urllib.request.urlopen", lambda _: io.StringIO(json.dumps({"outputs": outputs})))
+    monkeypatch.setattr(sys, "argv", ["client.py", str(tmp_path / "black.png"), "--draw", str(tmp_path / "drawn.png")])
+    runpy.run_path(str(tmp_path / "m_encoded" / "client.py"), run_name="__main__")
+
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    (compact,), (full,) = detector([frame], masks="compact"), detector([frame], min_score=0.5)
+    assert np.array_equal(
+        [[list(line) for line in row["mask"]] for row in rows], np.where(compact["box_masks"] > 0.5, "#", ".")
+    )
+    np.testing.assert_allclose(
+        np.array([row["keypoints"] for row in rows])[..., :2], compact["keypoints"][..., :2], atol=0.01
+    )
+    drawn = np.array(Image.open(tmp_path / "drawn.png"))[..., 0]
+    is_masked, is_marked = (full["masks"] > 0.5).any(axis=(0, 1)), drawn > 0
+    assert is_marked[is_masked].mean() > 0.9  # keypoints have black outlines
+    assert is_masked[drawn == 128].mean() > 0.95
+    with pytest.raises(SystemExit, match="File exists"):
+        runpy.run_path(str(tmp_path / "m_encoded" / "client.py"), run_name="__main__")
+
+
+@pytest.mark.skipif(find_gpu() is not None, reason="the engine may load here")
+def test_a_model_that_requires_its_engine_does_not_start_on_the_cpu(exported, tmp_path, monkeypatch):
+    """The server's module is a stand-in."""
+    command = ("package", exported("ranged", engine=True), "--triton", tmp_path, "--name", "m", "--format", "python")
+    cli(*command)
+    triton_model(monkeypatch, tmp_path / "m")
+    assert "runs on the CPU" in (tmp_path / "m" / "README.md").read_text()
+    cli(*command, "--force", "--require-engine")
+    with pytest.raises(frcnn2trt.StageError, match="The engine cannot run, because there is no GPU"):
+        triton_model(monkeypatch, tmp_path / "m")
+    assert "does not start" in (tmp_path / "m" / "README.md").read_text()
+
+
+@pytest.mark.parametrize(("form", "message"), [("python", "has none"), ("onnx", "serves no engine")])
+def test_an_engine_cannot_be_required_where_there_is_none(exported, tmp_path, form, message):
+    command = ("package", exported("ranged"), "--triton", tmp_path, "--format", form, "--require-engine")
+    assert message in cli(*command, status=2)
+
+
 def files_in(folder):
     return {str(path.relative_to(folder)) for path in folder.rglob("*")}
 
@@ -195,12 +243,15 @@ def test_a_replaced_model_leaves_nothing_of_the_old_one_in_service(exported, tmp
 
 
 def test_a_replaced_model_keeps_the_users_own_models_versions_and_files(exported, tmp_path):
-    own = [tmp_path / path for path in ("m_decode/1/model.py", "m/2/model.onnx", "m/requirements.txt", "m/1/notes")]
+    own = [
+        tmp_path / path
+        for path in ("m_decode/1/model.py", "m/2/model.onnx", "m/requirements.txt", "m/1/notes", "m/README.md")
+    ]
     for path in own:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("mine")
     cli("package", exported("ranged"), "--triton", tmp_path, "--name", "m", "--format", "onnx", "--force")
-    assert [path.read_text() for path in own] == ["mine"] * 4
+    assert [path.read_text() for path in own] == ["mine"] * 5
 
 
 def test_a_package_that_fails_leaves_nothing_and_can_be_run_again(exported, tmp_path, monkeypatch):

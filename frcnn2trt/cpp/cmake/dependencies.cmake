@@ -9,7 +9,9 @@ endfunction()
 # conda-forge's libraries need the libstdc++ that lies beside them, which may be newer than the compiler's own.
 function(use_runtime_beside target library)
   get_filename_component(folder "${library}" DIRECTORY)
-  target_link_directories(${target} PUBLIC "${folder}")
+  if(EXISTS "${folder}/libstdc++.so")
+    target_link_options(${target} PUBLIC "-L${folder}" "LINKER:-rpath,${folder}")
+  endif()
 endfunction()
 
 function(use_json_and_openssl target)
@@ -56,7 +58,8 @@ endfunction()
 
 # `backend` is tensorrt or tensorrt_rtx. Both call their headers alike, so those beside the library come first.
 function(use_tensorrt target backend)
-  set(fix "Install NVIDIA's development package, since pip's has no headers. For the CPU, pass -DFRCNN2TRT_BACKEND=onnxruntime.")
+  set(fix "Install NVIDIA's development package, since pip's has no headers.")
+  string(APPEND fix " For the CPU, pass -DFRCNN2TRT_BACKEND=onnxruntime.")
   if(backend STREQUAL "tensorrt")
     set(libraries nvinfer nvinfer_plugin)
   else()

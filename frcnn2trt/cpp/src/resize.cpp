@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <type_traits>
 
 namespace frcnn2trt {
 namespace {
@@ -25,7 +26,8 @@ struct FloatBlend {
         return {low, std::min(low + 1, old_side - 1), {static_cast<float>(position - low)}};
     }
     // Rounded once, like the fused multiply-add in Python's resize. Ties then fall alike for a graph that takes bytes.
-    [[nodiscard]] float across(float low, float high) const {
+    template <class Sample>
+    [[nodiscard]] float across(Sample low, Sample high) const {
         return static_cast<float>(static_cast<double>(high - low) * fraction + low);
     }
     [[nodiscard]] float down(float low, float high) const { return across(low, high); }
@@ -55,6 +57,18 @@ struct OpenCvBlend {
     }
 };
 
+// Interleaved samples in, and planes out. A number of channels that the compiler knows lets it unroll the inner loop.
+template <class Sample, class Count, class Blend>
+void resize_across(const Sample* old, Count channels, const std::vector<TwoTaps<Blend>>& columns,
+                   typename Blend::Between* planes) {
+    const std::size_t width = columns.size();
+    for (const auto [low, high, blend] : columns) {
+        for (std::size_t channel = 0; channel < channels; ++channel)
+            planes[channel * width] = blend.across(old[low * channels + channel], old[high * channels + channel]);
+        ++planes;
+    }
+}
+
 template <class Sample, class Blend>
 void resize_bilinearly(const ImageView& image, Size size, const RowSink<typename Blend::Result>& sink) {
     const std::size_t channels = image.channels;
@@ -70,12 +84,11 @@ void resize_bilinearly(const ImageView& image, Size size, const RowSink<typename
     const auto load = [&](Row& row, int y) {
         if (row.y == y) return;
         row.y = y;
-        for (std::size_t channel = 0; channel < channels; ++channel) {
-            const Sample* old = row_of<Sample>(image, y) + channel;
-            auto* out = row.planes.data() + channel * width;
-            for (const auto& [low, high, blend] : columns)
-                *out++ = blend.across(old[low * channels], old[high * channels]);
-        }
+        const auto* old = row_of<Sample>(image, y);
+        if (channels == 3)
+            resize_across(old, std::integral_constant<std::size_t, 3>(), columns, row.planes.data());
+        else
+            resize_across(old, channels, columns, row.planes.data());
     };
     Row upper{-1, std::vector<typename Blend::Between>(channels * width)};
     Row lower = upper;

@@ -1,0 +1,142 @@
+"""What all packages share, and the contract in model.json that the C++ one reads."""
+
+import json
+import re
+
+import onnx
+import pytest
+from support import CONFIG, IMAGES, ROOT, cli
+
+from frcnn2trt.artefact.folder import Folder, Source
+from frcnn2trt.artefact.onnx_file import read_contract, write_contract
+from frcnn2trt.artefact.verdict import Verdict, write_verdict
+from frcnn2trt.base.files import sha256
+from frcnn2trt.spec.contract import Contract, InputFormat
+from frcnn2trt.spec.sizes import Resize
+
+TARGETS = {"--cpp": [], "--deepstream": [], "--triton": ["--format", "python", "--name", "m"]}
+each_target = pytest.mark.parametrize("target", TARGETS)
+
+
+def readme_of(folder, target, out, *options):
+    cli("package", folder, target, out, *TARGETS[target], *options)
+    (path,) = out.rglob("README.md")
+    return path.read_text()
+
+
+def stored_contract(folder):
+    return json.loads((folder / "model.json").read_text()).get("contract")
+
+
+def remove_contract(folder):
+    manifest = json.loads((folder / "model.json").read_text())
+    del manifest["contract"]
+    (folder / "model.json").write_text(json.dumps(manifest))
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_model_json_has_every_key_of_the_contract_and_each_is_documented(exported):
+    stored = stored_contract(exported("ranged"))
+    assert Contract.model_validate(stored) == Source.at(exported("ranged")).contract
+    page = (ROOT / "docs" / "cpp.md").read_text()
+    for prefix, section, schema in [
+        ("", stored, Contract),
+        ("input.", stored["input"], InputFormat),
+        ("resize.", stored["resize"], Resize),
+    ]:
+        assert section.keys() == schema.model_fields.keys()
+        assert not [key for key in section if not re.search(rf"`{prefix}{key}[`.]", page)]
+
+
+@pytest.mark.parametrize("command", ["build-engine", "export"])
+def test_an_earlier_folder_gets_its_contract_with_nothing_built_again(converted, tmp_path, command):
+    contract = stored_contract(converted)
+    remove_contract(converted)
+    before = snapshot(converted)
+    assert "`frcnn2trt build-engine" in cli("package", converted, "--cpp", tmp_path / "cpp")
+    assert snapshot(converted) == before
+    cli(*(["build-engine", converted] if command == "build-engine" else ["export", CONFIG, "--out", converted]))
+    assert stored_contract(converted) == contract
+    assert {path.name for path, data in before.items() if path.read_bytes() != data} <= {"model.json", ".frcnn2trt"}
+
+
+@each_target
+def test_the_readme_has_the_classes_the_input_the_verdict_and_the_commands(exported, tmp_path, target):
+    folder = exported("ranged")
+    text = readme_of(folder, target, tmp_path)
+    command = {"--cpp": "cmake --build", "--deepstream": "g++ ", "--triton": "tritonserver"}[target]
+    for part in (command, "    1  circle\n", "images float32 [batch,3,192,256]", "RGB, as floats", "not been verified"):
+        assert part in text
+    assert "background" not in text
+
+    graph = sha256((folder / "model.onnx").read_bytes())
+    failure = {"kind": "map_low", "message": "The mAP is low."}
+    check = {"name": "accuracy", "subject_sha256": graph, "images": 8, "outcome": "failed", "failures": [failure]}
+    write_verdict(Folder(folder), Folder(folder).read().manifest, Verdict(graph_sha256=graph, checks=[check]), 8)
+    assert "--ignore-verdict" in cli("package", folder, target, tmp_path, *TARGETS[target], "--force", status=1)
+    text = readme_of(folder, target, tmp_path, "--force", "--ignore-verdict")
+    assert "FAILED its verification" in text
+    assert "failed: accuracy, of the graph, on 8 images. The mAP is low." in text
+
+
+def test_the_readme_says_what_a_pass_proved(exported, tmp_path):
+    cli("verify", exported("ranged"), "--images", IMAGES, "--expected", IMAGES.parent / "results.json")
+    text = readme_of(exported("ranged"), "--cpp", tmp_path)
+    assert "It passed against predictions from the model's own code." in text
+    assert "passed: expected, of the graph, against results.json, on 8 images." in text
+    assert "No engine has been checked." in text
+
+
+def test_class_names_stay_text_in_the_readme(exported, tmp_path):
+    folder = exported("ranged")
+    model = onnx.load(folder / "model.onnx")
+    names = ["__background__", "a\n# b", "```<img src=x>", "\x1b[2Jé"]
+    write_contract(model, read_contract(model).model_copy(update={"classes": names}))
+    onnx.save(model, folder / "model.onnx")
+    manifest = json.loads((folder / "model.json").read_text())
+    manifest["graph"]["sha256"] = sha256((folder / "model.onnx").read_bytes())
+    (folder / "model.json").write_text(json.dumps(manifest))
+    assert "\n\n    1  a\\n# b\n    2  ```<img src=x>\n    3  \\x1b[2Jé\n\n" in readme_of(folder, "--cpp", tmp_path)
+
+
+@pytest.mark.parametrize("target", ["--cpp", "--deepstream"])
+def test_the_users_own_readme_and_the_folder_itself_are_never_replaced(exported, tmp_path, target):
+    (tmp_path / "README.md").write_text("mine")
+    assert "--force" in cli("package", exported("ranged"), target, tmp_path, status=2)
+    assert "so it is kept" in cli("package", exported("ranged"), target, tmp_path, "--force")
+    assert (tmp_path / "README.md").read_text() == "mine"
+    assert "is the converted folder" in cli("package", exported("ranged"), target, exported("ranged"), status=2)
+
+
+def test_the_cpp_project_replaces_only_its_own_unedited_files(exported, tmp_path):
+    command = ("package", exported("ranged"), "--cpp", tmp_path)
+    cli(*command)
+    assert "--force" in cli(*command, status=2)
+    cli(*command, "--force")
+    (tmp_path / "CMakeLists.txt").write_text("mine")
+    assert "or it was edited" in cli(*command, "--force", status=2)
+    assert (tmp_path / "CMakeLists.txt").read_text() == "mine"
+
+
+def test_the_cpp_project_has_every_source_but_deepstreams(exported, tmp_path):
+    cli("package", exported("ranged"), "--cpp", tmp_path)
+    sources = ROOT / "frcnn2trt" / "cpp"
+    wanted = {path.relative_to(sources) for path in snapshot(sources) if path.parent.name != "deepstream"}
+    assert wanted <= {path.relative_to(tmp_path) for path in snapshot(tmp_path)}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "Give one of"),
+        (["--cpp", "a", "--deepstream", "b"], "Give one of"),
+        (["--cpp", "a", "--require-engine"], "are for --triton"),
+        (["--deepstream", "a", "--encoded"], "are for --triton"),
+    ],
+)
+def test_options_that_do_not_go_together_are_refused(exported, tmp_path, monkeypatch, options, message):
+    monkeypatch.chdir(tmp_path)
+    assert message in cli("package", exported("ranged"), *options, status=2)
