@@ -34,6 +34,7 @@ from support import (
 )
 
 import frcnn2trt
+from frcnn2trt.engine.cuda import find_gpu
 
 pytestmark = [
     pytest.mark.slow,
@@ -160,6 +161,15 @@ def test_eight_clients_with_bad_files_among_theirs_lose_nothing_and_memory_stays
     assert stats["inference_count"] == answered > 2000
     assert stats["execution_count"] < answered  # batches were formed
     assert server.megabytes() < warm + 100
+
+
+def test_a_model_that_requires_its_engine_keeps_the_server_from_starting_without_it(home, exported, tmp_path):
+    if find_gpu():
+        pytest.skip("the engine may load here")
+    frcnn2trt.package(exported("ranged", engine=True), triton=tmp_path, name="m", format="python", require_engine=True)
+    starting = triton_server.serving(home, f"--model-repository={tmp_path}")
+    with pytest.raises(RuntimeError, match="The engine cannot run, because there is no GPU"), starting:
+        pass
 
 
 def test_the_commands_of_serving_md_lead_to_an_answer(home, exported, tmp_path, monkeypatch):
