@@ -168,8 +168,10 @@ def test_a_model_that_requires_its_engine_keeps_the_server_from_starting_without
         pytest.skip("the engine may load here")
     frcnn2trt.package(exported("ranged", engine=True), triton=tmp_path, name="m", format="python", require_engine=True)
     starting = triton_server.serving(home, f"--model-repository={tmp_path}")
-    with pytest.raises(RuntimeError, match="The engine cannot run, because there is no GPU"), starting:
+    with pytest.raises(RuntimeError, match="failed to load all models"), starting:
         pass
+    log = max(home.glob("*.log"), key=lambda path: path.stat().st_mtime)
+    assert "The engine cannot run, because there is no GPU" in log.read_text()
 
 
 def test_the_commands_of_serving_md_lead_to_an_answer(home, exported, tmp_path, monkeypatch):

@@ -10,4 +10,4 @@ target_link_libraries(driver PRIVATE frcnn2trt::frcnn2trt)
 # It also calls what the public header hides.
 target_include_directories(driver PRIVATE "${SOURCES}")
 include("${SOURCES}/cmake/dependencies.cmake")
-use_cuda_runtime(driver)
+frcnn2trt_use_cuda_runtime(driver)
