@@ -33,6 +33,7 @@ Purpose = Literal[
     "slim",
     "tune",
     "triton",
+    "package",
 ]
 
 
