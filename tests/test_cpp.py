@@ -220,10 +220,11 @@ def test_every_form_of_input_gets_pythons_pixels(driver, exported, form, dtype, 
         np.testing.assert_allclose(ours[name], theirs.ravel(), rtol=1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("method", ["float", "pillow", "opencv"])
+@pytest.mark.parametrize("method", ["float", "float32", "pillow", "opencv"])
 def test_sizes_are_rounded_as_in_python(driver, exported, method):
     folder = exported("ranged")
-    changes = {"resize.method": method, "resize.min_size": 800, "resize.max_size": 1333}
+    changes = {"resize.min_size": 800, "resize.max_size": 1333}
+    changes |= {"resize.float32_scale": True} if method == "float32" else {"resize.method": method}
     resize = Contract.model_validate(edit_contract(folder, changes)).resize
     sizes = [(539, 640), *np.random.default_rng(0).integers(20, 2000, (5000, 2)).tolist()]
     ours = driver("sizes", folder, words=itertools.chain(*sizes)).records

@@ -19,7 +19,10 @@ double scaled_side(const Resize& resize, int side, Size size) {
         const double longest = to_min_size(longer);
         return std::floor(to_min_size(side) * (longest > resize.max_size ? resize.max_size / longest : 1) + 0.5);
     }
-    const double scaled = side * std::min(resize.min_size / shorter, resize.max_size / longer);
+    const auto scale = [&](double limit, double own) -> double {
+        return resize.float32_scale ? 1 / static_cast<float>(own) * static_cast<float>(limit) : limit / own;
+    };
+    const double scaled = side * std::min(scale(resize.min_size, shorter), scale(resize.max_size, longer));
     return std::floor(resize.method == ResizeMethod::floats ? scaled : scaled + 0.5);
 }
 

@@ -23,6 +23,7 @@ struct Resize {
     std::optional<Size> fixed_size;
     bool keeps_size = false;
     ResizeMethod method = ResizeMethod::floats;
+    bool float32_scale = false;  // older torchvision works the scale out in single precision
 
     [[nodiscard]] Size resized(Size size) const;
     [[nodiscard]] Size padded(Size size) const;

@@ -65,6 +65,7 @@ Resize resize_of(const Json& stored) {
     resize.size_divisible = count_of(stored.at("size_divisible"));
     resize.fixed_size = size_of(stored.at("fixed_size"));
     resize.keeps_size = stored.at("keeps_size").get<bool>();
+    resize.float32_scale = stored.at("float32_scale").get<bool>();
     resize.method = one_of<ResizeMethod>(
         stored.at("method"),
         {{"float", ResizeMethod::floats}, {"pillow", ResizeMethod::pillow}, {"opencv", ResizeMethod::opencv}});
