@@ -13,9 +13,9 @@ from frcnn2trt.base.errors import UnsupportedModelError
 IMAGES = ROOT / "examples" / "shapes" / "images"
 _MASKS = "mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py"
 _D2_FASTER = "COCO-Detection/faster_rcnn_R_50_FPN_1x.yaml"
-_SWIN_T = {
-    "backbone": {"_delete_": True, "type": "SwinTransformer", "convert_weights": True},
-    "neck": {"in_channels": [96, 192, 384, 768]},
+_SWIN = {
+    "backbone": {"_delete_": True, "type": "SwinTransformer", "embed_dims": 48, "depths": (2, 2, 2, 2)},
+    "neck": {"in_channels": [48, 96, 192, 384]},
 }
 _TIMM = {"BACKBONE": {"NAME": "build_timm_fpn_backbone"}, "TIMM": {"NAME": "efficientnet_lite0", "WEIGHTS": str(ROOT)}}
 _MODULATED = {"type": "DCNv2", "deform_groups": 2}
@@ -32,7 +32,7 @@ model["test_cfg"]["rcnn"]["max_per_img"] = 13
 """
 # Each model's environment, its zoo config and the changes to that, and whether its trace holds for batches.
 GRAFTED = {
-    "swin cascade": ("mmdetection", "cascade_rcnn/cascade-mask-rcnn_r50_fpn_1x_coco.py", _SWIN_T, False),
+    "swin cascade": ("mmdetection", "cascade_rcnn/cascade-mask-rcnn_r50_fpn_1x_coco.py", _SWIN, False),
     "convnext": ("mmdetection", "convnext/mask-rcnn_convnext-t-p4-w7_fpn_amp-ms-crop-3x_coco.py", {}, True),
     "hrnet": ("mmdetection", "hrnet/faster-rcnn_hrnetv2p-w18-1x_coco.py", {}, True),
     "resnest": ("mmdetection", "resnest/faster-rcnn_s50_fpn_syncbn-backbone+head_ms-range-1x_coco.py", {}, True),
@@ -61,7 +61,8 @@ def proved(folder, graft=False):
 @pytest.mark.parametrize("family", GRAFTED)
 def test_any_backbone_and_neck_is_grafted_and_proved(ask, tmp_path, family):
     name, base, changes, takes_batches = GRAFTED[family]
-    config = proved(ask(name, "captured", write_family(name, ask(name, "zoo") / base, changes, tmp_path)))
+    path = write_family(name, ask(name, "zoo") / base, changes, tmp_path, shortest=192, longest=300)
+    config = proved(ask(name, "captured", path))
     assert config.model.graft
     assert (config.input.size, config.input.batch.max > 1) == (None, takes_batches)
 

@@ -52,11 +52,11 @@ def merged(base, changes):
     return base | changes | inner
 
 
-def write_family(name, base, changes, folder):
+def write_family(name, base, changes, folder, shortest=SHORTEST, longest=LONGEST):
     """A config that inherits from the zoo's. The framework and frcnn2trt both read this file."""
     if name == "detectron2":
         counts = {"RPN": {"PRE_NMS_TOPK_TEST": 2 * PROPOSALS, "POST_NMS_TOPK_TEST": PROPOSALS}}
-        quick = {"INPUT": {"MIN_SIZE_TEST": SHORTEST, "MAX_SIZE_TEST": LONGEST}, "MODEL": counts}
+        quick = {"INPUT": {"MIN_SIZE_TEST": shortest, "MAX_SIZE_TEST": longest}, "MODEL": counts}
         values = merged(quick, changes) | {"_BASE_": str(base), "TEST": {"DETECTIONS_PER_IMAGE": DETECTIONS}}
         (folder / "config.yaml").write_text(json.dumps(values))
         return folder / "config.yaml"
@@ -64,11 +64,11 @@ def write_family(name, base, changes, folder):
     inherited = read_config(base)[0]
     if name == "mmdetection":
         pipeline = inherited["test_dataloader"]["dataset"]["pipeline"]
-        pipeline = [step | {"scale": (LONGEST, SHORTEST)} if step["type"] == "Resize" else step for step in pipeline]
+        pipeline = [step | {"scale": (longest, shortest)} if step["type"] == "Resize" else step for step in pipeline]
         data = f"test_dataloader = dict(dataset=dict(pipeline={pipeline}))"
     else:
         load, wrapper = inherited["data"]["test"]["pipeline"]
-        data = f"data = dict(test=dict(pipeline={[load, wrapper | {'img_scale': (LONGEST, SHORTEST)}]}))"
+        data = f"data = dict(test=dict(pipeline={[load, wrapper | {'img_scale': (longest, shortest)}]}))"
     (folder / "config.py").write_text(
         f"_base_ = {str(base)!r}\nmodel = {merged({'test_cfg': counts}, changes)}\n{data}\n"
     )
