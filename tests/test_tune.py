@@ -143,6 +143,7 @@ def test_too_few_images_wrong_limits_and_other_peoples_files_are_refused(tmp_pat
     assert "--max-class-drop is from 0 to 1" in cli("tune", *options, IMAGES, "--max-class-drop", 5, status=2)
     assert "stays the baseline" in cli("tune", *options, IMAGES, "--baseline", tmp_path / "t.yaml", status=2)
     assert "not there" in cli("tune", *options, IMAGES, overrides=["model.slimmed_from=gone.yaml"], status=2)
+    assert "a file of its own" in cli("tune", *options, IMAGES, "--report", tmp_path / "t.yaml", status=2)
     (tmp_path / "t.yaml").write_text("mine")
     assert "did not write" in cli("tune", *options, IMAGES, status=2)
 

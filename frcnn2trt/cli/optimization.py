@@ -91,7 +91,10 @@ def tune(
         settings = load_config(config, overrides or ())
         if write.resolve() == config.resolve():
             raise InputError("--write is the config itself, which stays the baseline. Name a new file.")
-        files = api.ReportFiles(page=page or write.with_suffix(".html"))
+        page = page or write.with_suffix(".html")
+        if page.resolve() == write.resolve():
+            raise InputError(f"--report and --write are both {write}. Give each a file of its own.")
+        files = api.ReportFiles(page=page)
         tuning = api.tune(
             settings,
             images,
