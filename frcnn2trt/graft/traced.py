@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +20,7 @@ from frcnn2trt.runtime.onnx_runner import OnnxRunner
 from frcnn2trt.spec.sizes import Size
 
 _TOLERANCE = 1e-3  # of a map's largest value. Right traces stay under 1e-4, and wrong ones are off by tenths
+_ODD_MULTIPLES_OF_32 = (160, 224)
 
 Maps = Sequence[np.ndarray]
 
@@ -123,7 +125,22 @@ class TracedBackbone:
             raise InputError(f"{trace} on a batch of two. So it takes one image at a time. Set input.batch: 1.")
 
     def _by_strides(self, size: Size) -> list[Size]:
-        return [((size[0] + stride - 1) // stride, (size[1] + stride - 1) // stride) for stride in self.strides]
+        pairs = zip(self.strides, self._rounding, strict=True)
+        return [((size[0] + added) // stride, (size[1] + added) // stride) for stride, added in pairs]
+
+    @cached_property
+    def _rounding(self) -> list[int]:
+        """What each level adds to a side before it divides by its stride. Most round up, and HRNet's last down."""
+        seen = [(probe.input, probe.maps) for probe in self._record.probes if probe.maps]
+        with suppress(StageError):  # in case every probe is a multiple of the coarsest stride
+            odd = np.zeros((1, self.in_channels, *_ODD_MULTIPLES_OF_32), np.float32)
+            seen.append((odd.shape, [each.shape for each in self._runner({"batch": odd}).values()]))
+        return [
+            0
+            if any(maps[level][axis] * stride < given[axis] for given, maps in seen for axis in (2, 3))
+            else stride - 1
+            for level, stride in enumerate(self.strides)
+        ]
 
     def _holds(self, probe: Probe) -> bool:
         if probe.input not in self._held:

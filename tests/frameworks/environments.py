@@ -14,7 +14,16 @@ HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 ENVIRONMENTS = Path(os.environ.get("FRCNN2TRT_FRAMEWORKS", ROOT / "build" / "frameworks"))
 _OLD_LIBRARIES = ["numpy<2", "setuptools<80", "torchvision"]
-_FOR_CONVNEXT_AND_ONNX = ["mmpretrain==1.2.0", "einops", "mat4py", "modelindex", "onnx==1.16.2", "protobuf<5"]
+_FOR_CONVNEXT_AND_ONNX = [
+    "mmpretrain==1.2.0",
+    "einops",
+    "mat4py",
+    "model-index",
+    "markdown",
+    "ordered-set",
+    "onnx==1.16.2",
+    "protobuf<5",
+]
 # Each environment's packages from conda-forge, and then from PyPI.
 PACKAGES = {
     "detectron2": (["detectron2=0.6=cpu_py312*"], ["opencv-python-headless", "timm", "onnx==1.17.0"]),
