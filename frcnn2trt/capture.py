@@ -37,6 +37,7 @@ VERSION = 1  # of the folder's format
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
 MOST_IMAGES = 100
 SAMPLES = 256  # values that are kept of each feature map
+THINNEST = 64  # the smallest side that is tried
 LIBRARIES = ("torch", "torchvision", "detectron2", "fvcore", "mmdet", "mmcv", "mmengine")
 
 
@@ -334,9 +335,9 @@ class Features(torch.nn.Module):
 def save_backbone(system: System, image: np.ndarray, folder: Path) -> dict[str, Any]:
     """A trace can be wrong at another size. So this also keeps samples of what the live layers give at several."""
     height, width, channels = image.shape
-    others = [(width, height), (height // 2 + 5, width + 7), (height + 11, width * 2 // 3), (width // 24 + 1, width)]
+    others = [(width, height), (height // 2 + 5, width + 7), (height + 11, width * 2 // 3)]
     usual = padded_size(system, image)
-    shapes = [(1, *usual), (2, *usual)]
+    shapes = [(1, *usual), (2, *usual), (1, THINNEST, usual[1])]
     shapes += [(1, *padded_size(system, np.zeros((*size, channels), np.uint8))) for size in others]
     features = Features(system).eval()
     probes = []
@@ -345,7 +346,6 @@ def save_backbone(system: System, image: np.ndarray, folder: Path) -> dict[str, 
         try:
             maps = features(torch.tensor(noise, dtype=torch.float32, device=system.device))
         except (RuntimeError, AssertionError):  # the live model does not take this shape either
-            probes.append({"input": noise.shape, "maps": [], "values": []})
             continue
         values = [
             each.flatten()[np.random.RandomState(0).randint(each.numel(), size=SAMPLES)].tolist() for each in maps

@@ -125,7 +125,7 @@ def _shapes_that_hold(traced: TracedBackbone, built: BuiltModel) -> dict[str, An
     own_size = resize.padded(resize.resized(traced.image_size))
     traced.refuse_unless_held(own_size, 1)
     one_image = {"input.batch": 1}
-    fixed = {"input.size": traced.image_size}
+    fixed = {} if resize.fixed_size else {"input.size": traced.image_size}  # such a model has one size anyway
     for size, batch in ((None, None), (own_size, None), (None, 1)):
         if traced.takes(size) and (batch or traced.takes_batches):
             with suppress(UnsupportedModelError):  # a fixed shape may fold that operator away

@@ -23,7 +23,7 @@ class Probe(BaseModel):
     """What the live backbone gave for seeded noise of one shape."""
 
     input: Shape
-    maps: list[Shape]  # none if it raised an error
+    maps: list[Shape] = Field(min_length=1)
     values: list[list[float]]  # of each map, at seeded places
 
 

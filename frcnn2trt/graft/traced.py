@@ -76,7 +76,7 @@ class TracedBackbone:
     def map_sizes(self, size: Size) -> list[Size]:
         """`size` may be symbolic."""
         for probe in self._record.probes:
-            if probe.maps and all(isinstance(side, int) for side in size) and probe.input[2:] == size:
+            if all(isinstance(side, int) for side in size) and probe.input[2:] == size:
                 return [shape[2:] for shape in probe.maps]
         return self._by_strides(size)
 
@@ -95,7 +95,7 @@ class TracedBackbone:
     def takes_any_size(self) -> bool:
         singles = [probe for probe in self._record.probes if probe.input[0] == 1]
         follow_strides = all(self._by_strides(each.input[2:]) == self.map_sizes(each.input[2:]) for each in singles)
-        return follow_strides and all(map(self._holds, singles))
+        return len(singles) > 2 and follow_strides and all(map(self._holds, singles))
 
     @cached_property
     def takes_batches(self) -> bool:
@@ -131,7 +131,7 @@ class TracedBackbone:
     @cached_property
     def _rounding(self) -> list[int]:
         """What each level adds to a side before it divides by its stride. Most round up, and HRNet's last down."""
-        seen = [(probe.input, probe.maps) for probe in self._record.probes if probe.maps]
+        seen = [(probe.input, probe.maps) for probe in self._record.probes]
         with suppress(StageError):  # in case every probe is a multiple of the coarsest stride
             odd = np.zeros((1, self.in_channels, *_ODD_MULTIPLES_OF_32), np.float32)
             seen.append((odd.shape, [each.shape for each in self._runner({"batch": odd}).values()]))
