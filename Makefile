@@ -40,8 +40,9 @@ test-cpp: $(VENV)/.installed-dev
 	CPP_ENV=build/cpp-env $(VENV)/bin/pytest tests/test_cpp.py $(ARGS)
 
 # Installs the real detectron2 and MMDetection into build/frameworks, with micromamba, and compares with them.
+# It also captures models in each, and runs torchgeo and detecto.
 test-frameworks: $(VENV)/.installed-dev
-	$(VENV)/bin/pytest tests/frameworks/check.py tests/frameworks/check_capture.py $(ARGS)
+	$(VENV)/bin/pytest tests/frameworks/check*.py $(ARGS)
 
 # Each dependency at the floor that pyproject.toml gives it. torch dictates cuda-bindings.
 test-oldest:

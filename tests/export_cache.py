@@ -5,6 +5,7 @@ They last for one run, or for as long as the source stays the same if FRCNN2TRT_
 
 import functools
 import hashlib
+import json
 import shutil
 from importlib import metadata
 from pathlib import Path
@@ -12,6 +13,8 @@ from pathlib import Path
 import filelock
 
 import frcnn2trt
+from frcnn2trt.artefact.folder import Folder
+from frcnn2trt.exporter import pipeline
 
 ROOT = Path(__file__).parent.parent
 
@@ -51,6 +54,22 @@ class ExportCache:
         self._lent.add(stored.name)
         copy = self._scratch / stored.name
         return copy if copy.exists() else shutil.copytree(stored, copy)
+
+    def share_with_commands(self, monkeypatch):
+        """From now on, a command that exports a graph that any other has made gets that one."""
+        export = pipeline._export_stage
+
+        def shared(prepared, old, progress):
+            if old:  # which may be up to date
+                return export(prepared, old, progress)
+
+            def make(folder):
+                Folder(folder).publish(export(prepared, None, progress), None, progress)
+
+            name = hashlib.sha256(json.dumps(prepared.sources, sort_keys=True).encode()).hexdigest()[:16]
+            return export(prepared, Folder(self.entry(f"graph-{name}", make)).read(), progress)
+
+        monkeypatch.setattr(pipeline, "_export_stage", shared)
 
     def restore(self):
         """Undo whatever was done to the copies that were asked for since the last call."""

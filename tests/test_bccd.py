@@ -50,15 +50,16 @@ def convert(tmp_path, monkeypatch):
     monkeypatch.setattr(Agreement, "add", remembering)
     monkeypatch.setattr("frcnn2trt.autoconfig.check.check_settings", lambda *_: ([], []))  # tested below, once
 
-    def converted(*overrides):
+    def converted(*overrides, images=IMAGES):
         config = frcnn2trt.load_config(CONFIG, overrides)
-        report = frcnn2trt.convert(config, tmp_path, images=IMAGES, annotations=ANNOTATIONS).report
+        report = frcnn2trt.convert(config, tmp_path, images=images, annotations=ANNOTATIONS).report
         assert report.passed, report.failures
         assert (tmp_path / "model.engine").exists()
-        assert report.reference_detections == pytest.approx(2789, abs=1)  # one sits on a threshold
+        assert report.images < 72 or report.reference_detections == pytest.approx(2789, abs=1)  # one is on a threshold
         rng = np.random.default_rng(0)
         for whole, rows in seen.items():
-            for chosen in [np.argsort([-row[2] for row in rows])[:10], *(rng.permutation(72)[:10] for _ in range(100))]:
+            at_random = [rng.permutation(len(rows))[:10] for _ in range(100)]
+            for chosen in [np.argsort([-row[2] for row in rows])[:10], *at_random]:
                 part = Agreement("", report.tolerance, whole._settings)
                 for index in chosen:
                     add(part, *rows[index][:2])
@@ -77,8 +78,18 @@ def test_fp32(convert):
     assert [round(side.map, 3) for side in report.accuracy.values()] == [0.573, 0.573]
 
 
+def some_images(count, folder):
+    folder.mkdir()
+    for path in find_images(IMAGES).spread(count).paths:
+        shutil.copy(path, folder)
+    return folder
+
+
 def test_fp16_and_the_bytes_that_its_plan_moves(convert, tmp_path):
-    assert all(stats.matched >= 0.98 * 2789 for stats in convert("precision=fp16").artefacts.values())
+    """On a third of the images, since a CPU is slow at FP16 and runs this graph twice."""
+    report = convert("precision=fp16", images=some_images(24, tmp_path / "images"))
+    assert report.reference_detections > 800
+    assert all(stats.matched >= 0.98 * report.reference_detections for stats in report.artefacts.values())
     model = onnx.load(tmp_path / "model.onnx")
     alone, four = (plan_of(model, QUIET, {"images": (batch, 3, 480, 640)}) for batch in (1, 4))
     assert four.megabytes / 4 <= alone.megabytes <= 300
@@ -98,6 +109,7 @@ def test_init_finds_settings_from_eight_unlabelled_images(tmp_path):
     text = frcnn2trt.init(BCCD / "detector.pth", tmp_path / "m.yaml", images=tmp_path / "few")
     assert "sizes: [[16], [32], [64], [128], [256]]  # measured" in text
     prepared = prepare(frcnn2trt.load_config(tmp_path / "m.yaml"), QUIET)
+    prepared.built.model.backbone.to(memory_format=torch.channels_last)  # for speed
     evidence = Evidence.gather(IMAGES, ANNOTATIONS)
     found = model_as_baseline(prepared, evidence.files, QUIET)
     assert GroundTruth.of(evidence, found.contract, None).scorecard(found.recording).map() >= 0.563

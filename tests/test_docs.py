@@ -27,7 +27,7 @@ def blocks(page, *languages):
 
 
 @pytest.fixture
-def workspace(page, tmp_path, monkeypatch):
+def workspace(page, tmp_path, monkeypatch, export_cache):
     """What the docs take a reader to have."""
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (tmp_path / "my_images").mkdir()
@@ -37,6 +37,8 @@ def workspace(page, tmp_path, monkeypatch):
     torch.save(enliven(model).state_dict(), tmp_path / "checkpoint.pth")
     if "--expected results.json" in page.read_text():
         saved(rows_of(model, tmp_path / "my_images"), tmp_path)
+    if page.name != "README.md":
+        export_cache.share_with_commands(monkeypatch)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     with served_camera() as address:

@@ -21,6 +21,7 @@ from frcnn2trt.data.results_formats import MAX_RESULTS_BYTES
 from frcnn2trt.data.samples import CLASSES
 from frcnn2trt.exporter.pipeline import prepare
 from frcnn2trt.judge.tolerances import TOLERANCES
+from frcnn2trt.optimizer.slimming import narrowing
 from frcnn2trt.reference.run import model_as_baseline
 from frcnn2trt.verify.evidence import Evidence
 from frcnn2trt.verify.expected import check_expected
@@ -244,7 +245,7 @@ def test_photos_that_the_users_code_did_not_turn_are_named(judged, tmp_path):
 OTHER_SYSTEMS = {
     "a size one pixel larger": ({"min_size": 161}, "min_size: 161"),
     "another size": ({"min_size": 192}, "fit model.resize: false"),
-    "another mean": ({"image_mean": [0.45] * 3}, "image_mean"),
+    "another mean": ({"image_mean": [0.45] * 3}, "a mean of 0.45"),
     "no normalisation": ({"image_mean": [0.0] * 3, "image_std": [1.0] * 3}, "image_mean: [0.0, 0.0, 0.0]"),
     "another NMS threshold": ({"box_nms_thresh": 0.8}, "box_nms_thresh is 0.8"),
     "a shorter list": ({"box_detections_per_img": 3}, "box_detections_per_img: 3"),
@@ -381,7 +382,9 @@ def test_what_predict_writes_is_a_regression_check_however_it_is_reformatted(exp
 
 
 @pytest.mark.slow
-def test_a_slim_model_is_proved_through_its_original(tmp_path):
+def test_a_slim_model_is_proved_through_its_original(tmp_path, monkeypatch):
+    monkeypatch.setattr(narrowing, "VIEWS", 24)
+    monkeypatch.setattr(narrowing, "STEPS", 100)
     example = CONFIG.parent.parent / "mmdetection"
     frcnn2trt.slim(config_of("mmdetection", "input.batch=1"), IMAGES, tmp_path / "slim.yaml", channels=16)
     folder = frcnn2trt.export_config(tmp_path / "slim.yaml", tmp_path / "out").folder

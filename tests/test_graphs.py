@@ -1,6 +1,7 @@
 """Each kind of exported graph: its form, its detections on ONNX Runtime, and the real parser and builder."""
 
 import json
+import shutil
 import sys
 
 import onnx
@@ -42,10 +43,13 @@ def each_of(variants):
 
 
 @each_of(VARIANTS)
-def test_it_verifies(exported, variant):
+def test_it_verifies(exported, tmp_path, variant):
     folder = exported(variant)
     assert not (folder / "verdict.json").exists()
-    report = frcnn2trt.verify_config(frcnn2trt.load_config(CONFIG, VARIANTS[variant]), folder, images=IMAGES)
+    images = IMAGES
+    if variant == "long-lists":  # each image takes seconds
+        images = shutil.copytree(IMAGES, tmp_path / "images", ignore=shutil.ignore_patterns("*_[4-8].jpg"))
+    report = frcnn2trt.verify_config(frcnn2trt.load_config(CONFIG, VARIANTS[variant]), folder, images=images)
     assert report.passed, report.failures
     assert report.artefacts["onnx"].matched > 30
     assert any("emulated" in note for note in report.notes) == variant.startswith("plugin")

@@ -9,12 +9,13 @@ import pytest
 import torch
 import torchvision
 from peak_memory import run_measured
+from PIL import Image
 from support import (
-    IMAGES,
     ROOT,
     assert_same_detections,
     declared_shapes,
     enliven,
+    frames,
     sample_images,
     torchvision_detections,
     wrapper_detector,
@@ -64,7 +65,8 @@ def test_it_becomes_a_verified_engine_within_its_memory(tmp_path, name):
     """In FP32, because untrained scores lie too close together for FP16 to keep their order."""
     overrides = [saved(untrained(name), tmp_path), "precision=fp32", FRAMES, RANGED]
     options = [ROOT / "configs" / f"{name}.yaml", "--out", tmp_path, *(f"--set={each}" for each in overrides)]
-    reported = ["--images", IMAGES / "shapes_1.jpg", "--json", tmp_path / "report.json"]
+    Image.fromarray(frames(1, (720, 1280))[0]).save(tmp_path / "frame.png")
+    reported = ["--images", tmp_path / "frame.png", "--json", tmp_path / "report.json"]
     status, output, peak = run_measured(sys.executable, "-m", "frcnn2trt", "convert", *options, *reported)
     assert status == 0, output
     report = json.loads((tmp_path / "report.json").read_text())

@@ -23,7 +23,7 @@ def install(home, requirements=("numpy<2",)):
     """The server, and an environment for it with the deploy package."""
     subprocess.run([sys.executable, "-m", "venv", home / "env"], check=True)
     pip = [home / "env" / "bin" / "pip", "--quiet"]
-    subprocess.run([*pip, "install", ROOT / "deploy", *requirements], check=True)
+    subprocess.run([*pip, "install", "--no-compile", ROOT / "deploy", *requirements], check=True)
     subprocess.run([*pip, "download", "--no-deps", "--dest", home, "nvidia-pytriton==0.7.0"], check=True)
     with zipfile.ZipFile(next(home.glob("*.whl"))) as wheel:
         wheel.extractall(home)

@@ -35,6 +35,7 @@ _DIP = 1.18  # the right size is within this factor of the best coarse one
 _FINE_ANCHOR_SCALES = (*usual.ANCHOR_SCALES, *usual.ODD_ANCHOR_SCALES, 0.875, 1.125, 3)
 _NICE_RATIOS = (0.2, 0.25, 0.33, 0.4, 0.5, 0.6, 0.67, 0.75, 0.8, 1.0, 1.25, 1.33, 1.5, 2.0, 2.5, 3.0, 4.0, 5.0)
 _MOST_SHIFTS = 4
+_SQUARES = 6  # the best size of the wrong shape can be a third off
 _SCANNED = 9  # sizes on either side of the best, 2% apart
 
 Step = Callable[[], object]
@@ -247,7 +248,7 @@ class SettingsSearch:
     def _shape(self) -> None:
         """Many systems stretch every image to a square, and some to a camera's frame."""
         side = math.sqrt(math.prod(self.best.seen_size(self._size)))
-        nearest = sorted(usual.SQUARE_SIDES, key=lambda each: abs(math.log(each / side)))[:3]
+        nearest = sorted(usual.SQUARE_SIDES, key=lambda each: abs(math.log(each / side)))[:_SQUARES]
         own = self._start.resize.min_size
         sides = [own, *nearest] if 0.5 < own / side < 2 else nearest
         squares = [

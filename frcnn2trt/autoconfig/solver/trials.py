@@ -64,6 +64,8 @@ class Trials:
         self.level_names: list[str] = []  # known from the first pass on
         self.subject = subject
         self._model = subject.built.description.without_heads().copy()
+        # Convolutions are quickest with the channels last.
+        self._model.backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._own_eps = {layer: layer.eps for layer in self._model.layers.modules() if hasattr(layer, "eps")}
         self._stage = stage
         self._kept = kept
@@ -99,7 +101,8 @@ class Trials:
             self._stage.update("trying {}×{}".format(*batch.image_sizes[0]), self._pass_count)
             features = as_levels(model.backbone(batch.tensors))
             self.level_names = list(features)
-            self._passes[key] = BackbonePass(batch, features, eager.rpn_maps(model, features))
+            for_pooling = {name: each.contiguous() for name, each in features.items()}
+            self._passes[key] = BackbonePass(batch, for_pooling, eager.rpn_maps(model, features))
         return self._passes[key]
 
     def proposals(self, settings: Settings, index: int, before_nms: int, after_nms: int) -> Tensor:

@@ -74,8 +74,6 @@ def assert_gives_their_detections():
     assert report.expected.sides["onnx"].matched >= 20
 
 
-@pytest.mark.slow
-@pytest.mark.xdist_group("libraries")
 def test_torchgeos_checkpoint_gives_its_detections_with_no_editing(python, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None, norm_layer=torch.nn.BatchNorm2d)
@@ -85,8 +83,6 @@ def test_torchgeos_checkpoint_gives_its_detections_with_no_editing(python, tmp_p
     assert_gives_their_detections()
 
 
-@pytest.mark.slow
-@pytest.mark.xdist_group("libraries")
 def test_detectos_file_gives_its_detections_with_no_editing(python, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     build = torchvision.models.detection.fasterrcnn_resnet50_fpn
