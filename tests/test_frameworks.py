@@ -309,7 +309,7 @@ def test_verify_accepts_the_file_that_the_evaluator_wrote(exported, name):
 @pytest.mark.parametrize(
     ("name", "overrides"),
     [
-        ("detectron2", ["precision=fp16", "input.size=any", "input.batch=1", "graph.leave_out=[keypoints]"]),
+        ("detectron2", ["precision=fp16", "input.size=any", "input.batch=1"]),
         ("mmdetection", ["precision=int8", f"calibration.images={IMAGES}", "input.batch=1", "input.dtype=uint8"]),
     ],
 )

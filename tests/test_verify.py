@@ -218,7 +218,7 @@ def test_half_rounding_really_rounds_every_layer(exported):
 
 @pytest.mark.slow
 def test_too_little_room_for_undecided_boxes_fails_with_a_value_that_passes(tmp_path):
-    model = example_model(rpn_nms_thresh=0.4, box_score_thresh=0.0, box_nms_thresh=0.8)
+    model = example_model(box_score_thresh=0.0)
     frcnn2trt.export(model, sample_images(1), tmp_path / "m.onnx", settings={"graph.undecided": 1})
     (failure,) = (
         each for each in frcnn2trt.verify_model(model, tmp_path / "m.onnx", IMAGES).failures if each.kind == "budget"
