@@ -21,6 +21,7 @@ MIXED = [
 ]
 
 
+@pytest.mark.slow
 def test_export_build_verify_and_load_a_model_in_memory(tmp_path):
     model = example_model().train()
     before = copy.deepcopy(model.state_dict())

@@ -20,6 +20,7 @@ from frcnn2trt.base.errors import InputError, UnsupportedModelError
 from frcnn2trt.capture import CaptureError, as_data, capture, own_code
 from frcnn2trt.data.images import find_images
 from frcnn2trt.data.results import read_results
+from frcnn2trt.model.checkpoint.contents import read_checkpoint
 from frcnn2trt.spec.sizes import Resize
 
 
@@ -143,6 +144,38 @@ def test_a_damaged_folder_is_refused_with_the_cause(captured, message):
 def test_options_that_a_capture_would_ignore_are_refused(captured):
     assert "Give init that alone" in cli("init", captured, "--architecture", "fasterrcnn_resnet50_fpn", status=2)
     assert "capture-script" in cli("init", captured / "weights.pth", "--graft", status=2)
+
+
+CURED_BY_A_CAPTURE = {
+    "backbone": "model['backbone']['type'] = 'SwinTransformer'",
+    "a key of the backbone": "model['backbone']['attention'] = True",
+    "neck": "model['neck']['type'] = 'PAFPN'",
+    "a partial config": "del model['rpn_head']['anchor_generator']['strides']",
+    "a base in a package": "_base_ = 'mmdet::mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py'",
+    "an import": "import os",
+}
+
+
+@pytest.mark.parametrize("cause", CURED_BY_A_CAPTURE)
+def test_a_refusal_that_a_capture_would_cure_gives_its_commands(tmp_path, cause):
+    weights = ROOT / "examples" / "mmdetection" / "epoch_2.pth"
+    (tmp_path / "config.py").write_text(f"{read_checkpoint(weights).stored_config}\n{CURED_BY_A_CAPTURE[cause]}\n")
+    with pytest.raises(InputError, match=r"frcnn2trt capture-script.*frcnn2trt init captured"):
+        frcnn2trt.init(weights, tmp_path / "model.yaml", framework_config=tmp_path / "config.py")
+
+
+def test_so_do_those_of_detectron2_and_torchvision(tmp_path):
+    torch.save(example_model(), tmp_path / "whole.pth")
+    (tmp_path / "partial.yaml").write_text("MODEL: {MASK_ON: true}")
+    example = ROOT / "examples" / "detectron2"
+    (tmp_path / "own.yaml").write_text(f"_BASE_: {example / 'config.yaml'}\nMODEL: {{BACKBONE: {{NAME: build_own}}}}")
+    for words in (
+        [tmp_path / "whole.pth"],
+        [ROOT / "examples" / "shapes" / "weights.pth"],
+        [example / "model_final.pth", "--framework-config", tmp_path / "partial.yaml"],
+        [example / "model_final.pth", "--framework-config", tmp_path / "own.yaml"],
+    ):
+        assert "capture-script" in cli("init", *words, "--out", tmp_path / "model.yaml", status=2)
 
 
 def small_resnet():

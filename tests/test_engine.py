@@ -69,6 +69,7 @@ def test_a_plugin_graph_is_refused_without_its_config_too(copy_of):
     assert "EfficientNMS_TRT needs a plugin" in cli("build-engine", copy_of("plugin-1"), overrides=[RTX], status=2)
 
 
+@pytest.mark.slow
 def test_the_profile_follows_the_resize_limits_and_can_be_narrowed(copy_of):
     folder = copy_of("any", engine=True)
     assert engine_record(folder)["settings"]["profile"] == {

@@ -33,6 +33,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.glob("model.*")}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_instant_builder")  # in this process only
 def test_convert_reports_each_stage_plainly_and_then_skips_what_is_unchanged(tmp_path):
     done = subprocess.run([*COMMAND, "convert", CONFIG, *ANOTHER_GRAPH], cwd=tmp_path, capture_output=True, text=True)

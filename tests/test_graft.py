@@ -133,6 +133,7 @@ def verified(exported, config, *overrides, **evidence):
     return frcnn2trt.verify_config(config, exported(config), **evidence)
 
 
+@pytest.mark.slow
 def test_the_captured_predictions_prove_it_with_or_without_other_images(grafted, exported, tmp_path):
     config = frcnn2trt.load_config(grafted)
     assert (config.model.graft, config.input.size, config.input.batch.max) == (True, None, 4)
@@ -143,6 +144,7 @@ def test_the_captured_predictions_prove_it_with_or_without_other_images(grafted,
         assert report.expected.sides["onnx"].matched == report.expected.sides["onnx"].reference > 30
 
 
+@pytest.mark.slow
 def test_a_forward_pass_that_was_changed_unseen_fails_on_any_images(grafted, exported, tmp_path):
     """As if a replaced function had made every score a little lower."""
     folder = shutil.copytree(grafted.parent, tmp_path / "changed") / "captured"

@@ -35,10 +35,11 @@ from frcnn2trt.runtime.onnx_runner import OnnxRunner
 from frcnn2trt.spec.config import GraphConfig
 
 PLUGIN_FREE = ["ranged", "single", "fp16", "any", "camera", "int8", "long-lists"]
+SLOW = ("long-lists", "native", "plugin-4")
 
 
 def each_of(variants):
-    cases = [pytest.param(name, marks=[pytest.mark.slow] if name == "long-lists" else []) for name in variants]
+    cases = [pytest.param(name, marks=[pytest.mark.slow] if name in SLOW else []) for name in variants]
     return pytest.mark.parametrize("variant", cases)
 
 

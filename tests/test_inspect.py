@@ -122,6 +122,7 @@ def test_torchvisions_own_export_shows_the_causes_that_users_report(torchvisions
     assert "parser refused the graph" in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["ranged", "any"])
 def test_our_own_graphs_are_clean(exported, variant):
     output = cli("inspect", exported(variant) / "model.onnx")

@@ -72,6 +72,7 @@ def test_chunk_split_unbind_and_an_einsum_in_capitals(tmp_path):
     assert_converts(detector_with(Parts()), sample_images(2, (128, 160)), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_layer_that_tensorrt_lacks_is_refused_by_its_name(tmp_path):
     with pytest.raises(frcnn2trt.UnsupportedModelError, match=r"backbone\.block\.conv \(DeformConv\)"):
         frcnn2trt.export(detector_with(Bent()), sample_images(1), tmp_path / "model.onnx")

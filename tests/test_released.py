@@ -61,6 +61,7 @@ def test_its_graph_is_not_called_stale_until_the_config_changes(stored):
     assert "precision" in cli("verify", "shapes.yaml", "--out", stored, overrides=["precision=fp16"], status=2)
 
 
+@pytest.mark.slow
 def test_the_python_calls_keep_their_names_and_results(stored):
     detector = frcnn2trt.load(stored, "onnx")
     assert (detector.runtime, detector.classes[1]) == ("onnx", "circle")

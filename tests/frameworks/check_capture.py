@@ -4,11 +4,11 @@ import subprocess
 import tarfile
 
 import pytest
-import torch
 from environments import ROOT, python_of, write_family
 
 import frcnn2trt
 from frcnn2trt.base.errors import UnsupportedModelError
+from frcnn2trt.model.checkpoint.contents import read_checkpoint
 
 IMAGES = ROOT / "examples" / "shapes" / "images"
 _MASKS = "mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py"
@@ -70,7 +70,7 @@ def test_any_backbone_and_neck_is_grafted_and_proved(ask, tmp_path, family):
 def test_a_tiny_swin_as_make_test_keeps_it(ask, tmp_path):
     """To keep this one in its place, copy swin.tar.xz from this test's folder to tests/captured."""
     config = tmp_path / "config.py"
-    config.write_text(torch.load(ROOT / "examples" / "cascade" / "epoch_1.pth")["meta"]["cfg"] + _TINY_SWIN)
+    config.write_text(read_checkpoint(ROOT / "examples" / "cascade" / "epoch_1.pth").stored_config + _TINY_SWIN)
     with tarfile.open(tmp_path / "swin.tar.xz", "w:xz") as archive:
         archive.add(folder := ask("mmdetection", "captured", config), "captured", filter=_without_owner)
     assert proved(folder).input.batch.max == 1
@@ -101,7 +101,7 @@ def test_the_file_runs_as_a_command_and_refuses_weights_that_do_not_fit(script, 
     config = example / "config.yaml"
     if name == "mmdetection":
         config = tmp_path / "config.py"
-        config.write_text(torch.load(weights)["meta"]["cfg"])
+        config.write_text(read_checkpoint(weights).stored_config)
 
     def run(config, out):
         words = [python_of(name), script, config, weights, IMAGES, "--out", tmp_path / out]
