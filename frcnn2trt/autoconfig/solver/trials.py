@@ -65,7 +65,7 @@ class Trials:
         self.subject = subject
         self._model = subject.built.description.without_heads().copy()
         # Convolutions are quickest with the channels last.
-        self._model.backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._model.backbone.to(memory_format=torch.channels_last)
         self._own_eps = {layer: layer.eps for layer in self._model.layers.modules() if hasattr(layer, "eps")}
         self._stage = stage
         self._kept = kept
