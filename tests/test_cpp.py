@@ -312,6 +312,8 @@ def test_a_bad_view_or_option_is_refused(driver, exported, images, options, mess
 def test_what_a_graph_cannot_take_is_refused(driver, exported):
     any_size, fixed = never_run(exported("any")), never_run(exported("ranged"))
     assert "too thin" in driver("detect", any_size, [noise(1, 900, 3)], status=2).said
+    edit_contract(any_size, {"smallest_side": 64})
+    assert "needs sides of 64" in driver("detect", any_size, [noise(20, 400, 3)], status=2).said
     assert "none to stretch to" in driver("detect", any_size, stretch=True, status=2).said
     assert "fixed input.size" in driver("detect_on_gpu", any_size, [FRAME], status=2).said
     assert "no pixels on a GPU" in driver("detect_on_gpu", fixed, [FRAME], status=2).said

@@ -123,7 +123,7 @@ def test_a_frozen_resnet_50_is_assumed_to_come_from_coco(tmp_path):
     state = blank_state("fasterrcnn_resnet50_fpn")
     path = initialised(tmp_path, {key: value for key, value in state.items() if "num_batches" not in key})
     assert build_model(load_config(path).model).model.backbone.body.bn1.eps == 0
-    assert "batch_norm_eps: 0" in build_model(load_config(path, ["model.batch_norm_eps="]).model).notes[0]
+    assert "batch_norm_eps: 0" in build_model(load_config(path, ["model.batch_norm_eps="]).model).guesses[0]
 
 
 def test_the_mobilenet_variant_is_assumed_unless_named(tmp_path):

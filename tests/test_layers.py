@@ -97,7 +97,11 @@ def test_a_block_of_every_family(tmp_path, recwarn, group, size):
     images = {"fixed": sample_images(2, (128, 160)), "square": sample_images(2, (128, 128)), "any": MIXED}[size]
     assert_converts(detector_with(Branches(blocks_by_group()[group])), images, tmp_path)
     # Swin does not shift its windows on a map that fits one.
-    assert any("a side under 64" in str(each.message) for each in recwarn) == ((group, size) == ("torchvision", "any"))
+    has_swin = (group, size) == ("torchvision", "any")
+    assert any("a side under 64" in str(each.message) for each in recwarn) == has_swin
+    if has_swin:
+        with pytest.raises(frcnn2trt.InputError, match="needs sides of 64"):
+            frcnn2trt.load(tmp_path / "model.onnx")(sample_images(1, (20, 400)))
 
 
 @pytest.mark.slow

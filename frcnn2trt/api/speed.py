@@ -14,7 +14,7 @@ from frcnn2trt.spec.config_file import load_config
 
 if TYPE_CHECKING:
     from frcnn2trt.experiment.benchmark import Benchmark
-    from frcnn2trt.experiment.gpu_check import Check
+    from frcnn2trt.experiment.gpu_check import VariantCheck
 
 
 def benchmark(
@@ -104,7 +104,7 @@ def gpu_check(
     *,
     device: int | None = None,
     progress: Progress = QUIET,
-) -> list[Check]:
+) -> list[VariantCheck]:
     """Build, run, verify and time every kind of engine, as `frcnn2trt gpu-check` does.
 
     Args:

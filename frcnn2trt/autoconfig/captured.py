@@ -30,7 +30,7 @@ _STRUCTURE = ("architecture", "channels", "fpn_layers", "head_width", "fpn_chann
 _USUAL = {"options.fixed_size": None, "options.size_divisible": 32, "options.bbox_reg_weights": [10, 10, 5, 5]}
 
 
-class _Pooler(BaseModel):
+class _PoolerRecord(BaseModel):
     featmap_names: list[str]
     output_size: tuple[int, int]
     sampling_ratio: int
@@ -42,7 +42,7 @@ class _TorchvisionSettings(BaseModel):
     options: dict[str, Any]
     float32_scale: bool
     anchors: Anchors
-    poolers: dict[str, _Pooler]
+    poolers: dict[str, _PoolerRecord]
     batch_norm_eps: list[float]
 
 

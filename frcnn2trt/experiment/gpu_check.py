@@ -52,7 +52,7 @@ _VARIANTS = {
 
 
 @dataclass
-class Check:
+class VariantCheck:
     backend: str
     variant: str
     outcome: str = "skipped"  # or passed, or FAILED
@@ -63,7 +63,9 @@ class Check:
     framework: str = "torchvision"  # in the names of the eager model's timings
 
 
-def check_gpu(config: Path, overrides: Sequence[str], images: Path, out: Path, progress: Progress) -> list[Check]:
+def check_gpu(
+    config: Path, overrides: Sequence[str], images: Path, out: Path, progress: Progress
+) -> list[VariantCheck]:
     try:
         cuda.current_gpu()
     except cuda.NoGpuError as why:
@@ -81,16 +83,16 @@ def run_checks(
     out: Path,
     progress: Progress,
     variants: Sequence[str] = tuple(_VARIANTS),
-) -> list[Check]:
+) -> list[VariantCheck]:
     """INT8 is calibrated on the config's own calibration images, or else on `images`."""
     calibration = load_config(config_path, overrides).calibration.images or images.absolute()
     checks = []
     for backend in check_up().backends:
         if not backend.usable:
-            checks.append(Check(backend.title, "all", messages=[backend.detail]))
+            checks.append(VariantCheck(backend.title, "all", messages=[backend.detail]))
             continue
         for variant in variants:
-            checks.append(check := Check(backend.title, variant))
+            checks.append(check := VariantCheck(backend.title, variant))
             settings = [f"engine.backend={backend.name}", f"calibration.images={json.dumps(str(calibration))}"]
             progress.notice(f"Checking {variant} on {check.backend}.")
             try:
@@ -103,7 +105,7 @@ def run_checks(
     return checks
 
 
-def render_checks(checks: list[Check], config_name: str) -> str:
+def render_checks(checks: list[VariantCheck], config_name: str) -> str:
     machine = check_up()
     facts = machine.hardware | machine.versions | {each.title: each.detail for each in machine.backends}
     plain, autocast = contenders.gpu_rows(next((each.framework for each in checks if each.timings), "torchvision"))
@@ -112,7 +114,7 @@ def render_checks(checks: list[Check], config_name: str) -> str:
     return render("experiment/gpu_check.md.j2", **values)
 
 
-def _run(check: Check, config: Config, folder: Folder, images: Path, progress: Progress) -> None:
+def _run(check: VariantCheck, config: Config, folder: Folder, images: Path, progress: Progress) -> None:
     backend = pipeline.backend_for(config)
     gpu = cuda.find_gpu()
     if gpu and backend.is_rtx and (problem := rtx_misses(gpu, config.engine.targets)):

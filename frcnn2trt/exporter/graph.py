@@ -29,9 +29,10 @@ def export_graph(static: StaticModel, target: Target, progress: Progress) -> onn
         stage.result = f"{traced_nodes:,} nodes, {contract.inputs[0]}"
     traced = traced_in(static.description.backbone)
     if not traced and (side := smallest_traced_side(static.wrapper.get_submodule("backbone"), contract)):
+        contract = contract.model_copy(update={"smallest_side": side}).with_needed_version()
         progress.notice(
-            f"The backbone takes other steps where a resized image has a side under {side}, and the graph cannot. "
-            "For such images, export with a fixed input.size."
+            f"The backbone takes other steps where a resized image has a side under {side}, so this graph refuses "
+            "such images. For them, export with a fixed input.size."
         )
     with progress.stage("Simplify") as stage:
         model = simplify(model)

@@ -19,7 +19,7 @@ Shape = tuple[Count, Count, Count, Count]  # B, C, H, W
 FileName = Annotated[str, StringConstraints(pattern=r"^(weights\.pth|results\.json|backbone\.onnx|images/[^/\\]+)$")]
 
 
-class Probe(BaseModel):
+class LiveSample(BaseModel):
     """What the live backbone gave for seeded noise of one shape."""
 
     input: Shape
@@ -30,7 +30,7 @@ class Probe(BaseModel):
 class BackboneRecord(BaseModel):
     levels: list[str]  # the finest first
     image_size: Size  # of the image that it was traced for
-    probes: list[Probe] = Field(min_length=1)  # the traced shape first
+    probes: list[LiveSample] = Field(min_length=1)  # the traced shape first
     problem: str | None  # why there is no backbone.onnx
 
 

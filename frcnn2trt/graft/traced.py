@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from frcnn2trt.base.errors import InputError, StageError, UnsupportedModelError, describe
 from frcnn2trt.base.files import read_bytes, sha256
 from frcnn2trt.graft.deformable import replace_deformable
-from frcnn2trt.graft.folder import Capture, Probe
+from frcnn2trt.graft.folder import Capture, LiveSample
 from frcnn2trt.graft.half import with_peaks
 from frcnn2trt.graft.operators import in_our_opset, refuse_operators
 from frcnn2trt.runtime.onnx_runner import OnnxRunner
@@ -25,7 +25,7 @@ _ODD_MULTIPLES_OF_32 = (160, 224)
 Maps = Sequence[np.ndarray]
 
 
-def gives_the_live_maps(run: Callable[[np.ndarray], Maps], probe: Probe) -> bool:
+def gives_the_live_maps(run: Callable[[np.ndarray], Maps], probe: LiveSample) -> bool:
     """The noise and the places are those that the capture script draws."""
     maps = run(np.random.RandomState(0).standard_normal(probe.input).astype(np.float32))
     if [each.shape for each in maps] != probe.maps:
@@ -142,7 +142,7 @@ class TracedBackbone:
             for level, stride in enumerate(self.strides)
         ]
 
-    def _holds(self, probe: Probe) -> bool:
+    def _holds(self, probe: LiveSample) -> bool:
         if probe.input not in self._held:
             runner = self._runner
             try:

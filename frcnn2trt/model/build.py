@@ -104,10 +104,13 @@ def build_model(config: ModelConfig, checkpoint: Checkpoint | None = None) -> Bu
     adjust(user.core, config)
     if config.weights == "random":
         notes.append(_RANDOM_WEIGHTS)
+    guesses = []
     if checkpoint and config.batch_norm_eps is None and may_need_zero_eps(config, checkpoint):
-        notes.append("Batch norm's eps is 1e-5 here. If you fine-tuned from COCO_V1, set model.batch_norm_eps: 0.")
+        guesses.append(
+            "Batch norm's eps is assumed. Set model.batch_norm_eps: 0 if you fine-tuned from COCO_V1, or else 1.0e-5."
+        )
     is_rebuilt = bool((config.architecture or graft) and checkpoint)
-    return BuiltModel(describe_model(user.core), user, classes, is_rebuilt, factory, imported, notes)
+    return BuiltModel(describe_model(user.core), user, classes, is_rebuilt, factory, imported, notes, guesses)
 
 
 def _graft_and_the_rest(config: ModelConfig, checkpoint: Checkpoint) -> tuple[Graft, Checkpoint]:

@@ -13,7 +13,7 @@ from PIL import Image
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections, Kind
-from frcnn2trt.spec.sizes import ResizeMethod, Size, same_aspect_ratio
+from frcnn2trt.spec.sizes import SMALLEST_SIDE, ResizeMethod, Size, same_aspect_ratio
 
 Feed = dict[str, Any]
 
@@ -23,8 +23,15 @@ def size_of(frame: Any) -> Size:
 
 
 def check_shape(size: Size, contract: Contract, name: str | None = None) -> None:
-    """Raises InputError for an image that a fixed-size graph could take only in a form that the model never sees."""
+    """Raises InputError for an image on which the graph would not give the model's detections."""
     fixed = contract.input.size
+    if fixed is None and contract.smallest_side > SMALLEST_SIDE:
+        side = min(padded_size([size], contract))
+        if side < contract.smallest_side:
+            raise InputError(
+                f"The graph's backbone needs sides of {contract.smallest_side} or more, but {name or 'an image'} is "
+                f"{size[0]}×{size[1]}, which is resized to a side of {side}. Convert with that as a fixed `input.size`."
+            )
     if fixed is None or size == fixed or contract.stretches:
         return
     is_only_scaled = same_aspect_ratio(size, fixed)

@@ -105,7 +105,7 @@ class Contract(Extensible, frozen=True):
     first_label: int = 1  # where it is 1, label 0 is the background and is never detected
     mask_pasting: Pasting = "padded"
     keypoint_scores: KeypointScores = "logit"
-    smallest_side: int = SMALLEST_SIDE  # of the engine's profile at any size
+    smallest_side: int = SMALLEST_SIDE  # of a resized and padded image, at any size
 
     @property
     def names_by_label(self) -> dict[int, str]:
@@ -138,7 +138,7 @@ class Contract(Extensible, frozen=True):
         needs_2 = self.raw_pixels or self.resize.keeps_size or self.input.bit_depth or len(self.kinds) > 1
         needs_3 = self.resize.method != "float" or set(self.newer_keys) & set(self.model_dump())
         is_rgba = self.resize.method == "pillow" and self.channels == 4  # which Pillow resizes in a way of its own
-        needs_4 = is_rgba or self.resize.float32_scale
+        needs_4 = is_rgba or self.resize.float32_scale or self.smallest_side > SMALLEST_SIDE
         return self.model_copy(update={"version": 4 if needs_4 else 3 if needs_3 else 2 if needs_2 else 1})
 
     @property

@@ -45,11 +45,14 @@ struct Tensor {
     [[nodiscard]] std::size_t bytes() const;
 };
 
+constexpr int usual_smallest_side = 32;
+
 struct Contract {
     InputFormat input;
     bool stretch = false;
     bool raw_pixels = false;  // the model takes integers as they are stored, not scaled to 0..1
     Resize resize;
+    int smallest_side = usual_smallest_side;  // of a resized and padded image, at any size
     std::vector<std::string> classes;
     int first_label = 1;
     int detections = 0;

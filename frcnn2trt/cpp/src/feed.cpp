@@ -55,6 +55,13 @@ bool same_aspect_ratio(Size one, Size other) {
 
 void check_shape(Size size, const Contract& contract, const std::string& name) {
     const std::optional<Size>& fixed = contract.input.size;
+    if (!fixed && contract.smallest_side > usual_smallest_side) {
+        const Size padded = contract.resize.padded(contract.graph_size(size));
+        if (const int side = std::min(padded.height, padded.width); side < contract.smallest_side)
+            throw InputError(text("The graph's backbone needs sides of ", contract.smallest_side, " or more, but ",
+                                  name, " is ", size, ", which is resized to a side of ", side,
+                                  ". Convert with that as a fixed `input.size`."));
+    }
     if (!fixed || size == *fixed || contract.stretch || contract.resize.fixed_size) return;
     const bool is_only_scaled = same_aspect_ratio(size, *fixed);
     if (is_only_scaled && !contract.resize.keeps_size) return;

@@ -78,6 +78,7 @@ Contract contract_of(const Json& stored) {
     contract.stretch = stored.at("input").at("stretch").get<bool>();
     contract.raw_pixels = stored.at("raw_pixels").get<bool>();
     contract.resize = resize_of(stored.at("resize"));
+    contract.smallest_side = count_of(stored.at("smallest_side"));
     contract.classes = stored.at("classes").get<std::vector<std::string>>();
     contract.first_label = stored.at("first_label").get<int>();
     contract.detections = count_of(stored.at("detections"));
