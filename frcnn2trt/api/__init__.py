@@ -3,7 +3,7 @@
 from frcnn2trt.api.conversion import Converted, build_engine, capture_script, convert, export, export_config, init
 from frcnn2trt.api.deployment import load, package, predict, trtexec_command
 from frcnn2trt.api.diagnosis import doctor, inspect
-from frcnn2trt.api.optimization import slim, tune
+from frcnn2trt.api.optimization import optimize, slim, tune
 from frcnn2trt.api.reports import ReportFiles
 from frcnn2trt.api.speed import benchmark, benchmark_folder, gpu_check
 from frcnn2trt.api.verification import verify_config, verify_folder, verify_model
@@ -25,6 +25,7 @@ __all__ = [
     "inspect",
     "load",
     "load_config",
+    "optimize",
     "package",
     "predict",
     "slim",

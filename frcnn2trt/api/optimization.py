@@ -16,10 +16,68 @@ from frcnn2trt.spec.config import Config
 from frcnn2trt.spec.limits import DEFAULT_MAP_DROP
 
 if TYPE_CHECKING:
+    from frcnn2trt.optimizer.run import Optimization
     from frcnn2trt.optimizer.slimming.result import Slimming
     from frcnn2trt.optimizer.tuning.result import Tuning
 
 DEFAULT_SLIM_DROP = 0.01
+DEFAULT_OPTIMIZE_DROP = 0.02
+
+
+def optimize(
+    config: PathLike | Config,
+    images: PathLike,
+    out: PathLike,
+    *,
+    annotations: PathLike | None = None,
+    max_map_drop: float = DEFAULT_OPTIMIZE_DROP,
+    max_class_drop: float | None = None,
+    min_score: float | None = None,
+    sigmas: Sequence[float] | None = None,
+    device: int | None = None,
+    progress: Progress = QUIET,
+) -> Optimization:
+    """Slim, tune, convert and verify under one limit, as `frcnn2trt optimize` does.
+
+    Called again with the same inputs, it goes on from the last step that it finished.
+
+    Args:
+        config: The original's config: its path, or a loaded config, which is then saved in `out`.
+        images: A folder of at least 8 images like those that the model will see, with every class in them.
+        out: The output folder. It also gets the new config.yaml, and any slim weights.
+        annotations: A COCO file or a folder of Pascal VOC files. Without it, the original's detections are the labels.
+        max_map_drop: The most that mAP, mask AP and keypoint AP may each fall, from 0 to 1.
+        max_class_drop: The most that one class may lose. The default is 3 times `max_map_drop`, and at least 0.05.
+        min_score: The score at which each class is compared with the original's. Default: 0.5, or the model's own.
+        sigmas: Each keypoint's sigma, for keypoint AP against annotations.
+        device: The GPU that engines are built for and timed on.
+        progress: Receives the stages and notices.
+
+    Returns:
+        The folder, its config, what each step chose, and the `report`. A failed verification raises nothing.
+
+    Raises:
+        InputError: The config, the images or a limit is wrong, the config holds a guess, or `out` has files of yours
+            that this would replace.
+        StageError: An export or a build failed.
+    """
+    require_full_package("optimize")
+    settings = _not_slimmed(as_config(config))
+    from frcnn2trt.engine import cuda
+    from frcnn2trt.optimizer.run import run_optimization
+    from frcnn2trt.verify.evidence import Evidence
+
+    evidence = Evidence.gather(
+        images,
+        annotations,
+        max_map_drop=max_map_drop,
+        max_class_drop=max_class_drop,
+        min_score=min_score,
+        sigmas=sigmas,
+    )
+    with cuda.using_gpu(device):
+        path = None if isinstance(config, Config) else Path(config)
+        return run_optimization(settings, path, evidence, Path(out), progress)
 
 
 def slim(
@@ -30,6 +88,7 @@ def slim(
     annotations: PathLike | None = None,
     max_map_drop: float | None = None,
     max_class_drop: float | None = None,
+    min_score: float | None = None,
     channels: int | None = None,
     sigmas: Sequence[float] | None = None,
     progress: Progress = QUIET,
@@ -43,6 +102,7 @@ def slim(
         annotations: A COCO file or a folder of Pascal VOC files. Without it, the original's detections are the labels.
         max_map_drop: The most that mAP, mask AP and keypoint AP may each fall, from 0 to 1. The default is 0.01.
         max_class_drop: The most that one class's AP may fall. The default is 3 times `max_map_drop`, and at least 0.05.
+        min_score: The score at which each class is compared with the original's. Default: 0.5, or the model's own.
         channels: The width of the FPN and the RPN, a multiple of 16, in place of the two limits.
         sigmas: Each keypoint's sigma, for keypoint AP against annotations.
         progress: Receives the stages and notices.
@@ -56,14 +116,14 @@ def slim(
         UnsupportedModelError: The model has no FPN, or one that is not linear.
     """
     require_full_package("slim")
-    settings = as_config(config)
+    settings = _not_slimmed(as_config(config))
     path = Path(write)
     _refuse_to_replace(path, config)
-    if settings.model.slimmed_from:
-        raise InputError(f"This model is slimmed already. Slim its original, {settings.model.slimmed_from}, further.")
     if channels is not None and (max_map_drop, max_class_drop) != (None, None):
         raise InputError("--channels sets the width, and a limit on the loss finds it. Give one or the other.")
+    from frcnn2trt.exporter.pipeline import prepare
     from frcnn2trt.judge.losses import Limits
+    from frcnn2trt.optimizer.evaluator import labelled_images
     from frcnn2trt.optimizer.slimming.files import SlimFiles
     from frcnn2trt.optimizer.slimming.run import run_slimming
     from frcnn2trt.optimizer.slimming.widths import MULTIPLE
@@ -73,10 +133,17 @@ def slim(
         raise InputError(f"--channels must be a multiple of {MULTIPLE}, for tensor cores, such as 64. Got {channels}.")
     limits = Limits.of(DEFAULT_SLIM_DROP if max_map_drop is None else max_map_drop, max_class_drop)
     evidence = Evidence.gather(
-        images, annotations, max_map_drop=max_map_drop, max_class_drop=max_class_drop, sigmas=sigmas
+        images,
+        annotations,
+        max_map_drop=max_map_drop,
+        max_class_drop=max_class_drop,
+        min_score=min_score,
+        sigmas=sigmas,
     )
-    files = SlimFiles(path, settings, None if isinstance(config, Config) else Path(config))
-    return run_slimming(settings, channels, evidence, limits, files, progress)
+    files = SlimFiles(path, settings, None if isinstance(config, Config) else Path(config), "Choose another --write")
+    if channels is None:
+        labelled_images(evidence)
+    return run_slimming(prepare(settings, progress), channels, evidence, limits, files, progress)
 
 
 def tune(
@@ -87,6 +154,7 @@ def tune(
     annotations: PathLike | None = None,
     max_map_drop: float = DEFAULT_MAP_DROP,
     max_class_drop: float | None = None,
+    min_score: float | None = None,
     baseline: PathLike | Config | None = None,
     sigmas: Sequence[float] | None = None,
     device: int | None = None,
@@ -101,6 +169,7 @@ def tune(
         annotations: A COCO file or a folder of Pascal VOC files. Without it, the original's detections are the labels.
         max_map_drop: The most that mAP, mask AP and keypoint AP may each fall, from 0 to 1.
         max_class_drop: The most that one class's AP may fall. The default is 3 times `max_map_drop`, and at least 0.05.
+        min_score: The score at which each class is compared with the original's. Default: 0.5, or the model's own.
         baseline: The config that losses count from. The default is `model.slimmed_from`, or else `config` itself.
         sigmas: Each keypoint's sigma, for keypoint AP against annotations.
         device: The GPU that engines are timed on.
@@ -126,7 +195,12 @@ def tune(
 
     limits = Limits.of(max_map_drop, max_class_drop)
     evidence = Evidence.gather(
-        images, annotations, max_map_drop=max_map_drop, max_class_drop=max_class_drop, sigmas=sigmas
+        images,
+        annotations,
+        max_map_drop=max_map_drop,
+        max_class_drop=max_class_drop,
+        min_score=min_score,
+        sigmas=sigmas,
     )
     prepare_file(path)
     claim(path, "tune", "Choose another name")
@@ -135,6 +209,12 @@ def tune(
     if tuning.winner:
         write_ours({path: tuning.to_yaml(settings, path.parent)}, "tune")
     return tuning
+
+
+def _not_slimmed(config: Config) -> Config:
+    if config.model.slimmed_from:
+        raise InputError(f"This model is slimmed already. Start from its original, {config.model.slimmed_from}.")
+    return config
 
 
 def _original_of(config: Config) -> Path | None:

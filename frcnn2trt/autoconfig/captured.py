@@ -23,10 +23,10 @@ from frcnn2trt.model.checkpoint.contents import Checkpoint, modern_name
 from frcnn2trt.model.imported.layers import label_count
 from frcnn2trt.model.torchvision.architectures import read_heads
 from frcnn2trt.spec.contract import BACKGROUND
-from frcnn2trt.spec.model_config import Anchors
+from frcnn2trt.spec.model_config import NARROWING_KEYS, Anchors
 from frcnn2trt.static.wrapper import as_levels
 
-_STRUCTURE = ("architecture", "channels", "fpn_layers", "head_width", "fpn_channels", "rpn_channels", "hidden_channels")
+_STRUCTURE = ("architecture", "channels", "fpn_layers", "head_width", *NARROWING_KEYS)
 _USUAL = {"options.fixed_size": None, "options.size_divisible": 32, "options.bbox_reg_weights": [10, 10, 5, 5]}
 
 

@@ -32,9 +32,17 @@ _NO_VALUES = "Several anchor sizes fit alike, so set model.anchors and the resiz
 
 
 def verify_prepared(
-    prepared: Prepared, source: Source, evidence: Evidence, progress: Progress, baseline: Config | Source | None = None
+    prepared: Prepared,
+    source: Source,
+    evidence: Evidence,
+    progress: Progress,
+    baseline: Config | Source | None = None,
+    recorded: Baseline | None = None,
 ) -> Report:
-    """The whole of `verify CONFIG`. It records the verdict in the folder."""
+    """The whole of `verify CONFIG`. It records the verdict in the folder.
+
+    `recorded` is what the baseline, or a slim model's original, has found in these images already.
+    """
     is_proved = earlier_verdict(source).proof == Proof.PREDICTIONS
     model = prepared.config.model
     captured = CapturedCheck.of(prepared)
@@ -43,11 +51,10 @@ def verify_prepared(
     evidence.refuse_unused_options(has_baseline=bool(original or baseline))
     standard: Baseline | None
     if original and model.slimmed_from:
-        standard = replace(
-            model_as_baseline(original, evidence.files, progress), kind="original", name=model.slimmed_from.name
-        )
+        standard = recorded or model_as_baseline(original, evidence.files, progress)
+        standard = replace(standard, kind="original", name=model.slimmed_from.name)
     else:
-        standard = run_baseline(baseline, evidence.files, progress) if baseline else None
+        standard = recorded or (run_baseline(baseline, evidence.files, progress) if baseline else None)
 
     findings = ConfigFindings(
         [*model.still_assumed, *prepared.built.guesses], partial(would_change_results, prepared, images=evidence.files)

@@ -21,10 +21,11 @@ from frcnn2trt.model.checkpoint.weights import (
     with_pruning_applied,
     without_spare_masks,
 )
-from frcnn2trt.model.narrow import narrow, stored_widths
+from frcnn2trt.model.narrow import narrow, stored_trunk, stored_widths
 from frcnn2trt.model.torchvision.architectures import build_architecture, read_heads
+from frcnn2trt.model.wiring import hidden_layers
 from frcnn2trt.spec.architectures import ONE_LEVEL_ARCHITECTURES, PYRAMID_ARCHITECTURES, STOCK_WITH_HEADS
-from frcnn2trt.spec.model_config import ModelConfig
+from frcnn2trt.spec.model_config import NARROWING_KEYS, ModelConfig
 
 State = dict[str, Tensor]
 
@@ -64,7 +65,7 @@ def recognise(checkpoint: Checkpoint, architecture: str | None = None) -> ModelC
         differing = {key for key, _ in shapes.items() ^ {key: value.shape for key, value in built.items()}.items()}
         if not differing:
             return config if architecture else _under_its_usual_name(config)
-        if built.keys() != shapes.keys():
+        if not built.keys() >= shapes.keys():  # with fewer, blocks may have been dropped
             other_keys.add(name)
         if not any(key.startswith("backbone.") for key in differing):
             part = f"head (at {min(differing)})"
@@ -87,13 +88,17 @@ def _misfit_in_size(state: State) -> Callable[[str], int]:
 
 
 def _built(config: ModelConfig, widths_from: State | None) -> tuple[ModelConfig, State]:
-    """The config, with the hidden widths of `widths_from` if that is given, and its model's empty weights."""
+    """The config, with the widths and the blocks of `widths_from` if that is given, and its model's empty weights."""
     with torch.device("meta"):
         model = build_architecture(config, None).eval()
+        # Which stages feed a smaller FPN is told from their stock widths, so there those must hold.
+        if widths_from and not config.fpn_layers:
+            config = config.model_copy(update=stored_trunk(model, widths_from))
         narrow(model, config)
         if widths_from and inference_state(model).keys() == widths_from.keys():
-            config = config.model_copy(update={"hidden_channels": stored_widths(model, widths_from) or None})
-            narrow(model, config)
+            hidden = {"hidden_channels": stored_widths(model, hidden_layers(model), widths_from)}
+            narrow(model, config.model_copy(update=dict.fromkeys(NARROWING_KEYS) | hidden))
+            config = config.model_copy(update=hidden)
     return config, inference_state(model)
 
 

@@ -22,12 +22,12 @@ from frcnn2trt.model.torchvision.adjust import get_option
 from frcnn2trt.model.torchvision.architectures import build_architecture
 from frcnn2trt.spec.architectures import ARCHITECTURES, STOCK_ARCHITECTURES
 from frcnn2trt.spec.config_file import inline_yaml
-from frcnn2trt.spec.model_config import ADJUSTABLE_OPTIONS, ModelConfig
+from frcnn2trt.spec.model_config import ADJUSTABLE_OPTIONS, NARROWING_KEYS, ModelConfig
 
 # ImageNet's, averaged over its channels.
 _GREY_MEAN = 0.449
 _GREY_STD = 0.226
-_READ_SIZES = ("channels", "fpn_layers", "head_width", "fpn_channels", "rpn_channels", "hidden_channels")
+_READ_SIZES = ("channels", "fpn_layers", "head_width", *NARROWING_KEYS)
 _DETECTO = (
     "The file holds weights alone, as detecto's do. detecto normalises twice, so if it trained this model, pass "
     "--images and --expected, or set model.loader_normalize to ImageNet's mean and std."

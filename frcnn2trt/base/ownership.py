@@ -32,6 +32,7 @@ Purpose = Literal[
     "recording",
     "slim",
     "tune",
+    "optimize",
     "triton",
     "package",
 ]

@@ -34,6 +34,18 @@ class _Silent(Progress):
         pass
 
 
+class Within(_Silent):
+    """Shows the stages of some work as the steps of one stage."""
+
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[Stage]:
+        self._stage.update(name.lower())
+        yield Stage()
+
+
 QUIET = Progress()
 SILENT = _Silent()  # for work on a model whose notices the user has seen
 

@@ -48,6 +48,7 @@ for function in (
     deployment.predict,
     deployment.package,
     speed.benchmark,
+    optimization.optimize,
     optimization.slim,
     optimization.tune,
     speed.gpu_check,

@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from frcnn2trt import api
-from frcnn2trt.api.optimization import DEFAULT_SLIM_DROP
+from frcnn2trt.api.optimization import DEFAULT_OPTIMIZE_DROP, DEFAULT_SLIM_DROP
 from frcnn2trt.base.errors import InputError
 from frcnn2trt.cli.command import command
 from frcnn2trt.cli.options import ConfigFile, Device, Labels, MaxMapDrop, Overrides, Sigmas, Verbose
-from frcnn2trt.cli.summary import as_options, show_files, show_next
+from frcnn2trt.cli.summary import as_options, command_line, show_files, show_folder, show_next, show_report
 from frcnn2trt.cli.verification import parse_sigmas
 from frcnn2trt.spec.config_file import load_config
 from frcnn2trt.spec.limits import DEFAULT_MAP_DROP, limits_for_verify
@@ -18,8 +18,56 @@ from frcnn2trt.spec.limits import DEFAULT_MAP_DROP, limits_for_verify
 Images = Annotated[Path, typer.Option(help="A folder of your images: 100 or more, if you can.")]
 MaxClassDrop = Annotated[
     float | None,
-    typer.Option(help="The most AP that any one class may lose. Default: 3 times --max-map-drop, and at least 0.05."),
+    typer.Option(help="The most that any one class may lose. Default: 3 times --max-map-drop, and at least 0.05."),
 ]
+
+WorkingScore = Annotated[
+    float | None, typer.Option("--min-score", help="The score that your application cuts at. Default: 0.5.")
+]
+
+
+def optimize(
+    config: ConfigFile,
+    images: Images,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The output folder, for the config and weights too.")],
+    annotations: Labels = None,
+    max_map_drop: Annotated[
+        float, typer.Option(help="The most mAP, from 0 to 1, that may be lost.")
+    ] = DEFAULT_OPTIMIZE_DROP,
+    max_class_drop: MaxClassDrop = None,
+    min_score: WorkingScore = None,
+    sigmas: Sigmas = None,
+    device: Device = None,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """Slim, tune, convert and verify: the fastest engine that loses no more than you allow."""
+    with command(verbose) as terminal:
+        done = api.optimize(
+            load_config(config, overrides) if overrides else config,
+            images,
+            out,
+            annotations=annotations,
+            max_map_drop=max_map_drop,
+            max_class_drop=max_class_drop,
+            min_score=min_score,
+            sigmas=parse_sigmas(sigmas),
+            device=device,
+            progress=terminal,
+        )
+        show_report(terminal, done.report)
+        for step, sentences in done.steps.items():
+            terminal.say(f"\n{step.capitalize()}", "bold")
+            for sentence in sentences:
+                terminal.say(sentence)
+        show_folder(terminal, api.Converted(done.folder, done.manifest))
+        terminal.say(f"Its config is {done.config}.")
+        if not done.report.passed:
+            raise typer.Exit(1)
+        terminal.say(f"\nFor another device, copy {out} and {images} to it. There, run:")
+        terminal.say(f"  {command_line('build-engine', out.absolute().name)}", "cyan")
+        terminal.say(f"  {command_line('verify', out.absolute().name, '--images', images.absolute().name)}", "cyan")
+        show_next(terminal, "predict", out, images)
 
 
 def slim(
@@ -31,6 +79,7 @@ def slim(
         float | None, typer.Option(help=f"The most mAP, from 0 to 1, that may be lost. Default: {DEFAULT_SLIM_DROP}.")
     ] = None,
     max_class_drop: MaxClassDrop = None,
+    min_score: WorkingScore = None,
     channels: Annotated[
         int | None,
         typer.Option(metavar="N", help="The FPN's and the RPN's width, a multiple of 16, whatever it costs."),
@@ -50,13 +99,14 @@ def slim(
             annotations=annotations,
             max_map_drop=max_map_drop,
             max_class_drop=max_class_drop,
+            min_score=min_score,
             channels=channels,
             sigmas=parse_sigmas(sigmas),
             progress=terminal,
         )
         terminal.table(slimming.table())
-        if slimming.winner and slimming.winner.losses:
-            terminal.table(slimming.winner.losses.table())
+        for table in slimming.winner.judgement.tables() if slimming.winner and slimming.winner.judgement else ():
+            terminal.table(table)
         for note in slimming.notes:
             terminal.say(note)
         for caveat in slimming.caveats:
@@ -64,7 +114,7 @@ def slim(
         terminal.say(slimming.conclusion(), "bold")
         show_files(terminal, slimming.files)
         if slimming.winner:
-            options = as_options(images=images, annotations=annotations, sigmas=sigmas)
+            options = as_options(images=images, annotations=annotations, min_score=min_score, sigmas=sigmas)
             limits = as_options(**limits_for_verify(slimming.limits.mean, max_class_drop, annotations is None))
             show_next(terminal, "convert", write, *options, *limits)
 
@@ -76,6 +126,7 @@ def tune(
     annotations: Labels = None,
     max_map_drop: MaxMapDrop = DEFAULT_MAP_DROP,
     max_class_drop: MaxClassDrop = None,
+    min_score: WorkingScore = None,
     baseline: Annotated[
         Path | None,
         typer.Option(metavar="CONFIG", help="Count losses from this config. Default: a slim model's original."),
@@ -102,6 +153,7 @@ def tune(
             annotations=annotations,
             max_map_drop=max_map_drop,
             max_class_drop=max_class_drop,
+            min_score=min_score,
             baseline=baseline,
             sigmas=parse_sigmas(sigmas),
             device=device,
@@ -109,15 +161,17 @@ def tune(
         )
         terminal.table(tuning.search_table())
         terminal.table(tuning.finalist_table())
-        if tuning.winner and tuning.winner.losses:
-            terminal.table(tuning.winner.losses.table())
+        for table in tuning.winner.judgement.tables() if tuning.winner and tuning.winner.judgement else ():
+            terminal.table(table)
         for fact in tuning.facts():
             terminal.say(fact)
         terminal.say(tuning.conclusion(), "bold")
         show_files(terminal, [*files.write(tuning), *([write] if tuning.winner else [])])
         if tuning.winner:
             original = baseline or (None if settings.model.slimmed_from else config)
-            options = as_options(images=images, annotations=annotations, sigmas=sigmas, baseline=original)
+            options = as_options(
+                images=images, annotations=annotations, min_score=min_score, sigmas=sigmas, baseline=original
+            )
             is_estimated = annotations is None and settings.model.slimmed_from is not None
             limits = as_options(**limits_for_verify(max_map_drop, max_class_drop, is_estimated))
             show_next(terminal, "convert", write, *options, *limits)

@@ -48,6 +48,16 @@ class Change:
             return self.measure
         return f"{self.measure.replace('mAP', 'AP')} of {self.class_name}"
 
+    @property
+    def signed(self) -> str:
+        """A fall is negative."""
+        return f"{round(-self.loss.value, 3) + 0:+.3f} ± {self.loss.margin:.3f}"
+
+    def __str__(self) -> str:
+        before, after = f"{self.before:.3f}", f"{self.after:.3f}"
+        how = "falls" if self.loss.value > 0 else "rises"
+        return f"Its {self.title} " + (f"stays at {before}" if before == after else f"{how} from {before} to {after}")
+
     def limit(self, limits: Limits) -> float:
         return limits.mean if self.class_name is None else limits.per_class
 
@@ -100,6 +110,13 @@ class Losses:
         worst = max(self.beyond(limits), key=lambda each: each.loss.value - each.limit(limits), default=None)
         return f"loses {worst.loss.value:.3f} {worst.title}" if worst else None
 
+    def near_miss(self, limits: Limits) -> str | None:
+        """A mean that is within one standard error of its limit, in words."""
+        for each in self.changes:
+            if each.class_name is None and each.loss.value + each.loss.margin / 2 > limits.mean + _FLOAT_ERROR:
+                return f"could lose {each.loss.value + each.loss.margin / 2:.3f} {each.title} on other images"
+        return None
+
     def may_hold(self, limits: Limits) -> bool:
         """No loss is past its limit by more than one standard error."""
         return all(each.loss.value - each.loss.margin / 2 <= each.limit(limits) for each in self.changes)
@@ -115,5 +132,5 @@ class Losses:
             )
 
     def table(self) -> list[list[str]]:
-        rows = [[each.title, f"{each.before:.3f}", f"{each.after:.3f}", str(each.loss)] for each in self.changes]
-        return [[f"on {self.images} images", "before", "after", "lost"], *rows]
+        rows = [[each.title, f"{each.before:.3f}", f"{each.after:.3f}", each.signed] for each in self.changes]
+        return [[f"on {self.images} images", "before", "after", "change"], *rows]

@@ -77,11 +77,20 @@ def class_failures(
     allowed: float,
 ) -> list[Failure]:
     """`allowed` is the user's own limit on lost mAP, which widens these limits where it is larger."""
-    problems = [f"{name} ({problem})" for name in baseline for problem in _changes(baseline[name], ours[name], allowed)]
+    problems = changed_classes(baseline, ours, allowed, max(RATE_DROP, allowed))
     message = (
         f"{artefact}: from a score of {min_score:g} up, these classes differ from the baseline: {first_few(problems)}."
     )
     return [Failure(FailureKind.WORKING_SCORE, message, artefact)] if problems else []
+
+
+def changed_classes(
+    baseline: dict[str, AtWorkingScore], ours: dict[str, AtWorkingScore], allowed: float, rate_drop: float
+) -> list[str]:
+    """Each with what changed. Its precision and its recall may fall by `rate_drop`."""
+    return [
+        f"{name} ({each})" for name in baseline for each in _changes(baseline[name], ours[name], allowed, rate_drop)
+    ]
 
 
 def too_rare(baseline: dict[str, AtWorkingScore]) -> list[str]:
@@ -115,7 +124,7 @@ def part_failures(
             yield Failure(kind, f"{artefact}: {is_far.sum():,} of {len(is_far):,} {what}.", artefact)
 
 
-def _changes(theirs: AtWorkingScore, ours: AtWorkingScore, allowed: float) -> Iterator[str]:
+def _changes(theirs: AtWorkingScore, ours: AtWorkingScore, allowed: float, limit: float) -> Iterator[str]:
     """Ground truth says whether other counts are better or worse, so with it precision and recall decide."""
     if theirs.recall is None or ours.recall is None:
         before, after = sum(theirs.counts), sum(ours.counts)
@@ -123,7 +132,6 @@ def _changes(theirs: AtWorkingScore, ours: AtWorkingScore, allowed: float) -> It
         if is_large and (_falls(theirs.counts, ours.counts) or _falls(ours.counts, theirs.counts, vanishing=False)):
             yield f"count {before:,} -> {after:,}"
         return
-    limit = max(RATE_DROP, allowed)
     if theirs.recall - ours.recall > limit and _falls(theirs.true_positives, ours.true_positives):
         yield f"recall {theirs.recall:.2f} -> {ours.recall:.2f}"
     if theirs.precision is None or ours.precision is None:

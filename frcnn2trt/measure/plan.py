@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import median
+from typing import Any
 
 import numpy as np
 import onnx
@@ -27,6 +28,7 @@ from frcnn2trt.spec.contract import Shape
 from frcnn2trt.spec.stages import STAGES, stage_of
 
 OPERATIONS_PER_BYTE = 200  # roughly what a GPU computes in FP16 while it moves one
+MEGABYTES_PER_KERNEL = 1  # roughly what it moves while it launches one
 NETWORK_OPS = ("Conv", "ConvTranspose", "Gemm")  # the products of NMS are MatMuls
 _NOT_KERNELS = {"signal", "wait", "shape_call"}
 _ELEMENT_BYTES = {"Int64": 8, "Float": 4, "Int32": 4, "Half": 2, "BFloat16": 2, "Bool": 1, "Int8": 1, "UInt8": 1}
@@ -54,12 +56,12 @@ class Plan:
 
     @property
     def work(self) -> float:
-        return work_of(self.megabytes, self.giga_operations)
+        return work_of(self.megabytes, self.giga_operations, self.kernels)
 
 
-def work_of(megabytes: float, giga_operations: float) -> float:
-    """Bytes moved and operations as one figure in MB, by which plans can be ranked."""
-    return megabytes + 1000 * giga_operations / OPERATIONS_PER_BYTE
+def work_of(megabytes: Any, giga_operations: Any, kernels: Any = 0) -> Any:
+    """Bytes moved, operations and kernels as one figure in MB, by which plans can be ranked. It takes arrays too."""
+    return megabytes + 1000 * giga_operations / OPERATIONS_PER_BYTE + MEGABYTES_PER_KERNEL * kernels
 
 
 def plan_of(model: onnx.ModelProto, progress: Progress, shapes: Mapping[str, Shape] | None = None) -> Plan:

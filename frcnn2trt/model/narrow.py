@@ -1,4 +1,4 @@
-"""Giving a built model the widths that its config names, before its weights are loaded."""
+"""Giving a built model the widths and the blocks that its config names, before its weights are loaded."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,19 +6,22 @@ from typing import Any
 from torch import Tensor, nn
 
 from frcnn2trt.base.errors import InputError, suggest
+from frcnn2trt.model.residual import drop, trunk_of
 from frcnn2trt.model.wiring import Channels, cannot_narrow, hidden_layers, in_rpn, pyramid_of
-from frcnn2trt.spec.model_config import ModelConfig
+from frcnn2trt.spec.model_config import NARROWING_KEYS, ModelConfig
 
 
 def narrow(model: Any, config: ModelConfig) -> None:
     """Resize the layers in place. `model` names them as torchvision does. A layer that changes has new weights."""
-    if not (config.fpn_channels or config.rpn_channels or config.hidden_channels):
+    if not any(getattr(config, key) for key in NARROWING_KEYS):
         return
     if config.weights_name:
         raise InputError(
             f"{config.weights} weights fit only the stock widths. Remove the keys that change them, and run "
             "`frcnn2trt slim` for narrower weights."
         )
+    if config.residual_channels or config.dropped_blocks:
+        _narrow_trunk(model, config.residual_channels or {}, config.dropped_blocks or [])
     hidden = hidden_layers(model)
     if config.fpn_channels:
         pyramid = pyramid_of(model)
@@ -36,6 +39,23 @@ def narrow(model: Any, config: ModelConfig) -> None:
         if name not in hidden:
             raise InputError(f"model.hidden_channels: {name} is no hidden layer of this model. {suggest(name, hidden)}")
         set_width(model, hidden[name], width)
+
+
+def _narrow_trunk(model: nn.Module, widths: Mapping[str, int], dropped: list[str]) -> None:
+    if (trunk := trunk_of(model)) is None:
+        raise InputError(
+            "model.residual_channels and model.dropped_blocks are for a plain ResNet or ResNeXt with batch norm, and "
+            "this backbone is none. Remove them."
+        )
+    for name, width in widths.items():
+        if name not in trunk.streams:
+            raise InputError(f"model.residual_channels: {name} cannot change width. {suggest(name, trunk.streams)}")
+        set_width(model, trunk.streams[name], width)
+    blocks = {each.name: each for each in trunk.blocks if each.may_drop}
+    for name in dropped:
+        if name not in blocks:
+            raise InputError(f"model.dropped_blocks: {name} is no block that can be dropped. {suggest(name, blocks)}")
+        drop(model, blocks[name])
 
 
 def set_width(model: nn.Module, channels: Channels, width: int) -> None:
@@ -56,14 +76,22 @@ def input_axis(layer: nn.Module) -> int:
     return 0 if isinstance(layer, nn.ConvTranspose2d) else 1
 
 
-def stored_widths(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The config's `hidden_channels` that make the hidden layers of `model` as wide as those in `state`."""
+def stored_trunk(model: nn.Module, state: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The config's keys that give the ResNet of `model` the residual channels and the blocks that `state` has."""
+    if (trunk := trunk_of(model)) is None:
+        return {}
+    dropped = [each.name for each in trunk.blocks if f"{each.layers[0].layer}.weight" not in state]
+    return {"residual_channels": stored_widths(model, trunk.streams, state), "dropped_blocks": dropped or None}
+
+
+def stored_widths(model: nn.Module, sets: Mapping[str, Channels], state: Mapping[str, Tensor]) -> dict[str, int] | None:
+    """Of those sets of channels that are not as wide in `state` as in `model`."""
     widths = {}
-    for name, channels in hidden_layers(model).items():
-        width = state[f"{name}.weight"].shape[1 - input_axis(model.get_submodule(name))]
+    for name, channels in sets.items():
+        width = state[f"{channels.name}.weight"].shape[1 - input_axis(model.get_submodule(channels.name))]
         if width != channels.width_in(model):
             widths[name] = width
-    return widths
+    return widths or None
 
 
 def _resize(layer: Any, side: str, count: int) -> None:

@@ -22,7 +22,7 @@ from frcnn2trt.static.layers import has_hooks
 FPN = "backbone.fpn"
 _RPN = ("rpn.head",)
 _WEIGHTED = (nn.Conv2d, nn.ConvTranspose2d, nn.Linear)
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, FrozenBatchNorm2d)
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, FrozenBatchNorm2d)
 # These treat each channel alike and apart from the others, and have no weights.
 _PER_CHANNEL = (
     *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.SiLU, nn.GELU, nn.Hardswish, nn.Identity, nn.Dropout, nn.Dropout2d),
@@ -102,15 +102,15 @@ def cannot_narrow(reason: str) -> UnsupportedModelError:
     return UnsupportedModelError(f"This model cannot be narrowed, because {reason}. `frcnn2trt tune` still applies.")
 
 
-def _is_plain(layer: Any, kinds: tuple[Any, ...]) -> bool:
+def is_plain(layer: Any, kinds: tuple[Any, ...]) -> bool:
     return type(layer) in kinds and not has_hooks(layer) and getattr(layer, "groups", 1) == 1
 
 
 def _block(block: nn.Module, name: str) -> Writer:
     leaves = [(key, layer) for key, layer in block.named_modules(prefix=name) if not list(layer.children())]
     leaves = [(key, layer) for key, layer in leaves if type(layer) is not nn.Identity]
-    for (key, layer), kinds in zip(leaves, [(nn.Conv2d,), _NORMS, ()], strict=False):
-        if not _is_plain(layer, kinds):
+    for (key, layer), kinds in zip(leaves, [(nn.Conv2d,), NORMS, ()], strict=False):
+        if not is_plain(layer, kinds):
             what = "has hooks or groups" if type(layer) in kinds else f"is a {type(layer).__name__}"
             raise cannot_narrow(f"its neck is not made of plain linear layers: {key} {what}")
     return Writer(*(key for key, _ in leaves))
@@ -167,7 +167,7 @@ class _Graph:
             if not (layer := self._name(node, _WEIGHTED)):
                 continue
             follower = next(iter(node.users)) if len(node.users) == 1 else None
-            norm = follower and self._name(follower, _NORMS)
+            norm = follower and self._name(follower, NORMS)
             last = follower if follower and norm else node
             if readers := self.readers_of(last, is_map=not isinstance(self._module(node), nn.Linear)):
                 yield Channels((Writer(layer, norm),), readers)
@@ -193,7 +193,7 @@ class _Graph:
 
     def _name(self, node: fx.Node, kinds: tuple[Any, ...]) -> str | None:
         """Of the layer that it calls, if that is one of `kinds` and is not shared."""
-        is_wanted = _is_plain(self._module(node), kinds) and self._calls[node.target] == 1
+        is_wanted = is_plain(self._module(node), kinds) and self._calls[node.target] == 1
         return str(node.target).removeprefix("model.") if is_wanted else None
 
     def _flattens(self, node: fx.Node) -> bool:

@@ -21,7 +21,7 @@ from frcnn2trt.judge.losses import Losses
 from frcnn2trt.judge.sources import Detect, Recording
 from frcnn2trt.model import eager
 from frcnn2trt.optimizer import drawn_labels
-from frcnn2trt.reference.run import proof_by
+from frcnn2trt.reference.run import model_as_baseline
 from frcnn2trt.runtime.feed import fit_to_graph, rescaled, size_of
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.spec.kinds.kind import Detections
@@ -45,33 +45,34 @@ class Evaluator:
     scoring: GroundTruth
     images: ImageFiles  # those that have labels
     notes: list[str]
-    copies: int = 1  # of each image in the labels
+    evidence: Evidence
+    score_thresh: float  # the original's
+    is_estimated: bool  # the labels are drawn, so a loss is an estimate
 
     @staticmethod
     def measure(
         original: Prepared,
-        model: Description,
         contract: Contract,
         evidence: Evidence,
         same_weights: bool,
         progress: Progress,
+        baseline: Baseline | None = None,
     ) -> "Evaluator":
-        """`model` is the original's, on the device to run it on. `contract` is the candidates'.
+        """`contract` is the candidates'. `baseline` is what the original finds, if it has been run already.
 
         Without annotations, a candidate with the same weights must agree with the original, as `verify` asks of it.
         Other weights never agree that closely, however accurate they are, so they get labels that favour neither.
         """
         images = labelled_images(evidence)
-        theirs = original.static.contract.model_copy(update={"precision": "fp32", "vectors": {}})
-        with progress.stage("Original") as stage:
-            found = record(detector(model, theirs), images, theirs, stage)
-            baseline = labels = Baseline(found, theirs, original.sources, proof_by(original.built))
+        baseline = labels = baseline or model_as_baseline(original, evidence.files, progress)
+        model = original.built.description
+        with progress.stage("Labels") as stage:
             notes = [] if evidence.dataset else [MODEL_LABELS_NOTE if same_weights else drawn_labels.NOTE]
             is_drawn = not evidence.dataset and not same_weights
             if is_drawn:
                 # A graft that holds at one size gets a smaller image within the same padded batch.
                 zoom = drawn_labels.ZOOM if takes_any_size(model.backbone) else 1 / drawn_labels.ZOOM
-                zoomed = record(detector(model, theirs, zoom), images, theirs, stage)
+                zoomed = record(detector(model, baseline.contract, zoom), images, baseline.contract, stage)
                 labels = replace(baseline, recording=zoomed)
             if not evidence.dataset and not (labels.recording.joined("scores") >= CONFIDENT).any():
                 raise NothingDetectedError(
@@ -80,13 +81,18 @@ class Evaluator:
                 )
             recording = labels.labelled_as(contract)
             scoring = GroundTruth.of(evidence, contract, drawn_labels.draw(recording) if is_drawn else recording)
-            copies = drawn_labels.COPIES if is_drawn else 1
-            evaluator = Evaluator(baseline, scoring, images, [*evidence.notes, *notes], copies)
+            notes = [*evidence.notes, *notes]
+            evaluator = Evaluator(baseline, scoring, images, notes, evidence, model.detections.score_thresh, is_drawn)
             scorecard = evaluator.original_on(images)
             evaluator.notes.extend(scorecard.notes)
             measure = "mAP" if evidence.dataset else "model-labelled mAP"
-            stage.result = f"{measure} {scorecard.map():.3f} on {counted(len(images.paths), 'image')}"
+            stage.result = f"the original's {measure} is {scorecard.map():.3f} on {counted(len(images.paths), 'image')}"
         return evaluator
+
+    @property
+    def copies(self) -> int:
+        """Of each image in the labels."""
+        return drawn_labels.COPIES if self.is_estimated else 1
 
     def scorecard(self, contract: Contract | None = None) -> Scorecard:
         """An empty one. `contract` may have fewer kinds of output than the candidates."""
@@ -118,9 +124,6 @@ class Evaluator:
 
     def original_on(self, images: ImageFiles) -> Scorecard:
         return self._scored(self.baseline.labelled_as(self.scoring.contract), images)
-
-    def losses(self, detect: Detect, images: ImageFiles, stage: Stage) -> Losses:
-        return self.losses_in(record(detect, images, self.scoring.contract, stage), images)
 
     def losses_in(self, recording: Recording, images: ImageFiles) -> Losses:
         """On these of the recording's images."""

@@ -14,9 +14,13 @@ HALF = 2  # bytes
 
 @dataclass
 class LayerWork:
+    """Its tensors are counted in FP16."""
+
     giga_operations: float = 0
-    megabytes: float = 0  # of its inputs and outputs, in FP16
+    input_megabytes: float = 0
+    output_megabytes: float = 0
     weight_megabytes: float = 0
+    calls: int = 0
 
 
 @contextmanager
@@ -38,5 +42,7 @@ def counting(layers: nn.Module) -> Iterator[dict[str, LayerWork]]:
 def _count(work: LayerWork, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
     values = inputs[0] if isinstance(layer, nn.ConvTranspose2d) else output
     work.giga_operations += 2 * values.numel() * layer.weight[0].numel() / 1e9
-    work.megabytes += HALF * (inputs[0].numel() + output.numel()) / 1e6
+    work.input_megabytes += HALF * inputs[0].numel() / 1e6
+    work.output_megabytes += HALF * output.numel() / 1e6
+    work.calls += 1
     work.weight_megabytes += HALF * layer.weight.numel() / 1e6

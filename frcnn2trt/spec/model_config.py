@@ -37,6 +37,7 @@ from frcnn2trt.spec.fields import (
 FRAMEWORK_TITLES = {"detectron2": "detectron2", "mmdetection": "MMDetection"}
 # Keys that reshape a named architecture. A factory or a pickled model brings its own structure.
 STRUCTURE_KEYS = ("channels", "fpn_layers", "pooler", "head_width", "mask_head", "keypoint_head")
+NARROWING_KEYS = ("fpn_channels", "rpn_channels", "hidden_channels", "residual_channels", "dropped_blocks")
 # Another framework's own config says all of this.
 _TORCHVISION_KEYS = (
     *STRUCTURE_KEYS,
@@ -50,7 +51,7 @@ _TORCHVISION_KEYS = (
 GRAPH_SHAPING_KEYS = (
     *("architecture", "options", *STRUCTURE_KEYS, "anchors", "batch_norm_eps"),
     *("resize", "loader_normalize", "color", "proposal_levels", "pooled_levels", "framework"),
-    *("fpn_channels", "rpn_channels", "hidden_channels", "graft", "float32_scale"),
+    *(*NARROWING_KEYS, "graft", "float32_scale"),
 )
 # The keywords of torchvision's that can be set on a model that is already built.
 ADJUSTABLE_OPTIONS = (
@@ -168,6 +169,8 @@ class ModelConfig(Section):
     fpn_channels: Count | None = None
     rpn_channels: Count | None = None
     hidden_channels: dict[str, Count] | None = None  # by layer name
+    residual_channels: dict[str, Count] | None = None  # by a ResNet's stage
+    dropped_blocks: Annotated[list[str], OneOrMany] | None = None
     slimmed_from: ConfigPath | None = None
     batch_norm_eps: Annotated[float, Field(ge=0, le=1)] | None = None
     mask_head: MaskHeadConfig | None = None

@@ -116,6 +116,11 @@ def may_replace_matching(baseline: Baseline | None, weights_sha256: str, precisi
     return baseline.sources.get("weights") == weights_sha256
 
 
+def working_score(*thresholds: float) -> float:
+    """The score from which classes are compared, unless the user gives one."""
+    return max(CONFIDENT, *thresholds)
+
+
 def check_against_baseline(
     report: Report, evidence: Evidence, measured: Measured, baseline: Baseline, earlier: Verdict
 ) -> None:
@@ -135,7 +140,7 @@ def check_against_baseline(
     gate.check_level()
 
     given = gate.given("working_score", "min_score")
-    default = {"min_score": max(CONFIDENT, measured.rerunner.cutoffs.score_thresh, baseline.lowest_score)}
+    default = {"min_score": working_score(measured.rerunner.cutoffs.score_thresh, baseline.lowest_score)}
     score = (default | given)["min_score"]
     cards = {} if gate.truth.is_model_labelled else gate.cards
     classes = {

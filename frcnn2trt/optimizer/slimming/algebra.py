@@ -1,5 +1,6 @@
 """Replacing C channels with the k that best stand in for them, by changing only the weights on either side."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from frcnn2trt.optimizer.slimming.statistics import Moments
 
 _RIDGE = 1e-6  # of the mean variance, against channels that are dead or copies of each other
 _ROUNDING = 0.02  # of the largest value; a GPU may convolve in TF32
+_MOST_PICKS = 256  # wider layers choose several channels at a time
 _SHRINKAGE = 0.02  # a few images show only some of the directions that matter
 
 
@@ -23,6 +25,10 @@ class Ranking:
     losses: Tensor  # [C+1]: the estimated loss with only the first k
     covariance: Tensor  # [C,C]
     only_selects: bool  # each row is one old channel
+
+    def kept(self, count: int) -> Tensor:
+        """The old channels that the first `count` are, where it only selects."""
+        return self.mixtures[:count].argmax(dim=1)
 
     def decoder(self, count: int) -> Tensor:
         """[C,k]: the least-squares estimate of the old channels from the first k new ones."""
@@ -44,24 +50,29 @@ def principal_components(moments: Moments) -> Ranking:
     return Ranking(mixtures, _remaining(gains), covariance, only_selects=False)
 
 
-def best_channels(moments: Moments) -> Ranking:
-    """For channels behind an activation, which cannot be mixed. Greedily, each explains the most of what is left."""
+def best_channels(moments: Moments, doubt: float = 0) -> Ranking:
+    """For channels behind an activation, which cannot be mixed. Greedily, each explains the most of what is left.
+
+    `doubt` is the share of each channel's variance that no other is trusted to explain.
+    """
     covariance, gradients = _regularised(moments)
+    covariance += torch.diag(doubt * covariance.diagonal())
     left = covariance.clone()
     weighted = gradients @ covariance
     is_free = torch.ones(len(left), dtype=torch.bool)
-    order = []
-    gains = []
-    for _ in range(len(left)):
+    order: list[int] = []
+    gains: list[float] = []
+    while is_free.any():
         variances = left.diagonal().clamp(min=1e-300)
         explained = (torch.linalg.vecdot(left, weighted, dim=0) / variances).where(is_free, -torch.inf)
-        best = int(explained.argmax())
-        order.append(best)
-        gains.append(float(explained[best]))
+        best = explained.topk(min(math.ceil(len(left) / _MOST_PICKS), int(is_free.sum()))).indices
+        parts = torch.linalg.solve_triangular(torch.linalg.cholesky(left[best][:, best]), left[best], upper=False)
+        weighted_parts = parts @ gradients
+        order += best.tolist()
+        gains += torch.linalg.vecdot(parts, weighted_parts).tolist()
         is_free[best] = False
-        row = left[best] / variances[best]
-        weighted.addr_(weighted[:, best].clone(), row, alpha=-1)
-        left.addr_(left[:, best].clone(), row, alpha=-1)
+        weighted.addmm_(weighted_parts.T, parts, alpha=-1)
+        left.addmm_(parts.T, parts, alpha=-1)
     mixtures = torch.eye(len(left), dtype=left.dtype)[order]
     return Ranking(mixtures, _remaining(left.new_tensor(gains)), covariance, only_selects=True)
 
@@ -79,9 +90,13 @@ def reduce(model: nn.Module, channels: Channels, ranking: Ranking, count: int) -
         state[f"{name}.weight"] = _times(decoder.T, layer.weight, input_axis(layer))
     with torch.random.fork_rng(devices=[]):
         set_width(model, channels, count)
-    own = model.state_dict()
-    for key, value in state.items():
-        own[key].copy_(value)
+    _load(model, state)
+
+
+def fold_norm(model: nn.Module, writer: Writer) -> None:
+    """Afterwards the batch norm only subtracts its running mean."""
+    if writer.norm:
+        _load(model, _mixed(model, writer, None))
 
 
 @torch.no_grad()
@@ -100,6 +115,12 @@ def refuse_unless_linear(backbone: Any, images: Tensor) -> None:
             raise cannot_narrow(f"its neck is not linear, at level {name}")
 
 
+def _load(model: nn.Module, state: dict[str, Tensor]) -> None:
+    own = model.state_dict()
+    for key, value in state.items():
+        own[key].copy_(value)
+
+
 def _regularised(moments: Moments) -> tuple[Tensor, Tensor]:
     covariance = moments.covariance
     gradients = moments.gradients
@@ -114,8 +135,10 @@ def _remaining(gains: Tensor) -> Tensor:
     return torch.cat([gains.clamp(min=0).flip(0).cumsum(0).flip(0), gains.new_zeros(1)])
 
 
-def _times(matrix: Tensor, weight: Tensor, axis: int) -> Tensor:
+def _times(matrix: Tensor | None, weight: Tensor, axis: int) -> Tensor:
     """Along one axis of a weight, which holds the channels, or each channel's cells one after another."""
+    if matrix is None:
+        return weight
     by_channel = weight.movedim(axis, 0)
     product = matrix.to(weight) @ by_channel.reshape(matrix.shape[1], -1)
     return product.reshape(-1, *by_channel.shape[1:]).movedim(0, axis)
@@ -132,7 +155,7 @@ def _selected(model: nn.Module, writer: Writer, encoder: Tensor) -> dict[str, Te
     return state
 
 
-def _mixed(model: nn.Module, writer: Writer, encoder: Tensor) -> dict[str, Tensor]:
+def _mixed(model: nn.Module, writer: Writer, encoder: Tensor | None) -> dict[str, Tensor]:
     """A batch norm is folded into the convolution first, and afterwards only adds the bias."""
     conv: Any = model.get_submodule(writer.layer)
     weight = conv.weight

@@ -20,11 +20,10 @@ from frcnn2trt.model.checkpoint.weights import inference_state
 from frcnn2trt.model.narrow import narrow
 from frcnn2trt.model.torchvision.support import examine, modernise
 from frcnn2trt.optimizer.config_text import changed, config_text
+from frcnn2trt.spec.architectures import ZERO_EPS_ARCHITECTURES
 from frcnn2trt.spec.config import Config
-from frcnn2trt.spec.model_config import ModelConfig
+from frcnn2trt.spec.model_config import NARROWING_KEYS, ModelConfig
 from frcnn2trt.static.description import Description
-
-_WIDTH_KEYS = ("fpn_channels", "rpn_channels", "hidden_channels")
 
 
 @dataclass(frozen=True)
@@ -37,12 +36,15 @@ class SlimModel:
         """`widths` are keys of the config's `model` section."""
         config = original.config
         built = original.built
-        values = {f"model.{key}": value for key, value in widths.items()}
+        values = {f"model.{key}": value for key, value in _on_top_of(config.model, widths).items()}
         values |= {"model.weights_key": None, "model.classes": built.classes}
-        if config.model.weights_name and any(getattr(layer, "eps", None) == 0 for layer in built.model.modules()):
-            values["model.batch_norm_eps"] = 0  # torchvision set it, because of the weights' name
+        if config.model.architecture in ZERO_EPS_ARCHITECTURES and not built.guesses:
+            # The original's weights told it, by their name or their counters, and the new ones will not.
+            values["model.batch_norm_eps"] = built.model.get_submodule("backbone.body.bn1").eps
         new = inference_state(narrowed.layers)
-        state = {key: new.get(key, old).cpu().contiguous() for key, old in inference_state(built.model).items()}
+        dropped = inference_state(built.description.layers).keys() - new.keys()
+        state = {key: new.get(key, old) for key, old in inference_state(built.model).items() if key not in dropped}
+        state = {key: value.cpu().contiguous() for key, value in state.items()}
         if not (config.model.architecture or config.model.factory or config.model.framework or config.model.graft):
             contents = {"model": _whole_model(changed(config, values).model, config.model, state)}
         else:
@@ -57,6 +59,24 @@ class SlimModel:
             path = Path(folder, "slim.pth")
             write_files({path: self.weights})
             return build_model(changed(original, self.values | {"model.weights": str(path)}).model).description
+
+
+def _on_top_of(original: ModelConfig, widths: dict[str, Any]) -> dict[str, Any]:
+    """The original's config may narrow some layers itself."""
+    dropped = [*(original.dropped_blocks or ()), *(widths["dropped_blocks"] or ())]
+    hidden = (original.hidden_channels or {}) | (widths["hidden_channels"] or {})
+    hidden = {
+        name: width
+        for name, width in hidden.items()
+        if not any(f".{block}." in name for block in dropped)
+        and (not name.startswith("rpn.") or name in (widths["hidden_channels"] or ()))
+    }
+    residual = (original.residual_channels or {}) | (widths["residual_channels"] or {})
+    return widths | {
+        "hidden_channels": hidden or None,
+        "residual_channels": residual or None,
+        "dropped_blocks": dropped or None,
+    }
 
 
 def _whole_model(slim: ModelConfig, original: ModelConfig, state: dict[str, Tensor]) -> nn.Module:
@@ -76,7 +96,7 @@ def _whole_model(slim: ModelConfig, original: ModelConfig, state: dict[str, Tens
 class SlimFiles:
     """Made before any work: it refuses to replace any file but those of an earlier `slim`."""
 
-    def __init__(self, path: Path, original: Config, original_path: Path | None) -> None:
+    def __init__(self, path: Path, original: Config, original_path: Path | None, fix: str) -> None:
         """An original that is in no file, such as one with overrides, is saved too, to be verified against."""
         prepare_file(path)
         self.config = path
@@ -87,14 +107,14 @@ class SlimFiles:
         if self.weights == path:
             raise InputError(f"--write names the config, such as {path.stem}.yaml. The weights go beside it.")
         if original.model.checkpoint and original.model.checkpoint.resolve() == self.weights.resolve():
-            raise InputError(f"The new weights would replace the original's, {self.weights}. Choose another --write.")
+            raise InputError(f"The new weights would replace the original's, {self.weights}. {fix}.")
         for each in (path, self.weights, *([self.original] if self._saves_original else [])):
-            claim(each, "slim", "Choose another name for --write")
+            claim(each, "slim", fix)
 
     def write(self, model: SlimModel, summary: list[str]) -> list[Path]:
         folder = self.config.parent
         paths = {"model.weights": str(self.weights.absolute()), "model.slimmed_from": str(self.original.absolute())}
-        comments = {f"model.{key}": "slimmed" for key in _WIDTH_KEYS}
+        comments = {f"model.{key}": "slimmed" for key in NARROWING_KEYS}
         comments["model.slimmed_from"] = "`verify`, `convert` and `tune` measure against it"
         slim = changed(self._settings, model.values | paths)
         text = config_text(slim, folder, f"# Slimmed by frcnn2trt {__version__}.", summary, comments)

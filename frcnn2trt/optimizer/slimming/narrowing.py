@@ -1,10 +1,10 @@
-"""Narrow models of any width, from one study of the original."""
+"""Narrow models of any size, from one study of the original."""
 
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
 
+import numpy as np
 import torch
 
 from frcnn2trt.base.progress import Stage
@@ -13,14 +13,16 @@ from frcnn2trt.exporter.eager import to_tensor
 from frcnn2trt.graft.layer import takes_any_size
 from frcnn2trt.model import eager
 from frcnn2trt.model.eager import Batch
+from frcnn2trt.model.residual import Trunk, drop
 from frcnn2trt.model.wiring import Channels, Pyramid, in_rpn
 from frcnn2trt.optimizer.slimming import algebra
 from frcnn2trt.optimizer.slimming.distil import distil
+from frcnn2trt.optimizer.slimming.refit import refit
 from frcnn2trt.optimizer.slimming.statistics import gather_moments
 from frcnn2trt.optimizer.slimming.targets import Errors, covering_classes, target_of
 from frcnn2trt.optimizer.slimming.views import random_view
-from frcnn2trt.optimizer.slimming.widths import Estimates, Widths
-from frcnn2trt.optimizer.work import counting
+from frcnn2trt.optimizer.slimming.widths import Cut, Estimates, Narrowable
+from frcnn2trt.optimizer.work import LayerWork, counting
 from frcnn2trt.runtime.feed import fit_to_graph
 from frcnn2trt.spec.contract import Contract
 from frcnn2trt.static.description import Description
@@ -29,32 +31,37 @@ from frcnn2trt.static.wrapper import as_levels
 MOST_IMAGES = 64  # to learn from
 VIEWS = 96
 STEPS = 400
-_VIEWS_FOR_MOMENTS = 16
+_VIEWS_FOR_MOMENTS = 24
+_VIEWS_TO_REFIT = 40
+_STREAM_DOUBT = 0.05  # a stream is studied as one, though it changes from block to block
+_SKIP_TRAFFIC = 2  # a stream is also read by the skip connection
+_PYRAMID_TRAFFIC = 3  # the FPN's maps are also resized and added, or gathered for pooling
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What may be cut."""
+
+    pyramid: Pyramid | None
+    hidden: dict[str, Channels]
+    trunk: Trunk | None = None
 
 
 @dataclass(frozen=True)
 class Narrowed:
     model: Description
     widths: dict[str, Any]  # keys of the config's `model` section
-    giga_operations: float  # of its layers, for the first image
 
 
 class Narrower:
-    """It runs on the device that `original` is on. Beside the FPN, it narrows only the layers in `hidden`."""
+    """It runs on the device that `original` is on."""
 
-    def __init__(
-        self,
-        original: Description,
-        pyramid: Pyramid | None,
-        hidden: dict[str, Channels],
-        batches: list[Batch],
-        stage: Stage,
-    ) -> None:
+    def __init__(self, original: Description, parts: Parts, batches: list[Batch], stage: Stage) -> None:
         self._original = original
-        self._pyramid = pyramid
-        self._rpn = in_rpn(hidden)
-        linear = [pyramid.inner, pyramid.outer] if pyramid else []
-        self._neck = [*linear, *self._rpn]
+        self._parts = parts
+        self._linear = [parts.pyramid.inner, parts.pyramid.outer] if parts.pyramid else []
+        self._rpn = in_rpn(parts.hidden)
+        self._streams = parts.trunk.streams if parts.trunk else {}
         generator = torch.Generator().manual_seed(0)
         self._targets = []
         for done, batch in enumerate(islice(cycle(batches), VIEWS)):
@@ -62,39 +69,73 @@ class Narrower:
             view = random_view(batch, original.preprocessing.resize, generator, takes_any_size(original.backbone))
             self._targets.append(target_of(original, view, generator))
         self._errors = Errors(original, self._targets)
-        studied = covering_classes(self._targets, _VIEWS_FOR_MOMENTS)
-        moments = gather_moments(original, pyramid, list(hidden.values()), studied, self._errors, stage)
-        # A layer that these images never used keeps its width, since nothing is known of it.
-        seen = [each for each in hidden.values() if each in self._rpn or moments[each].gradients.any()]
-        rankings = {each: algebra.principal_components(moments[each]) for each in linear}
-        rankings |= {each: algebra.best_channels(moments[each]) for each in seen}
-        self._estimates = Estimates(rankings, layer_operations(original, batches[0]))
+        self._rankings: dict[Channels, algebra.Ranking] = {}
+        self.estimates = self._study(layer_work(original, batches[0]), stage)
 
-    @property
-    def own_operations(self) -> float:
-        return self._estimates.operations({})
+    def with_neck_at(self, width: int) -> Cut:
+        return self.estimates.with_neck_at([*self._linear, *self._rpn], width)
 
-    def narrowed(self, width: int, stage: Stage) -> Narrowed:
-        """With an FPN and an RPN of this width."""
-        estimates = self._estimates
-        widths = estimates.with_hidden_layers(self._neck, width)
-        widths = {each: count for each, count in widths.items() if count < estimates.own(each)}
+    def narrowed(self, cut: Cut, stage: Stage) -> Narrowed:
+        device = next(self._original.layers.parameters()).device
         model = self._original.copy()
-        for channels, count in widths.items():
-            algebra.reduce(model.layers, channels, estimates.rankings[channels], count)
-        model = placed(model, next(self._original.layers.parameters()).device)
-        changed = {name for each in widths for name in (*(writer.layer for writer in each.writers), *each.readers)}
-        distil(model, changed, self._targets, self._errors, STEPS, stage)
-        return Narrowed(model, self._config_keys(model, widths), estimates.operations(widths))
+        in_body = [each for each in cut.widths if each.name.startswith("backbone.") and each not in self._linear]
+        self._reduce(model, {each: cut.widths[each] for each in in_body})
+        for block in cut.dropped:
+            drop(model.layers, block)
+        changed = {name for each in cut.widths for name in (*(one.layer for one in each.writers), *each.readers)}
+        if (trunk := self._parts.trunk) and (in_body or cut.dropped):
+            kept = {one.layer: self._rankings[each].kept(cut.widths[each]) for each in in_body for one in each.writers}
+            views = [each.batch.tensors for each in covering_classes(self._targets, _VIEWS_TO_REFIT)]
+            refit(placed(model, device).layers, self._original.layers, trunk, kept, views, stage)
+            changed |= {name for each in (*self._linear, *self._rpn) for name in (each.name, *each.readers)}
+            changed |= {one.layer for each in self._linear for one in each.writers}
+        self._reduce(model, {each: width for each, width in cut.widths.items() if each not in in_body})
+        distil(placed(model, device), changed, self._targets, self._errors, STEPS, stage)
+        return Narrowed(model, self._config_keys(model, cut))
 
-    def _config_keys(self, model: Description, widths: Widths) -> dict[str, Any]:
+    def _study(self, layers: dict[str, LayerWork], stage: Stage) -> Estimates:
+        parts = self._parts
+        blocks = [each for each in parts.trunk.blocks if each.may_drop] if parts.trunk else []
+        inner = list(dict.fromkeys([*parts.hidden.values(), *(each.branch for each in blocks)]))
+        streams = list(self._streams.values())
+        studied = covering_classes(self._targets, _VIEWS_FOR_MOMENTS)
+        moments = gather_moments(self._original, parts.pyramid, inner, streams, studied, self._errors, stage)
+        for done, (channels, each) in enumerate(moments.items()):
+            stage.update("ranking the channels", done, len(moments))
+            if channels in self._linear:
+                self._rankings[channels] = algebra.principal_components(each)
+            else:
+                self._rankings[channels] = algebra.best_channels(each, _STREAM_DOUBT * (channels in streams))
+
+        def group(*members: Channels, traffic: int = 1) -> Narrowable:
+            return Narrowable(
+                members, np.sum([self._rankings[each].losses.numpy() for each in members], axis=0), traffic
+            )
+
+        # A layer that these images never used keeps its width, since nothing is known of it.
+        groups = [group(each) for each in parts.hidden.values() if each in self._rpn or moments[each].gradients.any()]
+        groups += [group(each, traffic=_SKIP_TRAFFIC) for each in streams]
+        groups += [group(*self._linear, traffic=_PYRAMID_TRAFFIC)] if self._linear else []
+        # The first channel stands for the block's mean, which the refit puts back.
+        return Estimates(groups, {each: float(self._rankings[each.branch].losses[1]) for each in blocks}, layers)
+
+    def _reduce(self, model: Description, widths: dict[Channels, int]) -> None:
+        for channels, width in widths.items():
+            algebra.reduce(model.layers, channels, self._rankings[channels], width)
+
+    def _config_keys(self, model: Description, cut: Cut) -> dict[str, Any]:
         rpn = {each.name: each.width_in(model.layers) for each in self._rpn}
-        hidden = {each.name: count for each, count in widths.items() if each not in self._neck}
         rpn_width = max(rpn.values(), default=None)
+        hidden = {name: cut.widths[each] for name, each in self._parts.hidden.items() if each in cut.widths}
+        hidden = {name: width for name, width in hidden.items() if name not in rpn}
+        hidden |= {name: width for name, width in rpn.items() if width != rpn_width}
+        residual = {name: cut.widths[each] for name, each in self._streams.items() if each in cut.widths}
         return {
-            "fpn_channels": widths[self._pyramid.outer] if self._pyramid else None,
+            "fpn_channels": self._linear[1].width_in(model.layers) if self._linear else None,
             "rpn_channels": rpn_width,
-            "hidden_channels": hidden | {name: count for name, count in rpn.items() if count != rpn_width} or None,
+            "hidden_channels": hidden or None,
+            "residual_channels": residual or None,
+            "dropped_blocks": [each.name for each in cut.dropped] or None,
         }
 
 
@@ -112,16 +153,23 @@ def read_batches(model: Description, contract: Contract, images: ImageFiles) -> 
 
 
 @torch.no_grad()
-def layer_operations(model: Description, batch: Batch) -> dict[str, float]:
-    """GFLOP, as in the graph, where the heads always run on full lists of proposals and detections."""
+def layer_work(model: Description, batch: Batch) -> dict[str, LayerWork]:
+    """As in the graph, where the heads always run on full lists of proposals and detections."""
     with counting(model.layers) as work:
         features = as_levels(model.backbone(batch.tensors))
         eager.rpn_maps(model, features)
-    operations = Counter({name: each.giga_operations for name, each in work.items()})
+    layers = dict(work)
     box = batch.tensors.new_tensor([[0, 0, 32, 32]])
     for prefix, head in model.heads_by_prefix.items():
         with counting(model.layers) as work:
             head.predictor(head.head(eager.pool(head.pooler, features, [box], batch)))
         runs = model.proposals.post_nms_top_n if prefix.startswith("box") else model.detections.detections_per_img
-        operations.update({name: each.giga_operations * runs for name, each in work.items()})
-    return dict(operations)
+        for name, each in work.items():
+            if each.calls and not layers[name].calls:
+                layers[name] = replace(
+                    each,
+                    giga_operations=each.giga_operations * runs,
+                    input_megabytes=each.input_megabytes * runs,
+                    output_megabytes=each.output_megabytes * runs,
+                )
+    return layers

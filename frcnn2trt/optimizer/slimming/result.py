@@ -6,6 +6,7 @@ from typing import Any
 
 from frcnn2trt.base.errors import counted
 from frcnn2trt.judge.losses import Limits, Losses
+from frcnn2trt.optimizer.gate import Judgement
 
 
 @dataclass
@@ -14,27 +15,30 @@ class TriedWidth:
 
     widths: dict[str, Any]  # keys of the config's `model` section
     giga_operations: float
-    choosing: Losses | None = None  # on the images that it learnt from
-    confirming: Losses | None = None  # on the others
-    losses: Losses | None = None  # on all
+    work: float  # of its layers, as a share of the original's
+    judgement: Judgement | None = None  # None if the images can measure nothing
+
+    @property
+    def losses(self) -> Losses | None:
+        return self.judgement.losses if self.judgement else None
+
+    @property
+    def problem(self) -> str | None:
+        return self.judgement.problem if self.judgement else None
 
     @property
     def channels(self) -> int:
-        """Of the FPN and the RPN, or of the RPN where there is no FPN."""
+        """Of the FPN, or of the RPN where there is no FPN."""
         return self.widths["fpn_channels"] or self.widths["rpn_channels"]
 
     @property
-    def hidden_layers(self) -> int:
-        """How many were narrowed."""
-        return len(self.widths["hidden_channels"] or ())
+    def narrowed_layers(self) -> int:
+        """Hidden layers, and residual streams."""
+        return sum(len(self.widths[key] or ()) for key in ("hidden_channels", "residual_channels"))
 
-    def may_hold(self, limits: Limits) -> bool:
-        return self.choosing is None or self.choosing.may_hold(limits)
-
-    def excess(self, limits: Limits) -> str | None:
-        """What is past its limit, in words. Once a trial is confirmed, all images count in place of the first set."""
-        measured = (self.losses or self.choosing, self.confirming)
-        return next(filter(None, (each.excess(limits) for each in measured if each)), None)
+    @property
+    def dropped_blocks(self) -> int:
+        return len(self.widths["dropped_blocks"] or ())
 
 
 @dataclass
@@ -42,7 +46,6 @@ class Slimming:
     own_channels: int
     own_giga_operations: float
     limits: Limits
-    is_search: bool  # the limits chose the width, and the user did not
     notes: list[str]
     trials: list[TriedWidth] = field(default_factory=list)
     winner: TriedWidth | None = None
@@ -50,19 +53,22 @@ class Slimming:
     files: list[Path] = field(default_factory=list)  # those written
 
     def table(self) -> list[list[str]]:
-        rows = [["channels", "hidden layers", "GFLOP", "mAP lost: choosing", "confirming", "all", ""]]
-        for each in sorted(self.trials, key=lambda each: each.channels):
-            losses = [str(part.map.loss) if part else "" for part in (each.choosing, each.confirming, each.losses)]
-            outcome = "chosen" if each is self.winner else each.excess(self.limits) or "not needed"
-            rows.append([str(each.channels), str(each.hidden_layers), f"{each.giga_operations:.3g}", *losses, outcome])
-        return [*rows, [str(self.own_channels), "0", f"{self.own_giga_operations:.3g}", "", "", "", "the original"]]
+        rows = [["work", "GFLOP", "channels", "other layers narrowed", "blocks dropped", "change in mAP", ""]]
+        for each in sorted(self.trials, key=lambda each: each.work):
+            sizes = (each.channels, each.narrowed_layers, each.dropped_blocks)
+            change = f"{each.losses.map.signed} on {each.losses.images} images" if each.losses else ""
+            outcome = "chosen" if each is self.winner else each.problem or "holds, but is slower"
+            rows.append([f"{each.work:.0%}", f"{each.giga_operations:.3g}", *map(str, sizes), change, outcome])
+        return [
+            *rows,
+            ["100%", f"{self.own_giga_operations:.3g}", str(self.own_channels), "0", "0", "", "the original"],
+        ]
 
     def conclusion(self) -> str:
-        if self.winner is None:
-            return f"Nothing narrower holds within a loss of {self.limits}, so nothing is written."
-        widths = f"{self.winner.channels} channels for {self.own_channels}"
-        if self.winner.hidden_layers:
-            widths += f", and {counted(self.winner.hidden_layers, 'hidden layer')} narrowed"
-        share = self.winner.giga_operations / self.own_giga_operations
-        loss = f" It loses {self.winner.losses.map.loss} mAP." if self.winner.losses else ""
-        return f"Chosen: {widths}, at {share:.2f} of the original's operations.{loss}"
+        if (winner := self.winner) is None:
+            return f"Nothing narrower holds within a loss of {self.limits}, so the weights stay as they are."
+        cuts = [f"{winner.channels} channels in place of {self.own_channels}"] * (winner.channels < self.own_channels)
+        cuts += [f"{counted(winner.narrowed_layers, 'other layer')} narrowed"] * bool(winner.narrowed_layers)
+        cuts += [f"{counted(winner.dropped_blocks, 'block')} dropped"] * bool(winner.dropped_blocks)
+        loss = f" {winner.losses.map}." if winner.losses else ""
+        return f"Chosen: {', '.join(cuts)}. Its layers do {winner.work:.0%} of the original's work.{loss}"

@@ -33,6 +33,7 @@ def gather_moments(
     original: Description,
     pyramid: Pyramid | None,
     hidden: Sequence[Channels],
+    streams: Sequence[Channels],
     targets: Sequence[NarrowingTarget],
     errors: Errors,
     stage: Stage,
@@ -43,7 +44,7 @@ def gather_moments(
     moments = {}
     hooks = []
     inner, outer = (pyramid.inner, pyramid.outer) if pyramid else (None, None)
-    for channels in filter(None, (inner, outer, *hidden)):
+    for channels in filter(None, (inner, outer, *hidden, *streams)):
         zeros = torch.zeros(2, *[channels.width_in(layers)] * 2, dtype=torch.float64)
         moments[channels] = Moments(*zeros)
         watch = partial(_watch, moments[channels], generator)
@@ -51,6 +52,9 @@ def gather_moments(
             for writer in channels.writers:
                 last = layers.get_submodule(writer.norm or writer.layer)
                 hooks.append(last.register_forward_hook(lambda _, inputs, output, watch=watch: watch(output)))
+        elif channels in streams:
+            for name in channels.readers:
+                hooks.append(layers.get_submodule(name).register_forward_pre_hook(partial(_before_alone, watch)))
         else:
             for name in channels.readers if channels == inner else channels.readers[:1]:
                 reader = layers.get_submodule(name)
@@ -70,6 +74,13 @@ def gather_moments(
 
 def _before(watch: partial[None], layer: nn.Module, inputs: tuple[Tensor]) -> None:
     watch(inputs[0], is_last=isinstance(layer, nn.Linear) and inputs[0].dim() > 2)
+
+
+def _before_alone(watch: partial[None], layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    """The gradient through this reader only. That of the skip connection belongs to the later readers."""
+    own = inputs[0].view_as(inputs[0])
+    watch(own)
+    return own
 
 
 def _watch(moments: Moments, generator: torch.Generator, values: Tensor, is_last: bool = False) -> None:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from frcnn2trt.base.errors import counted
 from frcnn2trt.model.options import with_options, with_proposal_levels
 from frcnn2trt.spec.config import Config
 from frcnn2trt.spec.contract import Contract
@@ -29,7 +30,8 @@ class Choice:
         return Choice((resize.min_size, resize.max_size), levels, proposals.pre_nms_top_n, proposals.post_nms_top_n)
 
     def __str__(self) -> str:
-        return f"min_size {self.limits[0]}, {len(self.levels)} levels × {self.per_level}, {self.proposals} proposals"
+        levels = counted(len(self.levels), "level")
+        return f"min_size {self.limits[0]}, {self.proposals} proposals out of {self.per_level} on each of {levels}"
 
     @property
     def extents(self) -> tuple[int, int, int, int]:

@@ -8,7 +8,7 @@ from typing import Any
 from frcnn2trt.artefact.folder import Folder, Source
 from frcnn2trt.base.batching import full_batches
 from frcnn2trt.base.errors import Frcnn2TrtError
-from frcnn2trt.base.progress import SILENT, Stage
+from frcnn2trt.base.progress import SILENT, Stage, Within
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.engine import cuda
 from frcnn2trt.engine.installs import mismatch
@@ -65,19 +65,21 @@ def budget_values(config: Config, images: ImageFiles, stage: Stage) -> dict[str,
     return values
 
 
-def export_finalist(config: Config, values: dict[str, Any], folder: Path, images: ImageFiles, timed: bool) -> Finalist:
+def export_finalist(
+    config: Config, values: dict[str, Any], folder: Path, images: ImageFiles, timed: bool, stage: Stage
+) -> Finalist:
     settings = changed(config, values)
-    quiet = SILENT
+    steps = Within(stage)
     prepared, artefacts = pipeline.produce(
-        settings, Folder(folder), pipeline.backend_for(settings) if timed else None, quiet
+        settings, Folder(folder), pipeline.backend_for(settings) if timed else None, steps
     )
     source = Source.of(Folder(folder), artefacts)
     if not timed:
-        return Finalist(values, prepared, source, plan_of(source.model, quiet), None)
+        return Finalist(values, prepared, source, plan_of(source.model, steps), None)
     size = settings.input.batch.opt
     inputs = full_batches(benchmark_frames(images.paths[0], source.contract), size)
     with whole_batches(open_engine(source, specialise_at_once=True), source.contract) as engine:
-        (timing,) = time_in_turn({"engine": engine.detect}, inputs, size, _TIMED_RUNS, Stage())
+        (timing,) = time_in_turn({"engine": engine.detect}, inputs, size, _TIMED_RUNS, stage)
     return Finalist(values, prepared, source, None, timing.median_ms)
 
 

@@ -4,11 +4,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from frcnn2trt.artefact.folder import Artefacts
 from frcnn2trt.base.templates import render
 from frcnn2trt.base.version import __version__
 from frcnn2trt.judge.losses import Limits, Losses
-from frcnn2trt.measure.plan import OPERATIONS_PER_BYTE, Plan
+from frcnn2trt.measure.plan import Plan
 from frcnn2trt.optimizer.config_text import changed, config_text
+from frcnn2trt.optimizer.gate import Judgement
 from frcnn2trt.optimizer.tuning.choices import Choice
 from frcnn2trt.optimizer.tuning.finalists import Finalist
 from frcnn2trt.optimizer.tuning.search import TuningSearch
@@ -31,8 +33,7 @@ class Exported:
     settings: str
     cost: float
     plan: Plan | None
-    confirmed: Losses | None = None  # on the confirming images, in PyTorch
-    losses: Losses | None = None  # of the graph itself, on all images
+    judgement: Judgement | None = None  # of the graph itself
     outcome: str = ""
 
     @staticmethod
@@ -42,13 +43,13 @@ class Exported:
         return Exported(finalist.values, settings, finalist.cost, finalist.plan)
 
     @property
-    def map(self) -> float | None:
-        return self.losses.map.after if self.losses else None
+    def losses(self) -> Losses | None:
+        return self.judgement.losses if self.judgement else None
 
     @property
     def cost_text(self) -> str:
         if self.plan:
-            return f"{self.plan.megabytes:,.0f} MB, {self.plan.giga_operations:,.1f} GFLOP"
+            return f"{self.plan.megabytes:,.0f} MB, {self.plan.giga_operations:,.1f} GFLOP, {self.plan.kernels} kernels"
         return f"{self.cost:.2f} ms"
 
 
@@ -58,8 +59,10 @@ class Tuning:
     limits: Limits
     why_not_timed: str | None
     notes: list[str]
+    caveats: list[str] = field(default_factory=list)
     rows: list[Exported] = field(default_factory=list)  # the config's own first
     winner: Exported | None = None
+    artefacts: Artefacts | None = None  # the winner's graph, and its engine if that was timed
 
     @property
     def limit(self) -> float:
@@ -74,51 +77,48 @@ class Tuning:
         search = self.search
         confirmed = {each.scored.choice: each for each in search.confirmations}
         shown = {each.choice: each for each in [*self.front(), *(one.scored for one in confirmed.values()), search.own]}
-        rows = [["in PyTorch", "estimated work", "mAP lost, choosing", "mAP lost, confirming"]]
+        rows = [["in PyTorch", "estimated work", "change in mAP, choosing", "when tried on more images"]]
         for each in sorted(shown.values(), key=lambda each: each.work):
-            verdict = ""
-            if confirmation := confirmed.get(each.choice):
-                verdict = "; ".join(filter(None, (str(confirmation.losses.map.loss), confirmation.excess)))
+            outcome = (confirmed[each.choice].judgement.problem or "holds") if each.choice in confirmed else ""
             share = each.work / search.own.work
-            rows.append([str(each.choice), f"{share:.2f}", f"{search.original_map - each.map:+.3f}", verdict])
+            rows.append([str(each.choice), f"{share:.0%}", f"{each.map - search.original_map:+.3f}", outcome])
         return rows
 
     def finalist_table(self) -> list[list[str]]:
-        rows = [["exported", "plan" if self.why_not_timed else "engine", "cost", "mAP, all images", ""]]
+        rows = [["exported", "plan" if self.why_not_timed else "engine", "cost", "mAP", ""]]
         for row in self.rows:
-            accuracy = "" if row.map is None else f"{row.map:.3f}"
-            rows.append([row.settings, row.cost_text, f"{row.cost / self.rows[0].cost:.2f}", accuracy, row.outcome])
+            accuracy = f"{row.losses.map.after:.3f}" if row.losses else ""
+            rows.append([row.settings, row.cost_text, f"{row.cost / self.rows[0].cost:.0%}", accuracy, row.outcome])
         return rows
 
     def facts(self) -> list[str]:
-        choosing = len(self.search.choosing.paths)
-        confirming = len(self.search.confirming.paths)
+        choosing, confirming = (len(each.paths) for each in self.search.split)
         facts = [
             *self.notes,
             f"It chose on {choosing} images and confirmed on {confirming} others; ± is two standard errors.",
         ]
         if self.why_not_timed:
             facts.append(
-                f"Cost is the work in TensorRT-RTX's plan, with {OPERATIONS_PER_BYTE} operations counted as a byte. "
+                "Cost is the work in TensorRT-RTX's plan: its bytes, its operations and its kernels. "
                 f"It is not a time: no engine ran, because {self.why_not_timed}."
             )
         else:
             facts.append("Cost is the engine's measured time on this GPU.")
-        if self.winner and (losses := self.winner.confirmed or self.winner.losses):
-            facts += losses.doubts(self.limits)
-        return facts
+        return [*facts, *self.caveats]
 
     def conclusion(self) -> str:
         if self.winner is None:
-            return f"Nothing is faster within a loss of {self.limits}, so no config is written."
-        return f"Chosen: {self.winner.settings}, at {self.winner.cost / self.rows[0].cost:.2f} of the config's cost."
+            return f"Nothing is faster within a loss of {self.limits}, so the settings stay as they are."
+        share = self.winner.cost / self.rows[0].cost
+        accuracy = f" {self.winner.losses.map}." if self.winner.losses else ""
+        return f"Chosen: {self.winner.settings}. It has {share:.0%} of the cost that it had before tuning.{accuracy}"
 
     def to_html(self) -> str:
         return render("optimizer/tuning/page.html", tuning=self)
 
     def to_yaml(self, config: Config, folder: Path) -> str:
-        """The winner, as a change to `config`. `folder` is where it will be saved."""
-        assert self.winner is not None
-        comments = {key: "; ".join(filter(None, ("tuned", _REASONS.get(key)))) for key in self.winner.values}
-        tuned = changed(config, self.winner.values)
+        """`config` with the winner's values, if there is one. `folder` is where it will be saved."""
+        values = self.winner.values if self.winner else {}
+        comments = {key: "; ".join(filter(None, ("tuned", _REASONS.get(key)))) for key in values}
+        tuned = changed(config, values)
         return config_text(tuned, folder, HEADING, [self.conclusion(), *self.facts()], comments)

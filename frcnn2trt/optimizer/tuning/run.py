@@ -2,8 +2,9 @@
 
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ from frcnn2trt.base.progress import SILENT, Progress
 from frcnn2trt.engine.backend import open_backend
 from frcnn2trt.exporter import pipeline
 from frcnn2trt.graft.layer import takes_any_size
-from frcnn2trt.judge.losses import Limits, Losses
+from frcnn2trt.judge.losses import Limits
 from frcnn2trt.optimizer.config_text import changed
-from frcnn2trt.optimizer.evaluator import Evaluator, labelled_images
+from frcnn2trt.optimizer.evaluator import Evaluator, labelled_images, record
+from frcnn2trt.optimizer.gate import CandidateGate
 from frcnn2trt.optimizer.tuning.finalists import (
     Finalist,
     budget_values,
@@ -23,11 +25,10 @@ from frcnn2trt.optimizer.tuning.finalists import (
     why_not_timed,
 )
 from frcnn2trt.optimizer.tuning.result import Exported, Tuning
-from frcnn2trt.optimizer.tuning.search import search
+from frcnn2trt.optimizer.tuning.search import confirmed, search
 from frcnn2trt.reference.run import measure_prepared
 from frcnn2trt.runtime.loading import open_detector
 from frcnn2trt.spec.config import Config
-from frcnn2trt.spec.limits import limits_for_verify
 from frcnn2trt.verify.evidence import Evidence
 from frcnn2trt.verify.run import verify
 
@@ -41,21 +42,29 @@ def run_tuning(
 ) -> Tuning:
     """Losses count from `baseline`, or else from the config itself."""
     labelled_images(evidence)
-    why_not = why_not_timed(config)
-    if why_not:
-        open_backend("rtx")  # its plan is the measure, so say now if it is missing
+    require_a_measure(config)
     prepared = pipeline.prepare(config, progress)
     original = pipeline.prepare(baseline, progress) if baseline else prepared
     same_weights = original.sources["weights"] == prepared.sources["weights"]
-    model = original.built.description.copy()
-    evaluator = Evaluator.measure(original, model, prepared.static.contract, evidence, same_weights, progress)
-    result = Tuning(search(prepared.static, evaluator, limits, progress), limits, why_not, list(evaluator.notes))
+    evaluator = Evaluator.measure(original, prepared.static.contract, evidence, same_weights, progress)
+    return tune_prepared(prepared, CandidateGate(evaluator, limits), progress)
+
+
+def require_a_measure(config: Config) -> None:
+    if why_not_timed(config):
+        open_backend("rtx")  # its plan is the measure, so say now if it is missing
+
+
+def tune_prepared(prepared: pipeline.Prepared, gate: CandidateGate, progress: Progress) -> Tuning:
+    found = search(prepared.static, gate, progress)
+    result = Tuning(found, gate.limits, why_not_timed(prepared.config), list(gate.evaluator.notes))
     if not takes_any_size(prepared.built.description.backbone):
         result.notes.append("The grafted backbone's trace holds only at its own size, so the resolution stays.")
     with tempfile.TemporaryDirectory() as folder:
-        _Final(config, evaluator, evidence, result, Path(folder), progress).run()
+        _Final(prepared, gate, result, Path(folder), progress).run()
     if result.winner and result.winner.losses:
-        result.notes += evaluator.unprotected(result.winner.losses)
+        losses = result.winner.losses
+        result.caveats += [*losses.doubts(gate.limits), *gate.evaluator.unprotected(losses)]
     return result
 
 
@@ -63,84 +72,89 @@ def run_tuning(
 class _Final:
     """Exports the confirmed choices, until one is worth having and passes. It fills `result` in."""
 
-    config: Config
-    evaluator: Evaluator
-    evidence: Evidence
+    prepared: pipeline.Prepared
+    gate: CandidateGate
     result: Tuning
     folder: Path
     progress: Progress
+
+    @property
+    def config(self) -> Config:
+        return self.prepared.config
 
     def run(self) -> None:
         self._export({})[1].outcome = "the config as it is"
         with_int8 = gains_from_int8(self.config, timed=not self.result.why_not_timed)
         if not with_int8 and self.config.precision != "int8":
             self.result.notes.append(_NO_INT8)
-        for values, confirmed in self._candidates():
-            contest = []
-            for precision in self._precisions(with_int8):
-                try:
-                    contest.append(self._export(values | precision))
-                except InputError as error:
-                    self.progress.notice(f"{precision['precision']} is left out. {error}")
+        for values in self._candidates():
+            for precisions in self._precisions(with_int8):
+                contest = []
+                for precision in precisions:
+                    try:
+                        contest.append(self._export(values | precision))
+                    except InputError as error:
+                        self.progress.notice(f"{precision['precision']} is left out. {error}")
+                for finalist, row in in_order_of_preference(contest):
+                    row.outcome = self._outcome(finalist, row)
+                if self.result.winner:
+                    return
             with_int8 = False  # it is slow to export, so it is tried once
-            for finalist, row in in_order_of_preference(contest):
-                row.confirmed = confirmed
-                row.outcome = self._outcome(finalist, row)
-            if self.result.winner:
-                return
 
-    def _candidates(self) -> Iterator[tuple[dict[str, Any], Losses | None]]:
+    def _candidates(self) -> Iterator[dict[str, Any]]:
         """The confirmed choices, the least work first, and then the model's own counts. Each comes with its budgets."""
         found = self.result.search
-        confirmed = [(each.scored.choice, each.losses) for each in found.confirmations if not each.excess]
-        assert self.evidence.files is not None
-        for choice, losses in [*confirmed, (found.own.choice, None)]:
+        images = self.gate.evaluator.evidence.files
+        assert images is not None
+        for choice in chain(confirmed(found, self.prepared.static, self.gate, self.progress), [found.own.choice]):
             values = choice.values(found.own.choice, self.config)
             with self.progress.stage("Budgets") as stage:
-                budgets = budget_values(changed(self.config, values), self.evidence.files, stage)
+                budgets = budget_values(changed(self.config, values), images, stage)
                 stage.result = ", ".join(f"{key} {value}" for key, value in budgets.items())
-            yield values | budgets, losses
+            yield values | budgets
 
-    def _precisions(self, with_int8: bool) -> Iterator[dict[str, Any]]:
-        if self.config.precision == "fp32":
-            yield {"precision": "fp32"}
-        yield {"precision": "fp16"}
+    def _precisions(self, with_int8: bool) -> Iterator[list[dict[str, Any]]]:
+        """Those of one list compete. FP32 is exported only if they all fail, and the config had it."""
+        lower: list[dict[str, Any]] = [{"precision": "fp16"}]
         if with_int8 or self.config.precision == "int8":
-            images = {"calibration.images": str(self.evaluator.images.root.absolute())}
-            yield {"precision": "int8"} | ({} if self.config.calibration.images else images)
+            images = {"calibration.images": str(self.gate.evaluator.images.root.absolute())}
+            lower.append({"precision": "int8"} | ({} if self.config.calibration.images else images))
+        yield lower
+        if self.config.precision == "fp32":
+            yield [{"precision": "fp32"}]
 
     def _export(self, values: dict[str, Any]) -> tuple[Finalist, Exported]:
         rows = self.result.rows
         with self.progress.stage("Finalist") as stage:
+            folder = self.folder / str(len(rows))
             timed = not self.result.why_not_timed
-            finalist = export_finalist(self.config, values, self.folder / str(len(rows)), self.evaluator.images, timed)
+            finalist = export_finalist(self.config, values, folder, self.gate.evaluator.images, timed, stage)
             rows.append(Exported.of(finalist))
             stage.result = f"{rows[-1].settings}: {rows[-1].cost_text}"
         return finalist, rows[-1]
 
     def _outcome(self, finalist: Finalist, row: Exported) -> str:
         if self.result.winner:
-            return "not needed"
+            return "not tried, since another passed first"
         if _SAME_COST * row.cost > self.result.rows[0].cost:
             return "no faster"
+        evaluator = self.gate.evaluator
         with (
             self.progress.stage("Accuracy") as stage,
             open_detector(finalist.source, "auto", "rgb", SILENT) as graph,
         ):
-            row.losses = self.evaluator.losses(lambda frame: graph.detect([frame])[0], self.evaluator.images, stage)
-            stage.result = f"mAP {row.losses.map.after:.3f}, against {row.losses.map.before:.3f}"
-        if excess := row.losses.excess(self.result.limits):
-            return excess
-        baseline = self.evaluator.baseline
-        is_estimated = self.evaluator.copies > 1
-        evidence = replace(
-            self.evidence, **limits_for_verify(self.result.limits.mean, self.evidence.max_class_drop, is_estimated)
-        )
-        measure = partial(measure_prepared, finalist.prepared, finalist.source, evidence, baseline)
-        report = verify(finalist.source, evidence, self.progress, measure, baseline)
+            found = record(lambda frame: graph.detect([frame])[0], evaluator.images, evaluator.scoring.contract, stage)
+            row.judgement = self.gate.judge(found, with_room=False)
+            stage.result = str(row.judgement.losses.map)
+        if row.judgement.problem:
+            return row.judgement.problem
+        evidence = self.gate.for_verify()
+        measure = partial(measure_prepared, finalist.prepared, finalist.source, evidence, evaluator.baseline)
+        report = verify(finalist.source, evidence, self.progress, measure, evaluator.baseline)
         if not report.passed:
-            return f"fails: {report.failures[0].kind.value}"
+            return f"fails `verify`: {report.failures[0].kind.value}"
         self.result.winner = row
+        self.result.artefacts = finalist.source.artefacts
         return "chosen"
 
 

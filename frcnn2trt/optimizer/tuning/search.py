@@ -1,7 +1,7 @@
 """Choosing on one part of the images, and confirming on the other."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -9,15 +9,15 @@ from frcnn2trt.base.progress import Progress, Stage
 from frcnn2trt.data.images import ImageFiles
 from frcnn2trt.exporter.assemble import StaticModel
 from frcnn2trt.graft.layer import takes_any_size
-from frcnn2trt.judge.losses import Limits, Losses
-from frcnn2trt.optimizer.evaluator import Evaluator, detector
+from frcnn2trt.judge.losses import Limits
+from frcnn2trt.optimizer.evaluator import detector
+from frcnn2trt.optimizer.gate import CandidateGate, Judgement, Split
 from frcnn2trt.optimizer.tuning import choices
 from frcnn2trt.optimizer.tuning.choices import Choice
 from frcnn2trt.optimizer.tuning.sweep import Scored, Sweep, ap_by_class
 
 _MOST_TO_CHOOSE_ON = 100
 _MOST_CONFIRMATIONS = 8
-_WANTED = 2  # confirmed choices, so that one is left if the best fails once it is exported
 _HOPELESS = 0.03  # past the limit by this much, a lower resolution will not recover
 _SAME_WORK = 1.05  # the estimate cannot rank choices whose work is within this ratio
 
@@ -25,45 +25,48 @@ _SAME_WORK = 1.05  # the estimate cannot rank choices whose work is within this 
 @dataclass(frozen=True)
 class Confirmation:
     scored: Scored
-    losses: Losses  # on the images that had no part in choosing it
-    excess: str | None  # None if it holds
+    judgement: Judgement
 
 
 @dataclass(frozen=True)
 class TuningSearch:
     original_map: float  # on the images to choose on
     tried: list[Scored]  # the config's own first
-    confirmations: list[Confirmation]
-    choosing: ImageFiles
-    confirming: ImageFiles
+    promising: list[Scored]  # those that have less work, and keep the limits there
+    split: Split
+    confirmations: list[Confirmation] = field(default_factory=list)
 
     @property
     def own(self) -> Scored:
         return self.tried[0]
 
 
-def search(static: StaticModel, evaluator: Evaluator, limits: Limits, progress: Progress) -> TuningSearch:
-    choosing, confirming = evaluator.split(0.5, _MOST_TO_CHOOSE_ON)
-    original = ap_by_class(evaluator.original_on(choosing))
+def search(static: StaticModel, gate: CandidateGate, progress: Progress) -> TuningSearch:
+    split = Split(*gate.evaluator.split(0.5, _MOST_TO_CHOOSE_ON))
+    original = ap_by_class(gate.evaluator.original_on(split.choosing))
     original_map = float(np.nanmean(original))
     with progress.stage("Search") as stage:
-        sweep = Sweep(static, evaluator)
-        tried = _sweep(sweep, static, choosing, original_map - limits.mean - _HOPELESS, stage)
-        stage.result = f"{len(tried)} choices on {len(choosing.paths)} images"
-    with progress.stage("Confirm") as stage:
-        model = static.description.copy()
-        waiting = [each for each in within_limits(tried, original, limits) if each.work < tried[0].work]
-        confirmations: list[Confirmation] = []
-        held = 0
-        while waiting and len(confirmations) < _MOST_CONFIRMATIONS and held < _WANTED:
-            best = safest_of_cheapest(waiting)
-            losses = evaluator.losses(detector(best.choice.applied_to(model), static.contract), confirming, stage)
-            confirmations.append(Confirmation(best, losses, losses.excess(limits)))
-            held += confirmations[-1].excess is None
-            # The steps grow, so that a few confirmations span the range.
-            waiting = [each for each in waiting if each.work >= _SAME_WORK ** len(confirmations) * best.work]
-        stage.result = f"{held} of {len(confirmations)} hold on {len(confirming.paths)} other images"
-    return TuningSearch(original_map, tried, confirmations, choosing, confirming)
+        sweep = Sweep(static, gate.evaluator)
+        tried = _sweep(sweep, static, split.choosing, original_map - gate.limits.mean - _HOPELESS, stage)
+        stage.result = f"{len(tried)} choices on {len(split.choosing.paths)} images"
+    promising = [each for each in within_limits(tried, original, gate.limits) if each.work < tried[0].work]
+    return TuningSearch(original_map, tried, promising, split)
+
+
+def confirmed(found: TuningSearch, static: StaticModel, gate: CandidateGate, progress: Progress) -> Iterator[Choice]:
+    """Those that pass the gate, the least work first. Each is tried only once it is asked for."""
+    model = static.description.copy()
+    waiting = found.promising
+    while waiting and len(found.confirmations) < _MOST_CONFIRMATIONS:
+        best = safest_of_cheapest(waiting)
+        with progress.stage("Judge") as stage:
+            judgement = gate.judge_in_turn(detector(best.choice.applied_to(model), static.contract), found.split, stage)
+            stage.result = f"{best.choice}: it {judgement.problem or 'keeps the limits'}"
+        found.confirmations.append(Confirmation(best, judgement))
+        if judgement.problem is None:
+            yield best.choice
+        # The steps grow, so that a few confirmations span the range.
+        waiting = [each for each in waiting if each.work >= _SAME_WORK ** len(found.confirmations) * best.work]
 
 
 def within_limits(tried: Sequence[Scored], original: np.ndarray, limits: Limits) -> list[Scored]:

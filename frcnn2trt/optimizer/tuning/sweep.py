@@ -102,7 +102,8 @@ class Sweep:
             yield
         for each in layers.values():
             weights = 0 if account == "head" else each.weight_megabytes  # the head's are the same for every choice
-            self._work[account] += work_of(each.megabytes + weights, each.giga_operations)
+            megabytes = each.input_megabytes + each.output_megabytes + weights
+            self._work[account] += work_of(megabytes, each.giga_operations, 0 if account == "head" else each.calls)
 
     def _estimate(self, choice: Choice, images: int) -> float:
         network = (self._work["backbone"] + sum(self._work[level] for level in choice.levels)) / images
