@@ -163,7 +163,7 @@ def test_each_kind_slims_and_its_graph_builds(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(narrowing, "STEPS", 2)
     config = untrained(tmp_path, kind, "input.batch=1")
     slimming = frcnn2trt.slim(config, IMAGES, tmp_path / "slim.yaml", annotations=ANNOTATIONS, channels=16)
-    assert slimming.winner.hidden_layers
+    assert slimming.winner.narrowed_layers
     assert slimming.winner.giga_operations < slimming.own_giga_operations
     slim = frcnn2trt.load_config(tmp_path / "slim.yaml")
     frcnn2trt.export_config(slim, tmp_path / "out")

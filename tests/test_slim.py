@@ -29,12 +29,10 @@ from frcnn2trt.model.torchvision.architectures import build_architecture
 from frcnn2trt.model.torchvision.describe import describe_model
 from frcnn2trt.model.wiring import Channels, Writer, hidden_layers, pyramid_of
 from frcnn2trt.optimizer import drawn_labels
-from frcnn2trt.optimizer.slimming import algebra, narrowing, run
-from frcnn2trt.optimizer.slimming.result import TriedWidth
+from frcnn2trt.optimizer.slimming import algebra, narrowing
 from frcnn2trt.optimizer.slimming.statistics import Moments
 from frcnn2trt.optimizer.slimming.targets import Errors, target_of
-from frcnn2trt.optimizer.slimming.widths import widths_to_try
-from frcnn2trt.spec.model_config import ModelConfig
+from frcnn2trt.spec.model_config import NARROWING_KEYS, ModelConfig
 
 HEADS = EXAMPLE / "heads.yaml"
 
@@ -110,50 +108,25 @@ def test_drawn_labels_follow_the_scores_and_leave_out_classes_that_are_only_gues
     assert np.mean([each["scores"] for each in drawn.found.values()], axis=0).tolist() == [1, 0.5, 0.25, 0]
 
 
-def test_widths_are_multiples_of_16_and_narrower():
-    assert widths_to_try(256) == [16, 32, 48, 64, 96, 128, 192]
-    assert widths_to_try(40) == [16, 32]
-
-
-def test_the_search_gives_the_narrowest_width_that_holds_on_both_sets_of_images(monkeypatch):
-    """The trials are stand-ins. From 48 up they hold on the first set, and from 96 up on the second."""
-
-    def losses(holds):
-        return Losses([Change("mAP", None, 0.5, Loss(0 if holds else 0.1, 0))], 10)
-
-    def trial(self, width):
-        return self.made.setdefault(width, TriedWidth({"fpn_channels": width}, width, losses(width >= 48)))
-
-    def confirmed(self, width):
-        self.made[width].confirming = losses(width >= 96)
-        return self.made[width]
-
-    monkeypatch.setattr(run._Trials, "_trial", trial)
-    monkeypatch.setattr(run._Trials, "confirmed", confirmed)
-    trials = run._Trials(*[None] * 6)
-    assert trials.narrowest(widths_to_try(256), Limits(0.01, 0.05)).channels == 96
-    assert sorted(trials.made) == [32, 48, 64, 96]
-    assert run._Trials(*[None] * 6).narrowest(widths_to_try(96), Limits(0.01, 0.05)) is None
-
-
-def test_a_near_miss_is_worth_confirming_but_must_then_hold_on_all_images():
+def test_a_near_miss_is_worth_more_images_but_must_then_hold_with_room_to_spare():
     def losses(value):
-        return Losses([Change("mAP", None, 0.5, Loss(value, 0.02))], 10)
+        return Losses([Change("mAP", None, 0.5, Loss(value, 0.008))], 10)
 
     limits = Limits(0.01, 0.05)
-    assert not TriedWidth({}, 1, losses(0.025)).may_hold(limits)
-    assert TriedWidth({}, 1, losses(0.015)).may_hold(limits)
-    assert TriedWidth({}, 1, losses(0.015), losses(0), losses(0.008)).excess(limits) is None
-    assert TriedWidth({}, 1, losses(0.015), losses(0.009), losses(0.013)).excess(limits) == "loses 0.013 mAP"
+    assert not losses(0.015).may_hold(limits)
+    assert losses(0.013).may_hold(limits)
+    assert losses(0.009).near_miss(limits) == "could lose 0.013 mAP on other images"
+    assert losses(0.005).near_miss(limits) is None
+    assert str(losses(-0.014).map) == "Its mAP rises from 0.500 to 0.514"
+    assert losses(0.014).table()[1] == ["mAP", "0.500", "0.486", "-0.014 ± 0.008"]
 
 
 def test_distillation_brings_the_narrow_model_closer_on_images_that_it_never_saw(monkeypatch):
     monkeypatch.setattr(narrowing, "VIEWS", 12)
     original = describe_model(example_model()).copy()
     batches = [eager.preprocess(original.preprocessing, [each]) for each in sample_images(16)]
-    narrower = narrowing.Narrower(
-        original, pyramid_of(original.layers), hidden_layers(original.layers), batches[:12], Stage()
-    )
+    parts = narrowing.Parts(pyramid_of(original.layers), hidden_layers(original.layers))
+    narrower = narrowing.Narrower(original, parts, batches[:12], Stage())
     unseen = [target_of(original, each, torch.Generator()) for each in batches[12:]]
     errors = Errors(original, unseen)
 
@@ -163,7 +136,7 @@ def test_distillation_brings_the_narrow_model_closer_on_images_that_it_never_saw
 
     def after(steps):
         monkeypatch.setattr(narrowing, "STEPS", steps)
-        return loss(narrower.narrowed(16, Stage()).model)
+        return loss(narrower.narrowed(narrower.with_neck_at(16), Stage()).model)
 
     assert loss(original) < 1e-6
     assert after(80) < 0.8 * after(1)
@@ -231,6 +204,7 @@ def test_init_reads_a_users_own_narrow_fpn(tmp_path):
         ("fasterrcnn_wide_resnet50_2_fpn", {}),
         ("maskrcnn_resnet50_fpn_v2", {"fpn_channels": 48, "rpn_channels": 32}),
         ("fasterrcnn_resnet18_fpn", {"fpn_channels": 64, "hidden_channels": {"backbone.body.layer4.1.conv1": 16}}),
+        ("fasterrcnn_resnet50_fpn", {"residual_channels": {"stem": 32, "layer4": 64}, "dropped_blocks": ["layer3.2"]}),
     ],
 )
 def test_slim_widths_are_recognised_from_the_weights(architecture, widths, tmp_path):
@@ -239,7 +213,7 @@ def test_slim_widths_are_recognised_from_the_weights(architecture, widths, tmp_p
         model = build_architecture(config, 3).eval()
         narrow(model, config)
     found = recognise(Checkpoint(tmp_path / "slim.pth", model.state_dict(), None, []))
-    keys = {"architecture", "fpn_channels", "rpn_channels", "hidden_channels"}
+    keys = {"architecture", *NARROWING_KEYS}
     assert found.model_dump(include=keys) == config.model_dump(include=keys)
 
 
@@ -273,7 +247,7 @@ def test_nothing_is_written_where_nothing_holds_or_when_it_is_interrupted(tmp_pa
 
     class Interrupting(Progress):
         def stage(self, name):
-            if name == "Confirm":
+            if name == "Judge":
                 raise KeyboardInterrupt
             return super().stage(name)
 
@@ -292,6 +266,17 @@ def test_it_is_seeded_says_what_it_did_not_measure_and_keeps_an_overridden_origi
     config = frcnn2trt.load_config(tmp_path / "slim.yaml").model
     assert (config.fpn_channels, config.rpn_channels, config.hidden_channels) == (16, 16, None)
     assert frcnn2trt.load_config(config.slimmed_from).model.options == {"min_size": 128}
+
+
+def test_the_originals_own_widths_are_kept(tmp_path, brief):
+    config = frcnn2trt.load_config(
+        CONFIG, ["model.weights=random", "model.hidden_channels={roi_heads.box_head.fc6: 48}"]
+    )
+    with pytest.warns(UserWarning, match="random"):
+        frcnn2trt.slim(config, IMAGES / "shapes_1.jpg", tmp_path / "slim.yaml", channels=16)
+    assert (
+        build_model(frcnn2trt.load_config(tmp_path / "slim.yaml").model).model.roi_heads.box_head.fc6.out_features == 48
+    )
 
 
 def test_a_pickled_model_stays_one_and_its_settings_apply_once(tmp_path, brief):
@@ -316,7 +301,7 @@ def test_the_slim_model_keeps_its_accuracy_and_converts_against_its_original(con
         Image.fromarray(frame).save(tmp_path / "images" / f"{number}.png")
     written = tmp_path / "slim.yaml"
     output = cli("slim", config, "--images", tmp_path / "images", "--max-map-drop", 0.1, "--write", written)
-    assert all(part in output for part in ("stand in as labels", "Chosen: 16 channels for 32", "mask AP of circle"))
+    assert all(part in output for part in ("stand in as labels", "16 channels in place of 32", "mask AP of circle"))
     assert frcnn2trt.load_config(written).model.hidden_channels
     labelled = ["--images", IMAGES, "--annotations", ANNOTATIONS, "--max-map-drop", 0.06]
     output = cli("convert", written, *labelled, "--out", tmp_path / "out", overrides=["input.batch=1"])
@@ -328,7 +313,7 @@ def test_the_slim_model_keeps_its_accuracy_and_converts_against_its_original(con
 def test_tune_counts_what_slim_lost_against_the_same_allowance(tmp_path, brief):
     written = tmp_path / "slim.yaml"
     config = frcnn2trt.load_config(CONFIG, ["input.batch=1", "precision=fp16"])
-    lost = frcnn2trt.slim(config, IMAGES, written, channels=16).winner.confirming.map.loss.value
+    lost = frcnn2trt.slim(config, IMAGES, written, channels=16).winner.losses.map.loss.value
     assert lost > 0.02  # it is barely distilled
     tuning = frcnn2trt.tune(written, IMAGES, tmp_path / "tuned.yaml", max_map_drop=0.005)
     assert tuning.winner is None

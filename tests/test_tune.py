@@ -15,15 +15,16 @@ from frcnn2trt.judge.losses import Change, Limits, Losses
 from frcnn2trt.model.build import build_model
 from frcnn2trt.optimizer.config_text import changed
 from frcnn2trt.optimizer.evaluator import Evaluator, detector, record
+from frcnn2trt.optimizer.gate import CandidateGate
 from frcnn2trt.optimizer.tuning import finalists, run
 from frcnn2trt.optimizer.tuning.choices import Choice
-from frcnn2trt.optimizer.tuning.search import safest_of_cheapest, search, within_limits
+from frcnn2trt.optimizer.tuning.search import confirmed, safest_of_cheapest, search, within_limits
 from frcnn2trt.optimizer.tuning.sweep import Scored, Sweep
 from frcnn2trt.verify.evidence import Evidence
 
 
 def standard_of(prepared, evidence):
-    return Evaluator.measure(prepared, prepared.built.description, prepared.static.contract, evidence, True, QUIET)
+    return Evaluator.measure(prepared, prepared.static.contract, evidence, True, QUIET)
 
 
 @pytest.fixture(scope="module")
@@ -66,11 +67,13 @@ def test_the_sweeps_shared_work_gives_what_each_config_gives_alone(example, evid
 def test_a_loss_comes_with_its_uncertainty_for_each_class(prepared, evaluator):
     model, contract = prepared.built.description, prepared.static.contract
     poor = replace(Choice.of(model), proposals=3).applied_to(model)
-    losses = evaluator.losses(detector(poor, contract), evaluator.images, Stage())
+    losses = evaluator.losses_in(
+        record(detector(poor, contract), evaluator.images, contract, Stage()), evaluator.images
+    )
     assert [row[0] for row in losses.table()[1:]] == ["mAP", "AP of circle", "AP of square", "AP of triangle"]
     assert 0 < losses.map.loss.margin < losses.map.loss.value
     assert losses.map.after == pytest.approx(np.mean([each.after for each in losses.changes[1:]]))
-    assert evaluator.losses(detector(model, contract), evaluator.images, Stage()).map.loss == (0, 0)
+    assert evaluator.losses_in(evaluator.baseline.recording, evaluator.images).map.loss == (0, 0)
 
 
 @pytest.mark.parametrize(
@@ -122,19 +125,23 @@ def test_int8_is_offered_only_for_classic_tensorrt_on_its_gpu(prepared, monkeypa
 
 
 def test_the_search_finds_much_less_work_and_confirms_it_on_other_images(prepared, evaluator):
-    found = search(prepared.static, evaluator, Limits(0.05, 0.15), QUIET)
-    assert sorted(found.choosing.names + found.confirming.names) == evaluator.images.names
-    assert len(found.choosing.names) == 4
-    best = next(each for each in found.confirmations if not each.excess)
-    assert best.scored.work < 0.8 * found.own.work
-    assert best.losses.images == 4
-    assert best.losses.map.loss.value <= 0.05
+    gate = CandidateGate(evaluator, Limits(0.05, 0.15))
+    found = search(prepared.static, gate, QUIET)
+    assert sorted(found.split.choosing.names + found.split.confirming.names) == evaluator.images.names
+    assert len(found.split.choosing.names) == 4
+    choice = next(confirmed(found, prepared.static, gate, QUIET))
+    best = found.confirmations[-1]
+    assert best.scored.choice == choice
+    assert best.scored.work < found.own.work
+    assert choice.proposals < found.own.choice.proposals / 2
+    assert best.judgement.losses.images == 8
+    assert best.judgement.losses.map.loss.value <= 0.05
     assert min(each.map for each in found.tried) < found.original_map - 0.05  # there was something to avoid
 
 
 def test_losses_count_from_the_baseline(prepared, evaluator):
     spoilt = prepare(changed(prepared.config, {"model.options.box_detections_per_img": 1}), QUIET)
-    assert not search(spoilt.static, evaluator, Limits(0.05, 0.15), QUIET).confirmations
+    assert not search(spoilt.static, CandidateGate(evaluator, Limits(0.05, 0.15)), QUIET).promising
 
 
 def test_too_few_images_wrong_limits_and_other_peoples_files_are_refused(tmp_path):
@@ -167,7 +174,7 @@ def test_it_writes_a_cheaper_config_that_passes_against_the_baseline(tmp_path):
 
 @pytest.mark.slow
 def test_it_says_when_nothing_is_faster(tmp_path, monkeypatch):
-    monkeypatch.setattr(run._Final, "_candidates", lambda _: [({}, None)])
+    monkeypatch.setattr(run._Final, "_candidates", lambda _: [{}])
     overrides = ["precision=fp16", "input.batch=1"]
     assert "Nothing is faster" in cli(
         "tune", CONFIG, "--images", IMAGES, "--write", tmp_path / "t.yaml", overrides=overrides

@@ -22,6 +22,7 @@ from frcnn2trt.static.suppression import Effort, Group, Suppression
 # On a plain background neighbouring anchors tie, and form long chains that a few rounds hardly shorten.
 FULL_ROUNDS = 12
 _SHARED_ROOM = 1000  # the levels' matrices of undecided boxes are together as large as one for this many
+_MOST_IN_SHARED_TOP_K = 60_000  # anchors of a level. Filling the others up to more costs more than a kernel
 
 
 class JoinedHead(nn.Module):
@@ -50,6 +51,19 @@ def _as_one(head: RPNHead) -> nn.Conv2d | None:
     joined.weight = nn.Parameter(torch.cat([each.weight for each in parts]), requires_grad=False)
     joined.bias = nn.Parameter(torch.cat([each.bias for each in parts]), requires_grad=False)
     return joined
+
+
+def _sharing_a_top_k(logits: list[Tensor]) -> list[list[Tensor]]:
+    """The levels in their order. Neighbours of a small and fixed size are ranked together, by one kernel."""
+    groups: list[list[Tensor]] = []
+    was_small = False
+    for each in logits:
+        is_small = isinstance(each.shape[1], int) and each.shape[1] <= _MOST_IN_SHARED_TOP_K
+        if not (is_small and was_small):
+            groups.append([])
+        groups[-1].append(each)
+        was_small = is_small
+    return groups
 
 
 class Proposed(NamedTuple):
@@ -95,7 +109,9 @@ class Proposals(nn.Module):
         Levels do not suppress each other, so each is a group.
         """
         # Rank first and decode afterwards, so that only K boxes a level are computed and not one for every anchor.
-        best = [self._best_of_level(level[:, : self.anchors_per_cell]) for level in maps]
+        objectness = [level[:, : self.anchors_per_cell] for level in maps]
+        logits = [each.reshape(-1, math.prod(each.shape[1:])).float() for each in objectness]
+        best = [self._best_of_levels(each) for each in _sharing_a_top_k(logits)]
         stride_y, stride_x = (size_vector(self._strides(batch, maps, axis), batch.device) for axis in (2, 3))
         anchors, positions = self._look_up([indices for _, indices in best], map_sizes(maps), stride_y, stride_x)
         flat = torch.cat([level.reshape(-1, math.prod(level.shape[1:])) for level in maps], dim=1)
@@ -111,23 +127,29 @@ class Proposals(nn.Module):
         by_group = (-1, self.per_level)
         return Group(boxes.reshape(*by_group, 4), logits.reshape(by_group), valid.reshape(by_group))
 
-    def _best_of_level(self, objectness: Tensor) -> tuple[Tensor, Tensor]:
-        """[B,A,H,W] -> logits and flat indices [B,K]. A level with fewer than K anchors is filled with dead rows."""
-        anchors = math.prod(objectness.shape[1:])
-        logits = objectness.reshape(-1, anchors).float()
-        # Top-k needs K rows. Where the map's size is dynamic, K dead ones are always added, in case it is small.
-        missing = self.per_level - anchors if isinstance(anchors, int) else self.per_level
-        return top_k(functional.pad(logits, (0, missing), value=DEAD) if missing > 0 else logits, self.per_level)
+    def _best_of_levels(self, logits: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """[B,anchors] of each -> logits and flat indices [B,levels*K]. Short levels are filled with dead rows."""
+        sizes = [each.shape[1] for each in logits]
+        if not isinstance(sizes[0], int):  # top-k needs K rows, and a map of dynamic size may be small
+            return top_k(functional.pad(logits[0], (0, self.per_level), value=DEAD), self.per_level)
+        longest = max(*sizes, self.per_level)
+        rows = [
+            functional.pad(each, (0, longest - size), value=DEAD) if size < longest else each
+            for each, size in zip(logits, sizes, strict=True)
+        ]
+        values, indices = top_k(torch.cat(rows, dim=1).reshape(-1, longest), self.per_level)
+        by_image = (-1, len(logits) * self.per_level)
+        return values.reshape(by_image), indices.reshape(by_image)
 
     @written_directly
     def _look_up(
         self, best: list[Tensor], sizes: MapSizes, stride_y: Tensor, stride_x: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """The anchors [B,L*K,4] at each level's flat indices [B,K], and where their deltas are, [B,L*K*4].
+        """The anchors [B,L*K,4] at the levels' flat indices, and where their deltas are, [B,L*K*4].
 
         No other anchor is ever computed.
         """
-        indices = torch.stack(best, dim=1)
+        indices = torch.cat(best, dim=1).reshape(-1, self.levels, self.per_level)
         height, width, cells_before = (size[:, None] for size in sizes)
         cells = height * width
         indices = torch.minimum(indices, cells * self.anchors_per_cell - 1)  # dead rows must stay in range

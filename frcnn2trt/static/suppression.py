@@ -108,10 +108,11 @@ class Suppression(SuppressionInRounds):
         priority, rows = top_k(is_open * torch.arange(is_open.shape[1], 0, -1, device=is_open.device), self.undecided)
         rest = group.take(rows, priority, priority > 0.5)
         perhaps, also = self._last_two_rounds(rest, self.rounds - self.full_rounds)
-        known = surely.float().gather(1, rows)
-        surely = surely.float().scatter(1, rows, known + also.float()) > 0.5
-        possibly = possibly.float().scatter(1, rows, known + perhaps.float()) > 0.5
-        return _survivors(group, surely, possibly)
+        # 0 is suppressed, 1 open and 2 kept, so that one kernel writes all three back.
+        states = surely.float() + possibly.float()
+        changes = also.float() + perhaps.float() - rest.valid.float()
+        states = states.scatter(1, rows, states.gather(1, rows) + changes)
+        return _survivors(group, states > 1.5, states > 0.5)
 
     def _until_settled(self, group: Group) -> Iterator[Survivors]:
         matrix = self._suppressed_by(group)

@@ -103,7 +103,8 @@ class Sweep:
         for each in layers.values():
             weights = 0 if account == "head" else each.weight_megabytes  # the head's are the same for every choice
             megabytes = each.input_megabytes + each.output_megabytes + weights
-            self._work[account] += work_of(megabytes, each.giga_operations, 0 if account == "head" else each.calls)
+            kernels = each.calls if isinstance(account, int) else 0  # only a level's can be saved
+            self._work[account] += work_of(megabytes, each.giga_operations, kernels)
 
     def _estimate(self, choice: Choice, images: int) -> float:
         network = (self._work["backbone"] + sum(self._work[level] for level in choice.levels)) / images

@@ -1,0 +1,152 @@
+"""`optimize`, and the gate that it shares with `slim` and `tune`."""
+
+import json
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+from support import ANNOTATIONS, CONFIG, EXAMPLE, IMAGES, ROOT, cli
+
+import frcnn2trt
+from frcnn2trt.base.progress import QUIET, SILENT, Progress
+from frcnn2trt.exporter import pipeline
+from frcnn2trt.judge.losses import Limits
+from frcnn2trt.optimizer import run
+from frcnn2trt.optimizer.evaluator import Evaluator
+from frcnn2trt.optimizer.gate import CandidateGate
+from frcnn2trt.optimizer.slimming import narrowing
+from frcnn2trt.optimizer.steps import Steps
+from frcnn2trt.optimizer.tuning import choices
+from frcnn2trt.verify.evidence import Evidence
+
+
+@pytest.fixture(scope="module")
+def original():
+    return pipeline.prepare(frcnn2trt.load_config(CONFIG), QUIET)
+
+
+def gate_of(original, annotations, **limits):
+    evidence = Evidence.gather(IMAGES, annotations, **limits)
+    return CandidateGate(
+        Evaluator.measure(original, original.static.contract, evidence, False, QUIET), Limits(0.1, 0.1)
+    )
+
+
+def with_fainter_circles(gate):
+    """Their order stays, so their AP does too."""
+    return gate.evaluator.baseline.recording.changed(
+        lambda found: found | {"scores": np.where(found["labels"] == 1, 0.4, 1) * found["scores"]}
+    )
+
+
+@pytest.mark.parametrize(("annotations", "problem"), [(ANNOTATIONS, "circle (recall 1.00 -> 0.00)"), (None, "count")])
+def test_a_class_that_is_lost_at_the_working_score_fails_though_map_holds(original, annotations, problem):
+    gate = gate_of(original, annotations)
+    assert gate.judge(gate.evaluator.baseline.recording).problem is None
+    judgement = gate.judge(with_fainter_circles(gate))
+    assert judgement.losses.map.loss.value == 0
+    assert problem in judgement.problem
+    assert judgement.tables()[1][0] == ["found from a score of 0.5", "before", "after"]
+
+
+def test_the_working_score_is_the_users(original):
+    gate = gate_of(original, ANNOTATIONS, min_score=0.2)
+    assert gate.judge(with_fainter_circles(gate)).problem is None
+
+
+def test_finished_steps_count_only_for_the_same_inputs_and_files(original, tmp_path):
+    shutil.copytree(IMAGES, tmp_path / "images")
+
+    def steps(limit=0.02):
+        return Steps(tmp_path, original, Evidence.gather(tmp_path / "images", max_map_drop=limit))
+
+    first = steps()
+    for name in ("slim", "tune"):
+        (tmp_path / name).write_text(name)
+        first.finish(name, ["Chosen."], [tmp_path / name])
+    assert list(steps().finished) == ["slim", "tune"]
+    assert not steps(limit=0.01).finished
+    (tmp_path / "tune").unlink()
+    assert list(steps().finished) == ["slim"]
+    (tmp_path / "slim").write_text("another")
+    assert not steps().finished
+    (tmp_path / "slim").write_text("slim")
+    shutil.copy(IMAGES / "shapes_2.jpg", tmp_path / "images" / "shapes_1.jpg")
+    assert not steps().finished
+
+
+def test_bad_requests_are_refused_before_any_work_and_nothing_is_replaced(tmp_path):
+    def refusal(*options, config=CONFIG, images=IMAGES):
+        return cli("optimize", config, "--images", images, "--out", tmp_path, *options, status=2)
+
+    assert "too few" in refusal(images=IMAGES / "shapes_1.jpg")
+    assert "from 0 to 1" in refusal("--min-score", 50)
+    assert "slimmed already" in refusal("--set", "model.slimmed_from=shapes.yaml")
+    guess = ["--set", "model.options.min_size=160", "--set", "model.assumed={options.min_size: 160}"]
+    assert "These values are guesses" in refusal(*guess)
+    for name in ("model.py", "weights.pth"):
+        shutil.copy(EXAMPLE / name, tmp_path)
+    shutil.copy(CONFIG, tmp_path / "config.yaml")
+    assert "stays the baseline" in refusal(config=tmp_path / "config.yaml")
+    assert "did not write" in refusal()
+    assert (tmp_path / "config.yaml").read_bytes() == CONFIG.read_bytes()
+
+
+class Watching(Progress):
+    def __init__(self, stop_at=None):
+        self.stages = Counter()
+        self.stop_at = stop_at
+
+    def stage(self, name):
+        if name == self.stop_at:
+            raise KeyboardInterrupt
+        self.stages[name] += 1
+        return super().stage(name)
+
+
+@pytest.mark.slow
+def test_an_interrupted_run_goes_on_and_leaves_a_folder_to_package(tmp_path, monkeypatch):
+    monkeypatch.setattr(narrowing, "VIEWS", 12)
+    monkeypatch.setattr(narrowing, "STEPS", 20)
+    monkeypatch.setattr(choices, "_SIZE_SHARES", (0.85,))
+    exported = []
+    export = pipeline.export_graph
+    monkeypatch.setattr(pipeline, "export_graph", lambda *given: exported.append(given[1]) or export(*given))
+    config = frcnn2trt.load_config(ROOT / "examples" / "mmdetection" / "shapes.yaml", ["input.batch=1"])
+    out = tmp_path / "out"
+
+    def optimize(progress):
+        return frcnn2trt.optimize(config, IMAGES, out, annotations=ANNOTATIONS, max_map_drop=0.1, progress=progress)
+
+    with pytest.raises(KeyboardInterrupt):
+        optimize(first := Watching(stop_at="Search"))
+    done = optimize(second := Watching())
+    assert (first.stages["Baseline"], first.stages["Study"]) == (1, 1)
+    assert (second.stages["Baseline"], second.stages["Study"]) == (1, 0)
+    assert done.report.passed
+    chosen = frcnn2trt.load_config(out / "config.yaml")
+    assert chosen.model.checkpoint == out / "slim.pth"
+    assert chosen.model.residual_channels
+    assert chosen.model.dropped_blocks
+    assert [each.precision for each in exported].count(chosen.precision) == 1
+    checks = {each["name"]: each for each in json.loads((out / "verdict.json").read_text())["checks"]}
+    assert checks["baseline_accuracy"]["limits"] == {"max_map_drop": 0.1}
+    assert checks["working_score"]["outcome"] == "passed"
+    frcnn2trt.package(out, cpp=tmp_path / "cpp", progress=SILENT)
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_be_slimmed_is_still_tuned(tmp_path, monkeypatch):
+    """The refusal is a stand-in."""
+
+    def refuse(*_):
+        raise frcnn2trt.UnsupportedModelError("Its neck is not linear.")
+
+    monkeypatch.setattr(run, "run_slimming", refuse)
+    monkeypatch.setattr(choices, "_SIZE_SHARES", ())
+    options = ["--images", IMAGES, "--max-map-drop", 0.05, "--out", tmp_path]
+    output = cli("optimize", CONFIG, *options, overrides=["input.batch=1"])
+    for part in ("Its neck is not linear.", "Chosen: fp16", f"frcnn2trt build-engine {tmp_path.name}"):
+        assert part in output
+    assert frcnn2trt.load_config(tmp_path / "config.yaml").model.checkpoint == EXAMPLE / "weights.pth"
