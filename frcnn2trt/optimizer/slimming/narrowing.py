@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 from typing import Any
 
-import numpy as np
 import torch
 
 from frcnn2trt.base.progress import Stage
@@ -34,6 +33,7 @@ STEPS = 400
 _VIEWS_FOR_MOMENTS = 24
 _VIEWS_TO_REFIT = 40
 _STREAM_DOUBT = 0.05  # a stream is studied as one, though it changes from block to block
+_AFTER_REFIT = 0.5  # of a stream's or a block's estimated loss: later layers make up for the rest
 _SKIP_TRAFFIC = 2  # a stream is also read by the skip connection
 _PYRAMID_TRAFFIC = 3  # the FPN's maps are also resized and added, or gathered for pooling
 
@@ -107,17 +107,16 @@ class Narrower:
             else:
                 self._rankings[channels] = algebra.best_channels(each, _STREAM_DOUBT * (channels in streams))
 
-        def group(*members: Channels, traffic: int = 1) -> Narrowable:
-            return Narrowable(
-                members, np.sum([self._rankings[each].losses.numpy() for each in members], axis=0), traffic
-            )
-
+        losses = {channels: each.losses.numpy() for channels, each in self._rankings.items()}
         # A layer that these images never used keeps its width, since nothing is known of it.
-        groups = [group(each) for each in parts.hidden.values() if each in self._rpn or moments[each].gradients.any()]
-        groups += [group(each, traffic=_SKIP_TRAFFIC) for each in streams]
-        groups += [group(*self._linear, traffic=_PYRAMID_TRAFFIC)] if self._linear else []
+        seen = [each for each in parts.hidden.values() if each in self._rpn or moments[each].gradients.any()]
+        groups = [Narrowable((each,), losses[each]) for each in seen]
+        groups += [Narrowable((each,), _AFTER_REFIT * losses[each], _SKIP_TRAFFIC) for each in streams]
+        if pyramid := parts.pyramid:
+            both = losses[pyramid.inner] + losses[pyramid.outer]
+            groups.append(Narrowable((pyramid.inner, pyramid.outer), both, _PYRAMID_TRAFFIC))
         # The first channel stands for the block's mean, which the refit puts back.
-        return Estimates(groups, {each: float(self._rankings[each.branch].losses[1]) for each in blocks}, layers)
+        return Estimates(groups, {each: _AFTER_REFIT * losses[each.branch][1] for each in blocks}, layers)
 
     def _reduce(self, model: Description, widths: dict[Channels, int]) -> None:
         for channels, width in widths.items():

@@ -102,7 +102,7 @@ def _correction(patches: Tensor, own: Tensor, wanted: Tensor, has_relu: bool, ha
     """The weights [inputs,C] and the bias [C] to add to a layer that gives `own` [N,C] for `patches` [N,inputs]."""
     mean = patches.mean(dim=0) * has_bias
     centred = patches - mean
-    gram = (centred.T @ centred).double()
+    gram = centred.T @ centred
     variances = gram.diagonal()
     ridge = _RIDGE * len(gram) / len(patches) + _LEAST_RIDGE
     variances += ridge * (variances + 0.1 * variances.mean()) + 1e-12
@@ -110,7 +110,7 @@ def _correction(patches: Tensor, own: Tensor, wanted: Tensor, has_relu: bool, ha
     target = wanted
     for _ in range(_ROUNDS if has_relu else 1):
         gaps = target - own
-        weights = torch.cholesky_solve((centred.T @ gaps).double(), root).float()
+        weights = torch.cholesky_solve(centred.T @ gaps, root)
         shift = gaps.mean(dim=0) * has_bias
         # Where the ReLU gives zero, any negative value will do. That frees the next round for the other cells.
         target = wanted.where(wanted > 0, (own + centred @ weights + shift).clamp(max=0))

@@ -14,7 +14,7 @@ from frcnn2trt.engine import cuda
 from frcnn2trt.engine.installs import mismatch
 from frcnn2trt.engine.targets import rtx_misses
 from frcnn2trt.exporter import pipeline
-from frcnn2trt.measure.plan import Plan, plan_of
+from frcnn2trt.measure.plan import MEGABYTES_PER_KERNEL, Plan, plan_of
 from frcnn2trt.measure.timing import benchmark_frames, time_in_turn, whole_batches
 from frcnn2trt.optimizer.config_text import changed
 from frcnn2trt.reference.budgets import Budgets
@@ -23,9 +23,11 @@ from frcnn2trt.runtime.feed import fit_to_graph
 from frcnn2trt.runtime.loading import open_engine
 from frcnn2trt.spec.config import Config
 from frcnn2trt.spec.fields import MAX_COUNT, MAX_POOLING_CELLS, MAX_ROUNDS
+from frcnn2trt.static.suppression import FULL_ROUNDS
 
 _MARGIN = 1.5  # of each budget, over the most that any image used
 _TIMED_RUNS = 30
+_KERNELS_TO_GATHER = 3  # the undecided boxes, and to write their results back
 
 
 @dataclass
@@ -55,11 +57,17 @@ def budget_values(config: Config, images: ImageFiles, stage: Stage) -> dict[str,
         stage.update(name, done, len(images.paths))
         frames = [fit_to_graph(frame, contract)]
         budgets.add(reference(frames), frames)
-    values = {
-        "graph.nms_rounds": min(math.ceil(_MARGIN * budgets.rounds.used + 2) | 1, MAX_ROUNDS),
-        "graph.candidates": _with_room(max(budgets.pairs.used, contract.detections)),
-        "graph.undecided": _with_room(budgets.most_undecided),
-    }
+    rounds = min(math.ceil(_MARGIN * budgets.rounds.used + 2) | 1, MAX_ROUNDS)
+    candidates = _with_room(max(budgets.pairs.used, contract.detections))
+    proposals = roomy.static.wrapper.proposals
+    late_bytes = max(
+        (rounds - proposals.suppress.full_rounds) * proposals.levels * proposals.per_level**2,
+        (rounds - FULL_ROUNDS) * candidates**2,
+    )
+    # With room for every box, the late rounds read the first matrix, and no kernels gather a second.
+    is_small = late_bytes < _KERNELS_TO_GATHER * MEGABYTES_PER_KERNEL * 1e6
+    undecided = max(proposals.per_level, candidates) if is_small else _with_room(budgets.most_undecided)
+    values = {"graph.nms_rounds": rounds, "graph.candidates": candidates, "graph.undecided": undecided}
     if budgets.most_cells:
         values["graph.pooling_cells"] = min(math.ceil(_MARGIN * budgets.most_cells), MAX_POOLING_CELLS)
     return values
