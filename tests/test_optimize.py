@@ -149,4 +149,4 @@ def test_a_model_that_cannot_be_slimmed_is_still_tuned(tmp_path, monkeypatch):
     output = cli("optimize", CONFIG, *options, overrides=["input.batch=1"])
     for part in ("Its neck is not linear.", "Chosen: fp16", f"frcnn2trt build-engine {tmp_path.name}"):
         assert part in output
-    assert frcnn2trt.load_config(tmp_path / "config.yaml").model.checkpoint == EXAMPLE / "weights.pth"
+    assert frcnn2trt.load_config(tmp_path / "config.yaml").model.checkpoint.resolve() == EXAMPLE / "weights.pth"

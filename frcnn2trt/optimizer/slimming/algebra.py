@@ -12,6 +12,7 @@ from frcnn2trt.model.wiring import Channels, Writer, cannot_narrow
 from frcnn2trt.optimizer.slimming.statistics import Moments
 
 _RIDGE = 1e-6  # of the mean variance, against channels that are dead or copies of each other
+_SUM_ERROR = 1e-4  # of each variance: sums in FP32 can leave a covariance that is not quite positive
 _ROUNDING = 0.02  # of the largest value; a GPU may convolve in TF32
 _MOST_PICKS = 256  # wider layers choose several channels at a time
 _SHRINKAGE = 0.02  # a few images show only some of the directions that matter
@@ -56,7 +57,7 @@ def best_channels(moments: Moments, doubt: float = 0) -> Ranking:
     `doubt` is the share of each channel's variance that no other is trusted to explain.
     """
     covariance, gradients = _regularised(moments)
-    covariance += torch.diag(doubt * covariance.diagonal())
+    covariance += torch.diag(max(doubt, _SUM_ERROR) * covariance.diagonal())
     left = covariance.clone()
     weighted = gradients @ covariance
     is_free = torch.ones(len(left), dtype=torch.bool)
