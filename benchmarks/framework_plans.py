@@ -2,8 +2,8 @@
 
 python benchmarks/framework_plans.py MODEL...
 
-A model is `torchvision` for its ResNet-50 FPN, `grafted` for the same one captured and taken with `init --graft`, or a
-config of detectron2 or MMDetection. Each is exported and built in a process of its own, whose peak memory is shown.
+A model is one of torchvision's architectures, `grafted` for its ResNet-50 FPN captured and taken with `init --graft`,
+or a config of detectron2 or MMDetection. Each is built in a process of its own, whose peak memory is shown.
 """
 
 import resource
@@ -21,6 +21,7 @@ from frcnn2trt.base.progress import QUIET
 from frcnn2trt.capture import capture
 from frcnn2trt.data.samples import draw_shapes
 from frcnn2trt.measure.plan import Plan, plan_of
+from frcnn2trt.spec.architectures import ARCHITECTURES
 from frcnn2trt.spec.config import Config
 from frcnn2trt.spec.model_config import ModelConfig
 
@@ -28,8 +29,8 @@ SIZE = (800, 1333)
 
 
 def model_of(name: str, folder: Path) -> ModelConfig:
-    if name == "torchvision":
-        return ModelConfig(architecture="fasterrcnn_resnet50_fpn", weights="random")
+    if name in ARCHITECTURES:
+        return ModelConfig(architecture=name, weights="random")
     if name != "grafted":
         framework = "mmdetection" if name.endswith(".py") else "detectron2"
         return ModelConfig(framework=framework, framework_config=Path(name), weights="random")
@@ -55,8 +56,9 @@ if __name__ == "__main__":
         with ProcessPoolExecutor(1) as process:
             plan, memory = process.submit(measure, name).result()
         stages = "; ".join(f"{each.stage} {each.kernels}, {each.megabytes:,.0f}" for each in plan.stages)
+        outside = 1 - sum(each.network_megabytes for each in plan.stages) / plan.megabytes
         print(
             f"{Path(name).name}: {plan.kernels} kernels, {plan.megabytes:,.0f} MB ({stages}), "
-            f"{plan.giga_operations:.0f} GFLOP, built in at most {memory:.1f} GB",
+            f"{plan.giga_operations:.0f} GFLOP, {outside:.1%} outside the network, built in at most {memory:.1f} GB",
             flush=True,
         )

@@ -69,7 +69,7 @@ def run_optimization(
             write_ours({tuned: tuning.to_yaml(prepared.config, out)}, "tune")
             if tuning.artefacts:
                 folder.publish(tuning.artefacts, folder.read_if_intact(), progress)
-            steps.finish("tune", [tuning.conclusion(), *tuning.caveats], [tuned])
+            steps.finish("tune", [tuning.conclusion(), *tuning.facts()], [tuned])
     prepared, artefacts = pipeline.produce(load_config(tuned), folder, backend, progress)
     source = Source.of(folder, artefacts)
     report = verify_prepared(prepared, source, gate.for_verify(), progress, None if is_slim else config, run.baseline)
