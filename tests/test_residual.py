@@ -22,6 +22,7 @@ from frcnn2trt.optimizer.slimming.statistics import Moments
 from frcnn2trt.optimizer.slimming.widths import Estimates, Narrowable
 from frcnn2trt.optimizer.work import LayerWork
 from frcnn2trt.spec.model_config import ModelConfig
+from frcnn2trt.static.layers import borrow
 
 
 def trained(framework):
@@ -77,6 +78,18 @@ def test_the_refit_makes_up_for_lost_channels_and_blocks_on_images_that_it_never
     before = error()
     refit(model, original, trunk, kept, views, Stage())
     assert error() < 0.3 * before
+
+
+def test_rounded_weights_are_the_ones_that_an_fp16_export_gets():
+    model = trained("mmdetection")
+
+    def rounding_error():
+        layers = borrow(model.backbone, torch.float32).modules()
+        return max(float((each.weight - each.weight.half()).abs().max()) for each in layers if type(each) is nn.Conv2d)
+
+    before = rounding_error()
+    algebra.round_to_half(model, trunk_of(model).writers)
+    assert rounding_error() < before / 100
 
 
 @pytest.mark.parametrize("name", ["resnet18", "resnet50", "resnext50_32x4d"])

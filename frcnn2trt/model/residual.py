@@ -43,6 +43,11 @@ class Trunk:
     blocks: list[Block]
     streams: dict[str, Channels]  # those that may change width, by the last stage that they run through, or `stem`
 
+    @property
+    def writers(self) -> list[Writer]:
+        in_blocks = [each for block in self.blocks for each in (*block.layers, block.shortcut) if each]
+        return [Writer(*self.stem[:2]), *in_blocks]
+
 
 def trunk_of(model: nn.Module) -> Trunk | None:
     """None unless the backbone is torchvision's ResNet with batch norm, which is how we rebuild the others' too."""

@@ -1,6 +1,7 @@
 """Replacing C channels with the k that best stand in for them, by changing only the weights on either side."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,6 +93,19 @@ def reduce(model: nn.Module, channels: Channels, ranking: Ranking, count: int) -
     with torch.random.fork_rng(devices=[]):
         set_width(model, channels, count)
     _load(model, state)
+
+
+@torch.no_grad()
+def round_to_half(model: nn.Module, writers: Iterable[Writer]) -> None:
+    """So that an FP16 graph has the very weights that were measured. Rounded only then, they would shift every score.
+
+    The export folds batch norm before it rounds, so that of `writers` is folded here too.
+    """
+    for writer in writers:
+        fold_norm(model, writer)
+    for key, value in model.state_dict().items():
+        if key.endswith((".weight", ".bias", ".running_mean")) and (half := value.half()).isfinite().all():
+            value.copy_(half)
 
 
 def fold_norm(model: nn.Module, writer: Writer) -> None:

@@ -12,7 +12,7 @@ from frcnn2trt.exporter.eager import to_tensor
 from frcnn2trt.graft.layer import takes_any_size
 from frcnn2trt.model import eager
 from frcnn2trt.model.eager import Batch
-from frcnn2trt.model.residual import Trunk, drop
+from frcnn2trt.model.residual import Trunk, drop, trunk_of
 from frcnn2trt.model.wiring import Channels, Pyramid, in_rpn
 from frcnn2trt.optimizer.slimming import algebra
 from frcnn2trt.optimizer.slimming.distil import distil
@@ -90,7 +90,10 @@ class Narrower:
             changed |= {name for each in (*self._linear, *self._rpn) for name in (each.name, *each.readers)}
             changed |= {one.layer for each in self._linear for one in each.writers}
         self._reduce(model, {each: width for each, width in cut.widths.items() if each not in in_body})
+        left = trunk_of(model.layers) if self._parts.trunk else None
+        algebra.round_to_half(model.layers, left.writers if left else ())  # first, so that the training makes up for it
         distil(placed(model, device), changed, self._targets, self._errors, STEPS, stage)
+        algebra.round_to_half(model.layers, ())
         return Narrowed(model, self._config_keys(model, cut))
 
     def _study(self, layers: dict[str, LayerWork], stage: Stage) -> Estimates:

@@ -152,6 +152,7 @@ class _Final:
         measure = partial(measure_prepared, finalist.prepared, finalist.source, evidence, evaluator.baseline)
         report = verify(finalist.source, evidence, self.progress, measure, evaluator.baseline)
         if not report.passed:
+            self.progress.notice(f"{row.settings} is left out. {report.failures[0]}")
             return f"fails `verify`: {report.failures[0].kind.value}"
         self.result.winner = row
         self.result.artefacts = finalist.source.artefacts
