@@ -55,6 +55,13 @@ def optimize(
             device=device,
             progress=terminal,
         )
+        # Predictions prove the original. A slim config leads to it, and a tuned one would only differ from them.
+        proof = ["--images", images, "--expected", "RESULTS.json"]
+        done.report.stronger_command = (
+            command_line("verify", done.config, *proof, *as_options(annotations=annotations, sigmas=sigmas), out=out)
+            if done.manifest.is_slimmed
+            else command_line("convert", config, *proof, overrides=overrides)
+        )
         show_report(terminal, done.report)
         for step, sentences in done.steps.items():
             terminal.say(f"\n{step.capitalize()}", "bold")
