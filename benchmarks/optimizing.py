@@ -40,11 +40,8 @@ def run(command: str, config: Path, data: Path, out: Path) -> Path:
     words = [command, config, "--images", data / "val", "--max-map-drop", 0.02, *options]
     start = time.perf_counter()
     subprocess.run([sys.executable, "-m", "frcnn2trt", *map(str, words)], check=True)
-    used = resource.getrusage(resource.RUSAGE_CHILDREN)
-    print(
-        f"{time.perf_counter() - start:.0f} s with {torch.get_num_threads()} threads, "
-        f"{used.ru_utime + used.ru_stime:.0f} CPU-seconds, {used.ru_maxrss / 1e6:.1f} GB at the peak"
-    )
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6
+    print(f"{time.perf_counter() - start:.0f} s, {peak:.1f} GB at the peak, threads: {torch.get_num_threads()}")
     return result
 
 

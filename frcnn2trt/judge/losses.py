@@ -111,10 +111,10 @@ class Losses:
         return f"loses {worst.loss.value:.3f} {worst.title}" if worst else None
 
     def near_miss(self, limits: Limits) -> str | None:
-        """A mean that is within one standard error of its limit, in words."""
+        """A mean that is within its margin of its limit, in words."""
         for each in self.changes:
-            if each.class_name is None and each.loss.value + each.loss.margin / 2 > limits.mean + _FLOAT_ERROR:
-                return f"could lose {each.loss.value + each.loss.margin / 2:.3f} {each.title} on other images"
+            if each.class_name is None and each.loss.value + each.loss.margin > limits.mean + _FLOAT_ERROR:
+                return f"could lose {each.loss.value + each.loss.margin:.3f} {each.title} on other images"
         return None
 
     def may_hold(self, limits: Limits) -> bool:

@@ -60,7 +60,7 @@ class CandidateGate:
         return self.judge(Recording(found.title, found.found | others.found, found.sizes | others.sizes))
 
     def judge(self, recording: Recording, with_room: bool = True) -> Judgement:
-        """The best of many candidates is partly lucky, so `with_room` asks for one standard error to spare."""
+        """The best of many candidates is partly lucky, so `with_room` asks for two standard errors to spare."""
         evaluator = self.evaluator
         evidence = self.for_verify()
         losses = evaluator.losses_in(recording, evaluator.images)

@@ -26,7 +26,7 @@ from frcnn2trt.verify.baseline import Baseline
 from frcnn2trt.verify.evidence import Evidence
 from frcnn2trt.verify.report import Report
 
-_SLIM_SHARE = 0.75  # of the limit on mAP. `tune` has the rest, and whatever `slim` leaves
+_SLIM_SHARE = 0.9  # of the limit on mAP. `tune` has the rest, and whatever `slim` leaves
 _ELSEWHERE = "Choose another --out"
 
 
