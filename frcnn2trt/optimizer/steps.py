@@ -13,14 +13,14 @@ from frcnn2trt.exporter.pipeline import Prepared
 from frcnn2trt.verify.evidence import Evidence
 
 
-class Step(BaseModel):
+class FinishedStep(BaseModel):
     summary: list[str]
     files: dict[str, str]  # the hash of each that it wrote, by name
 
 
 class _Record(BaseModel):
     inputs: str
-    steps: dict[str, Step] = {}
+    steps: dict[str, FinishedStep] = {}
 
 
 class Steps:
@@ -39,12 +39,12 @@ class Steps:
                     self._record.steps[name] = step
 
     @property
-    def finished(self) -> dict[str, Step]:
+    def finished(self) -> dict[str, FinishedStep]:
         return self._record.steps
 
     def finish(self, name: str, summary: Sequence[str], files: Sequence[Path]) -> None:
         hashes = {each.name: sha256(read_bytes(each, "file")) for each in files}
-        self._record.steps[name] = Step(summary=list(summary), files=hashes)
+        self._record.steps[name] = FinishedStep(summary=list(summary), files=hashes)
         write_ours({self._path: self._record.model_dump_json(indent=2)}, "optimize")
 
 

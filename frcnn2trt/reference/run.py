@@ -22,9 +22,10 @@ from frcnn2trt.reference.paired_runs import open_runs
 from frcnn2trt.reference.reference import Reference, reference_for
 from frcnn2trt.reference.stage_errors import diagnose
 from frcnn2trt.spec.contract import Contract, are_named
+from frcnn2trt.spec.normalisation import MeanAndStd
 from frcnn2trt.verify.baseline import Baseline, may_replace_matching, model_hash, record_baseline
 from frcnn2trt.verify.evidence import Evidence
-from frcnn2trt.verify.measured import MeanAndStd, Measured, Rerunner
+from frcnn2trt.verify.measured import Measured, Rerunner
 from frcnn2trt.verify.report import ONNX, ROUNDED
 
 

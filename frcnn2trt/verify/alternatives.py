@@ -13,17 +13,18 @@ from frcnn2trt.judge.pixel_fit import PixelChange, fit_pixels, residuals_of
 from frcnn2trt.judge.sources import Detect, Recording
 from frcnn2trt.runtime.feed import size_of
 from frcnn2trt.spec.kinds.boxes import sides
-from frcnn2trt.verify.measured import MeanAndStd, Rerunner
+from frcnn2trt.spec.normalisation import HALF_AND_QUARTER, HALVES, IMAGENET, KINETICS, NONE, MeanAndStd
+from frcnn2trt.verify.measured import Rerunner
 
 _COLOUR_KEYS = ("color",)
 _NORMALISATION_KEYS = ("options.image_mean", "options.image_std", "loader_normalize")
 _SIZE_KEYS = ("options.min_size", "options.max_size", "resize")
 _USUAL_NORMALISATIONS = {
-    "ImageNet's mean and std": MeanAndStd([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]),
-    "no normalisation": MeanAndStd([0.0], [1.0]),
-    "a mean and std of 0.5": MeanAndStd([0.5], [0.5]),
-    "a mean of 0.5 and a std of 0.25": MeanAndStd([0.5], [0.25]),
-    "a mean of 0.45 and a std of 0.225": MeanAndStd([0.45], [0.225]),
+    "ImageNet's mean and std": IMAGENET,
+    "no normalisation": NONE,
+    "a mean and std of 0.5": HALVES,
+    "a mean of 0.5 and a std of 0.25": HALF_AND_QUARTER,
+    "a mean of 0.45 and a std of 0.225": KINETICS,
 }
 _SIZE_FACTORS = (0.95, 1.05)
 _UNPAIRED_ERROR = 0.3

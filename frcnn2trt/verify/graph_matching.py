@@ -26,10 +26,11 @@ from frcnn2trt.runtime.onnx_runner import OnnxRunner
 from frcnn2trt.runtime.runner import Runner
 from frcnn2trt.spec.contract import Contract, Cutoffs
 from frcnn2trt.spec.kinds.kind import Detections, select
+from frcnn2trt.spec.normalisation import MeanAndStd
 from frcnn2trt.spec.sizes import Resize
 from frcnn2trt.verify.alternatives import with_changed_pixels
 from frcnn2trt.verify.evidence import Evidence
-from frcnn2trt.verify.measured import MeanAndStd, Measured, Rerunner
+from frcnn2trt.verify.measured import Measured, Rerunner
 from frcnn2trt.verify.report import ENGINE, ONNX, Report
 
 

@@ -2,19 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from frcnn2trt.judge.sources import Detect, Recording
 from frcnn2trt.spec.contract import Contract, Cutoffs
+from frcnn2trt.spec.normalisation import MeanAndStd
 from frcnn2trt.spec.sizes import Resize
 from frcnn2trt.verify.report import Report
-
-
-class MeanAndStd(NamedTuple):
-    """One value each, or one for each channel in RGB order."""
-
-    mean: list[float]
-    std: list[float]
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ import torch
 from frcnn2trt.autoconfig.solver import usual
 from frcnn2trt.autoconfig.solver.distance import Distances
 from frcnn2trt.autoconfig.solver.settings import FIELD_KEYS, PIXEL_KEYS, SIZE_KEYS, LoaderResize, Settings
-from frcnn2trt.autoconfig.solver.usual import MeanAndStd
 from frcnn2trt.judge.pixel_fit import PixelChange, fit_pixels, typical_error
+from frcnn2trt.spec.normalisation import NONE, MeanAndStd
 from frcnn2trt.spec.sizes import SMALLEST_SIDE, UNRESIZED_LIMIT, Size, same_aspect_ratio
 
 EXACT = 1.4  # a distance that the file's rounding explains
@@ -299,7 +299,7 @@ class SettingsSearch:
     def _usual_pixels(self) -> None:
         """The usual normalisations, and that of these images, which is near their dataset's. Then in BGR order."""
         first = self.best.with_pixels_of(self._start)
-        candidates = [first, *first.with_normalisations([*usual.NORMALISATIONS, (usual.NONE, self._statistics())])]
+        candidates = [first, *first.with_normalisations([*usual.NORMALISATIONS, (NONE, self._statistics())])]
         self._offer(candidates, self._few, _ANY_GAIN)
         if self._quick_distance(self.best) > EXACT:
             likely = [first, *sorted(candidates, key=self._quick_distance)[:2]]
@@ -400,11 +400,11 @@ def _rounded(values: Iterable[float], digits: int) -> tuple[float, ...]:
     return tuple(round(float(each), digits) for each in values)
 
 
-def _as_people_write(fitted: tuple[float, ...], own: tuple[float, ...], reach: float) -> list[tuple[float, ...]]:
+def _as_people_write(fitted: Sequence[float], own: Sequence[float], reach: float) -> list[tuple[float, ...]]:
     """Values near the fitted ones, the plainest first."""
     hundredths = 100 * float(np.mean(fitted))
     same_for_all = [(nearest(hundredths) / 100,) * len(fitted) for nearest in (round, math.floor, math.ceil)]
-    plain = [own, *same_for_all, _rounded(fitted, 2), _rounded(fitted, 3)]
+    plain = [tuple(own), *same_for_all, _rounded(fitted, 2), _rounded(fitted, 3)]
     near = [each for each in plain if np.abs(np.subtract(each, fitted)).max() <= reach]
     return list(dict.fromkeys([*near, _rounded(fitted, 4)]))
 

@@ -8,10 +8,10 @@ import numpy as np
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 from frcnn2trt.autoconfig.solver import usual
-from frcnn2trt.autoconfig.solver.usual import MeanAndStd
 from frcnn2trt.model.build import BuiltModel
 from frcnn2trt.model.torchvision.describe import normalises
 from frcnn2trt.spec.model_config import ModelConfig
+from frcnn2trt.spec.normalisation import NONE, MeanAndStd
 from frcnn2trt.spec.sizes import Resize, ResizeMethod, Size
 from frcnn2trt.static.description import Description
 
@@ -190,7 +190,7 @@ def _pixel_values(pixels: MeanAndStd, built: BuiltModel, config: ModelConfig) ->
         pixels = MeanAndStd(mean.round(8).tolist(), np.divide(pixels.std, given.std).round(8).tolist())
     elif built.user:
         for loader, model in usual.NORMALISATIONS:
-            if loader != usual.NONE and loader.then(model).per_channel(channels) == pixels:
+            if loader != NONE and loader.then(model).per_channel(channels) == pixels:
                 values["loader_normalize"] = {"mean": list(loader.mean), "std": list(loader.std)}
                 pixels = model.per_channel(channels)
                 break

@@ -1,8 +1,6 @@
 """The values that people really use, which the searches try first. Sizes are height, width."""
 
-from typing import NamedTuple
-
-import numpy as np
+from frcnn2trt.spec.normalisation import HALF_AND_QUARTER, HALVES, IMAGENET, KINETICS, NONE, MeanAndStd
 
 Values = tuple[float, ...]
 
@@ -13,40 +11,16 @@ ANCHOR_SCALES = (1, 0.5, 2, 0.25, 4, 0.125)
 ODD_ANCHOR_SCALES = (0.375, 0.625, 0.75, 1.25, 1.5)
 BATCH_NORM_EPS = (0.0, 1e-5, 1e-3)
 _ROUND_UNITS = (100, 32, 50, 16, 10, 8, 5, 4, 2)
-
-
-class MeanAndStd(NamedTuple):
-    """For pixels in 0..1. Each has a value for each channel, or one for all."""
-
-    mean: Values
-    std: Values
-
-    def per_channel(self, channels: int) -> "MeanAndStd":
-        return MeanAndStd(*(tuple(each) * channels if len(each) == 1 else tuple(each) for each in self))
-
-    def swapped(self) -> "MeanAndStd":
-        """With red and blue exchanged."""
-        return MeanAndStd(*((*each[2::-1], *each[3:]) for each in self))
-
-    def then(self, second: "MeanAndStd") -> "MeanAndStd":
-        """The one normalisation that equals these two in a row."""
-        mean = np.add(self.mean, np.multiply(second.mean, self.std))
-        return MeanAndStd(tuple(mean.tolist()), tuple(np.multiply(self.std, second.std).tolist()))
-
-
-NONE = MeanAndStd((0.0,), (1.0,))
-IMAGENET = MeanAndStd((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-_HALVES = MeanAndStd((0.5,), (0.5,))
 _BYTES = MeanAndStd((0.0,), (1 / 255,))  # a loader that does not divide by 255
 # What the data loader does, and then what the model does.
-COMMON_NORMALISATIONS = ((NONE, IMAGENET), (NONE, NONE), (NONE, _HALVES), (IMAGENET, IMAGENET))
+COMMON_NORMALISATIONS = ((NONE, IMAGENET), (NONE, NONE), (NONE, HALVES), (IMAGENET, IMAGENET))
 NORMALISATIONS = (
     *COMMON_NORMALISATIONS,
-    (NONE, MeanAndStd((0.45,), (0.225,))),  # Kinetics', and the usual one for grey images
-    (NONE, MeanAndStd((0.5,), (0.25,))),
+    (NONE, KINETICS),
+    (NONE, HALF_AND_QUARTER),
     (NONE, MeanAndStd((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))),  # CLIP's
     (NONE, MeanAndStd(IMAGENET.mean, NONE.std)),
-    (_HALVES, IMAGENET),
+    (HALVES, IMAGENET),
     (_BYTES, IMAGENET),
     (_BYTES, NONE),
     (MeanAndStd(IMAGENET.mean, _BYTES.std), NONE),  # Caffe's
