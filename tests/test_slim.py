@@ -121,7 +121,7 @@ def test_a_near_miss_is_worth_more_images_but_must_then_hold_with_room_to_spare(
     limits = Limits(0.01, 0.05)
     assert not losses(0.015).may_hold(limits)
     assert losses(0.013).may_hold(limits)
-    assert losses(0.009).near_miss(limits) == "could lose 0.017 mAP on other images"
+    assert losses(0.009).near_miss(limits) == "could lose 0.0170 mAP on other images, where 0.01 is allowed"
     assert losses(0.001).near_miss(limits) is None
     assert str(losses(-0.014).map) == "Its mAP rises from 0.500 to 0.514"
     assert losses(0.014).table()[1] == ["mAP", "0.500", "0.486", "-0.014 ± 0.008"]

@@ -114,7 +114,8 @@ class Losses:
         """A mean that is within its margin of its limit, in words."""
         for each in self.changes:
             if each.class_name is None and each.loss.value + each.loss.margin > limits.mean + _FLOAT_ERROR:
-                return f"could lose {each.loss.value + each.loss.margin:.3f} {each.title} on other images"
+                worst = each.loss.value + each.loss.margin
+                return f"could lose {worst:.4f} {each.title} on other images, where {limits.mean:g} is allowed"
         return None
 
     def may_hold(self, limits: Limits) -> bool:
