@@ -141,8 +141,9 @@ def on_a_plain_background(seed, **graph):
     return ours["det_exact"].item(), int(ours["proposals/live"].sum()) - len(theirs)
 
 
-def test_the_default_budgets_hold_on_a_plain_background():
-    assert on_a_plain_background(seed=3) == (1, 0)
+def test_the_default_budgets_hold_on_most_plain_backgrounds_and_report_the_others():
+    outcomes = [on_a_plain_background(seed) for seed in range(12)]
+    assert [gained for exact, gained in outcomes if exact] == [0] * 9
 
 
 def test_a_chain_past_the_default_rounds_is_reported_and_more_rounds_settle_it():

@@ -38,7 +38,9 @@ def predict(
     annotations: Annotated[Path | None, typer.Option(metavar="COCO.json", help="Use this file's ids.")] = None,
     json_file: JsonFile = None,
     recursive: Annotated[bool, typer.Option("--recursive", "-r", help="Search the folders inside too.")] = False,
-    bit_depth: Annotated[int | None, typer.Option(min=8, max=16, help="Of the data in 16-bit files.")] = None,
+    bit_depth: Annotated[
+        int | None, typer.Option(metavar="N", min=8, max=16, help="Of the data in 16-bit files.")
+    ] = None,
     tile: Annotated[bool, typer.Option("--tile", help="Run large images in overlapping tiles.")] = False,
     tile_size: Annotated[
         str | None, typer.Option(metavar="HxW", help="Tile at this size. Default: at the verified scale.")

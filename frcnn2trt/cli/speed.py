@@ -25,8 +25,10 @@ def benchmark(
     source: Annotated[Path, typer.Argument(metavar="SOURCE", help="A config, or a converted folder to time alone.")],
     out: Out = None,
     images: Images = None,
-    batch: Annotated[list[int] | None, typer.Option(help="Repeatable. Default: the config's min, opt, max.")] = None,
-    runs: Annotated[int, typer.Option(min=1, max=1000, help="Timed runs of each contender.")] = 20,
+    batch: Annotated[
+        list[int] | None, typer.Option(metavar="N", help="Repeatable. Default: the config's min, opt, max.")
+    ] = None,
+    runs: Annotated[int, typer.Option(metavar="N", min=1, max=1000, help="Timed runs of each contender.")] = 20,
     profile: Annotated[bool, typer.Option("--profile", help="Give the time and the work of each stage.")] = False,
     json_file: JsonFile = None,
     device: Device = None,
