@@ -41,6 +41,7 @@ def _lower_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     for node in model.graph.node:
         if (node.op_type == "Pad" and len(node.input) <= 3) or (node.op_type == "Split" and len(node.input) == 2):
             node.domain = _UNCONVERTED
+    weights = _take_weights(model.graph)
     try:
         lowered = onnx.version_converter.convert_version(model, OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
@@ -48,9 +49,22 @@ def _lower_opset(model: onnx.ModelProto) -> onnx.ModelProto:
     for node in lowered.graph.node:
         if node.domain == _UNCONVERTED:
             node.ClearField("domain")
+    for tensor in lowered.graph.initializer:
+        if tensor.name in weights:
+            tensor.raw_data = weights.pop(tensor.name)
     lowered.opset_import.remove(next(each for each in lowered.opset_import if each.domain == _UNCONVERTED))
     lowered.ir_version = _IR_VERSION
     return lowered
+
+
+def _take_weights(graph: onnx.GraphProto) -> dict[str, bytes]:
+    """The converter reads only lists, such as axes, and takes seconds to copy the rest."""
+    weights = {}
+    for tensor in graph.initializer:
+        if len(tensor.dims) > 1 and tensor.HasField("raw_data"):
+            weights[tensor.name] = tensor.raw_data
+            tensor.ClearField("raw_data")
+    return weights
 
 
 def slice_shapes(graph: onnx.GraphProto) -> None:
