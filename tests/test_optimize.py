@@ -55,6 +55,10 @@ def test_the_working_score_is_the_users(original):
     assert gate.judge(with_fainter_circles(gate)).problem is None
 
 
+def test_verify_holds_a_chosen_model_to_a_class_limit_that_was_only_the_default(original):
+    assert gate_of(original, ANNOTATIONS).for_verify().limits == {"max_map_drop": 0.1, "max_class_drop": 0.1}
+
+
 def test_finished_steps_count_only_for_the_same_inputs_and_files(original, tmp_path):
     shutil.copytree(IMAGES, tmp_path / "images")
 
@@ -132,6 +136,7 @@ def test_an_interrupted_run_goes_on_and_leaves_a_folder_to_package(tmp_path, mon
     assert [each.precision for each in exported].count(chosen.precision) == 1
     checks = {each["name"]: each for each in json.loads((out / "verdict.json").read_text())["checks"]}
     assert checks["baseline_accuracy"]["limits"] == {"max_map_drop": 0.1}
+    assert checks["baseline_class_accuracy"]["limits"] == {"max_class_drop": 0.3}
     assert checks["working_score"]["outcome"] == "passed"
     frcnn2trt.package(out, cpp=tmp_path / "cpp", progress=SILENT)
 

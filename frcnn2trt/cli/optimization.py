@@ -122,8 +122,8 @@ def slim(
         show_files(terminal, slimming.files)
         if slimming.winner:
             options = as_options(images=images, annotations=annotations, min_score=min_score, sigmas=sigmas)
-            limits = as_options(**limits_for_verify(slimming.limits.mean, max_class_drop, annotations is None))
-            show_next(terminal, "convert", write, *options, *limits)
+            limits = limits_for_verify(slimming.limits.mean, slimming.limits.per_class, annotations is None)
+            show_next(terminal, "convert", write, *options, *as_options(**limits))
 
 
 def tune(
@@ -180,5 +180,5 @@ def tune(
                 images=images, annotations=annotations, min_score=min_score, sigmas=sigmas, baseline=original
             )
             is_estimated = annotations is None and settings.model.slimmed_from is not None
-            limits = as_options(**limits_for_verify(max_map_drop, max_class_drop, is_estimated))
-            show_next(terminal, "convert", write, *options, *limits)
+            limits = limits_for_verify(tuning.limits.mean, tuning.limits.per_class, is_estimated)
+            show_next(terminal, "convert", write, *options, *as_options(**limits))

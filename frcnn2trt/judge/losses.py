@@ -10,6 +10,7 @@ from frcnn2trt.judge.accuracy import Loss, Scorecard, losses_of, precisions
 # One class has fewer objects than all together, so its AP is noisier.
 _CLASS_DROP_TIMES = 3
 _LEAST_CLASS_DROP = 0.05
+_CLASS_SHARE_BEFORE_EXPORT = 0.75  # of the limit, since FP16 alone can move a class of few objects by 0.01
 _FLOAT_ERROR = 1e-9
 
 
@@ -111,11 +112,13 @@ class Losses:
         return f"loses {worst.loss.value:.3f} {worst.title}" if worst else None
 
     def near_miss(self, limits: Limits) -> str | None:
-        """A mean that is within its margin of its limit, in words."""
+        """A mean that is within its margin of its limit, or a class that leaves no room for FP16, in words."""
         for each in self.changes:
             if each.class_name is None and each.loss.value + each.loss.margin > limits.mean + _FLOAT_ERROR:
                 worst = each.loss.value + each.loss.margin
                 return f"could lose {worst:.4f} {each.title} on other images, where {limits.mean:g} is allowed"
+        for each in self.beyond(Limits(1, _CLASS_SHARE_BEFORE_EXPORT * limits.per_class)):
+            return f"loses {each.loss.value:.3f} {each.title}, which is too near {limits.per_class:g} to allow for FP16"
         return None
 
     def may_hold(self, limits: Limits) -> bool:

@@ -45,9 +45,8 @@ class CandidateGate:
 
     def for_verify(self) -> Evidence:
         """With the limits that `verify` holds a chosen model to."""
-        evidence = self.evaluator.evidence
-        limits = limits_for_verify(self.limits.mean, evidence.max_class_drop, self.evaluator.is_estimated)
-        return replace(evidence, **limits)
+        limits = limits_for_verify(self.limits.mean, self.limits.per_class, self.evaluator.is_estimated)
+        return replace(self.evaluator.evidence, **limits)
 
     def judge_in_turn(self, detect: Detect, split: Split, stage: Stage) -> Judgement:
         """The confirming images go first, and a clear miss on them saves running the others."""
@@ -60,7 +59,7 @@ class CandidateGate:
         return self.judge(Recording(found.title, found.found | others.found, found.sizes | others.sizes))
 
     def judge(self, recording: Recording, with_room: bool = True) -> Judgement:
-        """The best of many candidates is partly lucky, so `with_room` asks for two standard errors to spare."""
+        """`with_room` is for a search. Its best candidate is partly lucky, and has yet to be exported."""
         evaluator = self.evaluator
         evidence = self.for_verify()
         losses = evaluator.losses_in(recording, evaluator.images)

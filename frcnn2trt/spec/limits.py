@@ -6,7 +6,7 @@ DEFAULT_MAP_DROP = 0.005
 MODEL_LABELLED_DROP = 0.05  # of mAP50, for other weights with the original's detections as labels
 
 
-def limits_for_verify(max_map_drop: float, max_class_drop: float | None, is_estimated: bool) -> dict[str, Any]:
+def limits_for_verify(max_map_drop: float, max_class_drop: float, is_estimated: bool) -> dict[str, Any]:
     """Those for a model that `slim` or `tune` chose.
 
     For other weights and no annotations they estimate the true loss. `verify` measures agreement, which falls more.
