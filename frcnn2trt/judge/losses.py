@@ -117,7 +117,8 @@ class Losses:
             if each.class_name is None and each.loss.value + each.loss.margin > limits.mean + _FLOAT_ERROR:
                 worst = each.loss.value + each.loss.margin
                 return f"could lose {worst:.4f} {each.title} on other images, where {limits.mean:g} is allowed"
-        for each in self.beyond(Limits(1, _CLASS_SHARE_BEFORE_EXPORT * limits.per_class)):
+        if classes := self.beyond(Limits(mean=1, per_class=_CLASS_SHARE_BEFORE_EXPORT * limits.per_class)):
+            each = classes[0]
             return f"loses {each.loss.value:.3f} {each.title}, which is too near {limits.per_class:g} to allow for FP16"
         return None
 
