@@ -92,7 +92,7 @@ def test_fp16_and_the_bytes_that_its_plan_moves(convert, tmp_path):
     assert all(stats.matched >= 0.98 * report.reference_detections for stats in report.artefacts.values())
     model = onnx.load(tmp_path / "model.onnx")
     alone, four = (plan_of(model, QUIET, {"images": (batch, 3, 480, 640)}) for batch in (1, 4))
-    # Budgets that hold on a plain background may add 2% to the 295 MB that the graph moves without them.
+    # The plan of release 22c003b moves 295 MB, and wider budgets may cost 2% in all.
     assert four.megabytes / 4 <= alone.megabytes <= 1.02 * 295
     # A batch of four is pooled in chunks, and each further kernel would read the features again.
     assert [each.kernels for each in four.stages if each.stage == "pooling"] == [1]
